@@ -1,0 +1,85 @@
+"""Files and folders, on a disk or behind a URL. Remote code is imported only when a URL needs it."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from importlib.util import find_spec
+
+from streamconv.errors import NotFoundError, UsageError
+from streamconv.storage.interfaces import Array, File, Folder
+from streamconv.storage.local_file import LocalFile
+from streamconv.storage.local_folder import LocalFolder
+from streamconv.storage.locations import scheme_of
+
+__all__ = [
+    "Array",
+    "File",
+    "Folder",
+    "is_folder",
+    "open_file",
+    "open_folder",
+    "read_if_present",
+    "read_whole",
+]
+
+# Scheme: the extra that serves it, and the module which that extra adds to fsspec and aiohttp.
+_EXTRAS = {
+    "http": ("http", "aiohttp"),
+    "https": ("http", "aiohttp"),
+    "gs": ("gcs", "gcsfs"),
+    "gcs": ("gcs", "gcsfs"),
+    "s3": ("s3", "s3fs"),
+    "hf": ("hub", "huggingface_hub"),
+}
+
+
+def _is_remote(location: str) -> bool:
+    scheme = scheme_of(location)
+    if scheme is None:
+        return False
+    if scheme not in _EXTRAS:
+        raise UsageError(f"{location}: {scheme}:// is not supported; use a path, https, gs, s3 or hf")
+    extra, module = _EXTRAS[scheme]
+    if not all(map(find_spec, ("fsspec", "aiohttp", module))):
+        raise UsageError(
+            f"{scheme}:// needs the extra streamconv[{extra}]. In a clone of streamconv, run: "
+            f"pip install '.[{extra}]'"
+        )
+    return True
+
+
+def open_file(location: str) -> File:
+    if _is_remote(location):
+        from streamconv.storage.remote.file import RemoteFile
+
+        return RemoteFile(location)
+    return LocalFile(location)
+
+
+def open_folder(location: str) -> Folder:
+    if _is_remote(location):
+        from streamconv.storage.remote.folder import RemoteFolder
+
+        return RemoteFolder(location)
+    return LocalFolder(location)
+
+
+def is_folder(location: str) -> bool:
+    if _is_remote(location):
+        from streamconv.storage.remote.folder import is_remote_folder
+
+        return is_remote_folder(location)
+    return os.path.isdir(location)
+
+
+def read_whole(location: str, limit: int, kind: str) -> bytes:
+    with closing(open_file(location)) as file:
+        return file.read_whole(limit, kind)
+
+
+def read_if_present(location: str, limit: int, kind: str) -> bytes | None:
+    try:
+        return read_whole(location, limit, kind)
+    except NotFoundError:
+        return None

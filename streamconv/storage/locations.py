@@ -1,0 +1,56 @@
+"""Paths and URLs, as strings."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+Location = str | os.PathLike[str]
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+
+
+def scheme_of(location: str) -> str | None:
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else None
+
+
+def normalize(location: Location) -> str:
+    """Lower the scheme, and expand the `~` that a shell leaves alone after `=` or `::`."""
+    text = os.fspath(location)
+    scheme = scheme_of(text)
+    if scheme == "file":
+        return unquote(text[len("file://") :])
+    if is_web(text):  # Escapes that are already there stay, since a signature covers them.
+        text = quote(text.strip(), safe="%/:?#[]@!$&'()*+,;=", errors="surrogateescape")
+    return scheme + text[len(scheme) :] if scheme else os.path.expanduser(text)
+
+
+def is_web(location: str) -> bool:
+    return scheme_of(location) in ("http", "https")
+
+
+def _split_query(location: str) -> tuple[str, str]:
+    path, mark, query = location.partition("?") if is_web(location) else (location, "", "")
+    return path, mark + query
+
+
+def base_name(location: str) -> str:
+    return os.path.basename(_split_query(location)[0].rstrip("/"))
+
+
+def parent(location: str) -> str:
+    path, query = _split_query(location)
+    return (os.path.dirname(path) or ".") + query
+
+
+def child(location: str, name: str) -> str:
+    """A web address keeps its query, which may be a signature for the whole folder."""
+    path, query = _split_query(location)
+    return os.path.join(path, quote(name) if is_web(location) else name) + query
+
+
+def canonical(location: str) -> str:
+    """The same for every spelling of a path and every signature of a URL."""
+    return _split_query(location)[0].rstrip("/") if scheme_of(location) else os.path.realpath(location)
