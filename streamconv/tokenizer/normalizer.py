@@ -1,0 +1,133 @@
+"""sentencepiece's normalizer as steps of the tokenizers library.
+
+sentencepiece replaces the longest rule at each position. The library's Precompiled step reads the
+same map, but by grapheme and shortest rule first, so it loses accents and leaves others uncomposed.
+It is right on lone characters, though, and nearly every longer rule is "map each character, then
+NFC". So we fence off what sentencepiece would take as one match, map characters one by one, and
+apply NFC inside the fences. Every rule of the map is checked against that account.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from streamconv.tokenizer.charsmap import Node, read_charsmap
+from streamconv.tokenizer.patterns import longest_of, one_of, replace, replace_matches
+from streamconv.tokenizer.spm_model import Kind, SpmModel
+
+SPACE = "\u2581"
+
+# Noncharacters, which Unicode sets aside for a program's internal use.
+_FENCE, _GAP, *_STAND_INS = map(chr, range(0xFDD0, 0xFDF0))
+# Marks, and Hangul's vowels and final consonants: all that NFC may join to what comes before.
+_COMPOSING = r"\p{M}\x{1160}-\x{11FF}"
+# Each is one more pass over every text that is tokenized.
+_MOST_EXCEPTIONS = 100
+
+Step = dict[str, Any]
+
+
+def normalizer_steps(model: SpmModel) -> list[Step]:
+    """Raises ValueError, with the reason, if no steps are exact."""
+    steps = [{"type": "Prepend", "prepend": " "}] if model.dummy_prefix else []
+    if model.charsmap:
+        steps += _charsmap_steps(model.charsmap, tuple(model.texts(Kind.USER_DEFINED)))
+    if model.remove_extra_whitespace:
+        steps.append(replace_matches(" {2,}", " "))
+        if not model.dummy_prefix:
+            steps.append(replace_matches(r"\A ", ""))
+    steps.append(replace(" ", SPACE))
+    if model.remove_extra_whitespace:
+        steps.append(replace_matches(SPACE + r"+\z", ""))
+    return steps
+
+
+@lru_cache(maxsize=4)
+def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[Step]:
+    root = read_charsmap(charsmap)
+    mapped = {character: node.result for character, node in root.children.items() if node.result is not None}
+    followers, exceptions = _check_rules(root, mapped)
+    stand_ins = _stand_ins(symbols, root)
+
+    # A user's symbol is matched before any rule, and left as it is.
+    matches = [longest_of(symbols)] if symbols else []
+    if followers:
+        matches.append(f"(?=[\\s\\S]{one_of(followers)}){_longer_rules(root, {})}")
+    matches.append("[\\s\\S](?=" + one_of([*mapped, *followers], also=_COMPOSING) + ")")
+    gaps = [f"(?<={one_of(mapped)})"] if mapped else []
+    gaps += [f"(?={one_of(followers)})"] if followers else []
+    return [
+        replace_matches(f"(?:{'|'.join(matches)})\\K", _FENCE),
+        *(replace(symbol, stand_in) for symbol, stand_in in stand_ins.items()),
+        replace_matches(f"(?!\\A)(?:{'|'.join(gaps)})", _GAP),
+        {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()},
+        replace(_GAP, ""),
+        *(replace(text, result) for text, result in exceptions.items()),
+        {"type": "NFC"},
+        replace(_FENCE, ""),
+        *(replace(stand_in, symbol) for symbol, stand_in in stand_ins.items()),
+    ]
+
+
+def _check_rules(root: Node, mapped: dict[str, str]) -> tuple[set[str], dict[str, str]]:
+    """The characters that continue a rule, and the replacements to make where NFC would not do."""
+    one_by_one = str.maketrans(mapped)
+    followers: set[str] = set()
+    exceptions: dict[str, str] = {}
+    for text, result in root.rules():
+        followers.update(text[1:])
+        parts = text.translate(one_by_one)
+        # The library's NFC tables are old, and every newer composition is above U+FFFF.
+        if parts != result and (unicodedata.normalize("NFC", parts) != result or max(result) > "\uffff"):
+            exceptions[parts] = result
+            followers.update(parts[1:])  # Fenced, so that the replacement cannot span two matches.
+    refusal = ValueError("its normalization rules are neither simple nor NFKC's")
+    if len(exceptions) > _MOST_EXCEPTIONS or "" in exceptions:
+        raise refusal
+    exceptions = dict(sorted(exceptions.items(), key=lambda item: (-len(item[0]), item)))
+
+    has_exception = re.compile("|".join(map(re.escape, exceptions))).search
+    for text, result in root.rules() if exceptions else ():
+        parts = text.translate(one_by_one)
+        if has_exception(parts):
+            for old, new in exceptions.items():
+                parts = parts.replace(old, new)
+            if unicodedata.normalize("NFC", parts) != result:
+                raise refusal
+    # The closing NFC must find nothing to do in characters that the map leaves alone.
+    if not all(unicodedata.is_normalized("NFC", chr(code)) or chr(code) in mapped for code in range(0x10000)):
+        raise refusal
+    return followers, exceptions
+
+
+def _longer_rules(node: Node, known: dict[Node, str]) -> str:
+    """A pattern for the longest rule that continues from `node`, where `known` starts empty at the root."""
+    at_root = not known
+    known.setdefault(node, "")
+    branches: dict[str, list[str]] = {}
+    for character, child in node.children.items():
+        if child.children:
+            rest = known.get(child) or _longer_rules(child, known)
+            optional = child.result is not None and not at_root
+            branches.setdefault(rest + "?" * optional, []).append(character)
+        elif not at_root:
+            branches.setdefault("", []).append(character)
+    known[node] = f"(?:{'|'.join(one_of(characters) + rest for rest, characters in branches.items())})"
+    return known[node]
+
+
+def _stand_ins(symbols: Sequence[str], root: Node) -> dict[str, str]:
+    """Symbols of one character that the map would change, such as a newline, hide from it for a while."""
+    changed = {character for character, node in root.children.items() if node.result is not None}
+    hidden = [symbol for symbol in symbols if symbol in changed]
+    for symbol in symbols:
+        if changed.intersection(symbol).difference(hidden) or not unicodedata.is_normalized("NFC", symbol):
+            raise ValueError(f"normalizing would change its user-defined symbol {symbol!r}")
+    if len(hidden) > len(_STAND_INS):
+        raise ValueError("normalizing would change many of its user-defined symbols")
+    return dict(zip(hidden, _STAND_INS, strict=False))

@@ -1,0 +1,127 @@
+"""A sentencepiece model. The library hides piece types and normalizer settings, so we read the file."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+from streamconv.errors import InputError
+from streamconv.formats.protobuf import fields
+from streamconv.formats.signatures import bad_download
+from streamconv.sizes import MIB
+
+MAX_MODEL_BYTES = 8 * MIB  # LLaMA's is 0.5 MB, and one with 256,000 pieces is 4 MB.
+MAX_FIELDS = 300_000  # Nearly all of them are pieces.
+MAX_PIECE_LENGTH = 512  # The most that sentencepiece's trainer allows.
+
+_ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
+
+T = TypeVar("T", int, bytes)
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Piece(NamedTuple):
+    text: str
+    score: float
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class SpmModel:
+    pieces: list[Piece]
+    algorithm: str
+    byte_fallback: bool
+    whitespace_as_suffix: bool
+    charsmap: bytes
+    dummy_prefix: bool
+    remove_extra_whitespace: bool
+    escape_whitespace: bool
+    has_denormalizer: bool
+    bos: int | None
+    eos: int | None
+    pad: int | None
+
+    def scores(self) -> dict[str, float]:
+        return {piece.text: piece.score for piece in self.pieces if piece.kind is Kind.NORMAL}
+
+    def texts(self, kind: Kind) -> list[str]:
+        return [piece.text for piece in self.pieces if piece.kind is kind]
+
+
+def _get(message: dict[int, int | bytes], number: int, default: T) -> T:
+    value = message.get(number, default)
+    if not isinstance(value, type(default)):
+        raise ValueError(f"field {number} has the wrong type")
+    return value
+
+
+def _piece(message: int | bytes) -> Piece:
+    if not isinstance(message, bytes):
+        raise ValueError("a piece has the wrong type")
+    piece = dict(fields(message))
+    (score,) = struct.unpack("<f", _get(piece, 2, bytes(4)))
+    text = _get(piece, 1, b"").decode()
+    if len(text) > MAX_PIECE_LENGTH or math.isnan(score):
+        raise ValueError(f"a piece has no score or is over the limit of {MAX_PIECE_LENGTH} characters")
+    return Piece(text, score, Kind(_get(piece, 3, Kind.NORMAL.value)))
+
+
+def load_processor(content: bytes, name: str) -> Any:
+    import sentencepiece  # Most runs have no tokenizer, and need not pay for the import.
+
+    try:
+        return sentencepiece.SentencePieceProcessor(model_proto=content)
+    except (RuntimeError, ValueError, OSError):
+        raise InputError(f"{name} is damaged: sentencepiece cannot load it") from None
+
+
+def parse_spm_model(content: bytes, name: str) -> SpmModel:
+    kind = bad_download(content)
+    if kind:
+        raise InputError(f"{name} is {kind}")
+    try:
+        pieces, sections = [], {}
+        for count, (number, value) in enumerate(fields(content)):
+            if count > MAX_FIELDS:
+                raise ValueError(f"it is over the limit of {MAX_FIELDS:,} pieces")
+            if number == 1:
+                pieces.append(_piece(value))
+            else:
+                sections[number] = value
+        if not pieces or not {2, 3} <= sections.keys():
+            raise ValueError("its pieces or its settings are missing")
+        trainer, normalizer, denormalizer = (
+            dict(fields(_get(sections, number, b""))) for number in (2, 3, 5)
+        )
+        # BOS, EOS and padding are the control pieces that have these names.
+        controls = {piece.text.encode(): id for id, piece in enumerate(pieces) if piece.kind is Kind.CONTROL}
+        return SpmModel(
+            pieces,
+            algorithm=_ALGORITHMS.get(_get(trainer, 3, 1), "unknown"),
+            byte_fallback=bool(_get(trainer, 35, 0)),
+            whitespace_as_suffix=bool(_get(trainer, 24, 0)),
+            charsmap=_get(normalizer, 2, b""),
+            dummy_prefix=bool(_get(normalizer, 3, 1)),
+            remove_extra_whitespace=bool(_get(normalizer, 4, 1)),
+            escape_whitespace=bool(_get(normalizer, 5, 1)),
+            has_denormalizer=bool(_get(denormalizer, 2, b"")),
+            bos=controls.get(_get(trainer, 46, b"<s>")),
+            eos=controls.get(_get(trainer, 47, b"</s>")),
+            pad=controls.get(_get(trainer, 48, b"<pad>")),
+        )
+    except (ValueError, struct.error) as error:
+        raise InputError(
+            f"{name} is not a sound sentencepiece model ({error}). Llama 3's tokenizer.model is not one: "
+            "give its tokenizer.json, or the Hugging Face folder that holds it"
+        ) from None

@@ -1,0 +1,45 @@
+"""User-defined symbols, such as [INST], which sentencepiece never splits or merges.
+
+As added tokens, each would start a new text with a new dummy prefix. So a pre-tokenizer isolates
+them, and `ignore_merges` looks each stretch of text up whole. That lookup would also find pieces
+which merging never reaches, such as "<0x41>", so a stretch that equals one is cut first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+from streamconv.tokenizer.patterns import literal, longest_of
+from streamconv.tokenizer.spm_model import Kind, SpmModel
+
+
+def pre_tokenizer(model: SpmModel) -> dict[str, Any]:
+    scores = model.scores()
+    texts = (piece.text for piece in model.pieces if piece.kind is not Kind.USER_DEFINED)
+    cuts = {text: len(_first_token(text, scores)) for text in texts}
+    unreachable = {text: cut for text, cut in cuts.items() if cut < len(text)}
+    heads = (f"{literal(text[:cut])}(?={literal(text[cut:])}\\z)" for text, cut in unreachable.items())
+    steps, cut_once = (
+        [_isolate(longest_of(model.texts(Kind.USER_DEFINED)))],
+        _isolate(f"\\A(?:{'|'.join(heads)})"),
+    )
+    left = set(unreachable)
+    while left:  # What remains after a cut may be another such piece.
+        steps.append(cut_once)
+        left = {text[unreachable[text] :] for text in left} & unreachable.keys()
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def _isolate(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _first_token(text: str, scores: Mapping[str, float]) -> str:
+    """Merge as sentencepiece does: the best score first, and the leftmost of equals."""
+    parts = list(text)
+    while pairs := [(-scores[a + b], at) for at, (a, b) in enumerate(pairwise(parts)) if a + b in scores]:
+        at = min(pairs)[1]
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts[0]
