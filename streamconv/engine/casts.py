@@ -1,0 +1,79 @@
+"""Casts between float types, on their bits. Each rounds once, to nearest even."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from streamconv.formats.dtypes import DType
+from streamconv.storage import Array
+
+_BF16_NAN = 0x7FC0
+# As bf16 bits: the difference between the two exponent biases, and the last value that fits fp16.
+_EXPONENT_GAP = (127 - 15) << 7
+_LARGEST_BF16_IN_FP16 = 0x477F
+
+
+def to_float(bits: Array, dtype: DType) -> Array:
+    """Exact: bf16 becomes float32, and the others are numpy's own types."""
+    if dtype is DType.BF16:
+        wide = bits.astype("<u4")
+        wide <<= 16
+        return wide.view("<f4")
+    return bits.view(f"<f{dtype.itemsize}")
+
+
+def from_float(values: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        if dtype is not DType.BF16:
+            return values.astype(f"<f{dtype.itemsize}").view(dtype.bits)
+        bits = _to_float32_bits(values)
+        rounded: Array = bits >> 16
+        rounded &= 1
+        rounded += bits
+        rounded += 0x7FFF
+        rounded >>= 16
+        narrow = rounded.astype(dtype.bits)
+        if np.isnan(bits.view("<f4").max()):
+            narrow[np.isnan(values)] = _BF16_NAN
+        return narrow
+
+
+def _to_float32_bits(values: Array) -> Array:
+    single = values.astype("<f4", copy=False)
+    bits = single.view("<u4")
+    if values.itemsize > 4:
+        # Rounding to odd here keeps the next rounding from treating a near tie as a tie.
+        inexact = single != values
+        bits -= np.abs(single) > np.abs(values)
+        bits |= inexact
+    return bits
+
+
+def largest_magnitude(bits: Array, dtype: DType) -> int:
+    """The bits, less the sign, of the largest value; NaN is above infinity. Allocates nothing."""
+    return max(int(bits.view(f"<i{dtype.itemsize}").max()), int(bits.max()) - dtype.sign)
+
+
+def cast(bits: Array, source: DType, target: DType, magnitude: int) -> Array:
+    """`bits` is flat, and `magnitude` is its `largest_magnitude`."""
+    if (source, target) == (DType.BF16, DType.F16) and magnitude <= _LARGEST_BF16_IN_FP16:
+        return _bf16_to_fp16(bits)
+    return from_float(to_float(bits, source), target)
+
+
+@cache
+def _bf16_to_fp16_table() -> Array:
+    return from_float(to_float(np.arange(2**16, dtype="<u2"), DType.BF16), DType.F16)
+
+
+def _bf16_to_fp16(bits: Array) -> Array:
+    """In fp16's normal range the cast is exact, and only moves bits. The few tiny values use a table."""
+    result: Array = bits & 0x7FFF
+    tiny = (result < _EXPONENT_GAP + (1 << 7)).nonzero()[0]
+    result -= _EXPONENT_GAP
+    result *= 8
+    result |= bits & 0x8000
+    result[tiny] = _bf16_to_fp16_table().take(bits.take(tiny))
+    return result
