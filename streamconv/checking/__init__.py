@@ -1,0 +1,1 @@
+"""Checks of a converted folder. They share no kernel with the converter, so as to catch its bugs."""

@@ -1,0 +1,60 @@
+"""Progress on stderr: a bar on a terminal, and a plain line now and then in a log."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from contextlib import suppress
+from time import monotonic
+
+from streamconv.sizes import format_size
+
+_SECONDS_BETWEEN_BARS = 0.1
+_SECONDS_BETWEEN_LINES = 15.0
+_WIDEST_BAR = 30
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self._on_terminal = sys.stderr.isatty()
+        self._start: tuple[float, int] | None = None
+        self._last_shown = 0.0
+        self._line_open = False
+
+    def __call__(self, done: int, total: int) -> None:
+        now = monotonic()
+        if self._start is None:  # Bytes kept from an earlier run do not count towards the rate.
+            self._start, self._last_shown = (now, done), now
+        pause = _SECONDS_BETWEEN_BARS if self._on_terminal else _SECONDS_BETWEEN_LINES
+        if done == self._start[1] or (done < total and now - self._last_shown < pause):
+            return
+        self._last_shown = now
+        rate = (done - self._start[1]) / max(now - self._start[0], 1e-9)
+        line = (
+            f"{100 * done // total:3}%  {format_size(done)} of {format_size(total)}  "
+            f"{format_size(rate)}/s  {_clock((total - done) / rate)} left"
+        )
+        if not self._on_terminal:
+            self._write(f"{line}\n")
+            return
+        columns = shutil.get_terminal_size().columns - 1
+        width = max(0, min(_WIDEST_BAR, columns - len(line) - 3))
+        self._write("\r" + f"[{'#' * (width * done // total):-<{width}}] {line}"[:columns] + "\x1b[K")
+        self._line_open = True
+
+    @staticmethod
+    def _write(text: str) -> None:
+        with suppress(OSError):
+            print(text, end="", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> ProgressBar:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._line_open:
+            self._write("\n")
