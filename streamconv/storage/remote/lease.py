@@ -1,0 +1,99 @@
+"""A lock in a bucket: an object that its holder keeps rewriting.
+
+A killed run cannot release it, so a newcomer watches the object, and takes over if it stays the
+same. No clocks are compared.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from streamconv.errors import NotFoundError, StorageError
+from streamconv.storage.remote.requests import call, status_of
+from streamconv.workers import Workers, raise_if_stopping
+
+RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.
+STALE_SECONDS = 20.0
+_POLL_SECONDS = 0.25
+_ALREADY_EXISTS = (409, 412)
+
+
+class _Lease:
+    def __init__(self, filesystem: Any, url: str, folder_name: str) -> None:
+        self._filesystem, self._url, self._folder_name = filesystem, url, folder_name
+        self._token = uuid.uuid4().hex.encode()
+
+    def _read(self) -> bytes | None:
+        try:
+            content: bytes = call(self._url, lambda: self._filesystem._cat_file(self._url))
+        except NotFoundError:
+            return None
+        return content
+
+    def _is_ours(self) -> bool:
+        return (self._read() or b"").startswith(self._token)
+
+    async def _create(self) -> None:
+        try:
+            await self._filesystem._pipe_file(self._url, self._token, mode="create")
+        except Exception as error:
+            if status_of(error) not in _ALREADY_EXISTS:
+                raise
+
+    def remove(self) -> None:
+        with suppress(NotFoundError):
+            call(self._url, lambda: self._filesystem._rm_file(self._url))
+
+    def acquire(self) -> None:
+        busy = StorageError(
+            f"another streamconv run is writing to {self._folder_name}; wait for it or stop it"
+        )
+        first = current = self._read()
+        deadline = time.monotonic() + STALE_SECONDS
+        while current is not None:
+            if current != first:
+                raise busy
+            if time.monotonic() > deadline:
+                self.remove()
+                break
+            time.sleep(_POLL_SECONDS)
+            current = self._read()
+        call(self._folder_name, self._create)
+        if not self._is_ours():
+            raise busy
+
+    def check(self) -> None:
+        if not self._is_ours():
+            raise StorageError(f"the lock on {self._folder_name} was removed or taken by another run")
+
+    def renew_until_stopped(self) -> None:
+        for beat in itertools.count():
+            deadline = time.monotonic() + RENEW_SECONDS
+            while time.monotonic() < deadline:
+                raise_if_stopping()
+                time.sleep(0.05)
+            with suppress(StorageError):  # If this goes on, the lease lapses, and `check` tells.
+                self.check()
+                self._write(b"%s %d" % (self._token, beat))
+
+    def _write(self, content: bytes) -> None:
+        call(self._url, lambda: self._filesystem._pipe_file(self._url, content))
+
+
+@contextmanager
+def hold_lease(filesystem: Any, url: str, folder_name: str) -> Iterator[Callable[[], None]]:
+    lease = _Lease(filesystem, url, folder_name)
+    lease.acquire()
+    try:
+        with Workers() as workers:
+            workers.pool(1).submit(lease.renew_until_stopped)
+            yield lease.check
+    finally:
+        with suppress(StorageError):
+            lease.check()
+            lease.remove()
