@@ -1,0 +1,59 @@
+import os
+import shutil
+from typing import NamedTuple
+
+import pytest
+
+from streamconv.cli import dropin, main
+from tests.support import DATA
+
+os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not os.environ.get("STREAMCONV_FULL_TESTS"):
+        pytest.skip("run scripts/install-test-tools and set STREAMCONV_FULL_TESTS=1")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def refused(self, *phrases, code=1):
+        """One message, which says these things."""
+        assert self.code == code, self.err
+        messages = [line for line in self.err.splitlines() if ": error: " in line]
+        assert messages == self.err.splitlines()[-1:] != []
+        for phrase in phrases:
+            assert phrase in messages[0]
+
+
+def _runner(entry_point, capsys):
+    def run(*args):
+        capsys.readouterr()
+        code = entry_point([str(arg) for arg in args])
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys):
+    return _runner(main.main, capsys)
+
+
+@pytest.fixture
+def drop_in(capsys):
+    return _runner(dropin.main, capsys)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def run_folder(tmp_path):
+    """A copy of a small run that a test may change."""
+    return shutil.copytree(DATA / "gqa", tmp_path / "run")

@@ -1,0 +1,84 @@
+"""SmolLM2 (by Hugging Face, Apache 2.0), written as an EasyLM checkpoint and converted back."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+import streamconv
+from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load_tensors, save
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def published():
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "special*.json"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(published, tmp_path_factory):
+    tensors = load_tensors(published)
+    params = {
+        "transformer/wte/embedding": tensors["model.embed_tokens.weight"],
+        "transformer/ln_f/kernel": tensors["model.norm.weight"],
+    }
+    for layer in range(30):
+        for easylm, hf in LAYER_NAMES.items():
+            weight = tensors[f"model.layers.{layer}.{hf}.weight"]
+            if easylm.endswith(("wq", "wk")):  # Interleave the two halves of each head.
+                weight = weight.reshape(-1, 2, 32, 576).transpose(0, 2, 1, 3).reshape(weight.shape)
+            params[f"transformer/h/{layer}/{easylm}/kernel"] = weight.T
+    return save(tmp_path_factory.mktemp("smol") / "streaming_params", dict(sorted(params.items())), "params/")
+
+
+@pytest.fixture(scope="module")
+def converted(checkpoint, published):
+    streamconv.convert(
+        checkpoint, checkpoint.parent / "hf", config=published / "config.json", tokenizer=published
+    )
+    return checkpoint.parent / "hf"
+
+
+def test_the_published_tensors_come_back(checkpoint, converted, published):
+    assert_same_tensors(load_tensors(converted), load_tensors(published))
+    assert (
+        streamconv.verify(checkpoint, converted, config=published / "config.json").parameters == 134_515_008
+    )
+
+
+def test_the_same_greedy_text(converted, published):
+    def answer(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        chat = [{"role": "user", "content": "What is the capital of Finland?"}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=False)[0])
+
+    ours = answer(converted)
+    assert ours == answer(published)
+    assert "Helsinki" in ours
+
+
+def test_wrong_settings_score_clearly_worse(checkpoint, converted, published, tmp_path):
+    def loss_when_converted_with(**options):
+        options |= {"config": published / "config.json", "tokenizer": published}
+        return streamconv.score(
+            streamconv.convert(checkpoint, tmp_path, overwrite=True, **options).output
+        ).loss
+
+    right = streamconv.score(converted).loss
+    wrong = {
+        "3 heads": loss_when_converted_with(settings={"num_attention_heads": 3}),
+        "18 heads": loss_when_converted_with(settings={"num_attention_heads": 18}),
+        "half layout": loss_when_converted_with(rope_layout="half"),
+        "theta 10,000": streamconv.score(converted, settings={"rope_theta": 10_000}).loss,
+        "theta 500,000": streamconv.score(converted, settings={"rope_theta": 500_000}).loss,
+    }
+    print(f"right: {right:.2f}", *(f"{name}: {loss:.2f}" for name, loss in wrong.items()), sep="\n")
+    assert wrong.pop("theta 10,000") > right + 0.1
+    assert wrong.pop("theta 500,000") > right + 0.02
+    assert min(wrong.values()) > right + 2

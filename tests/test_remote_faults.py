@@ -1,0 +1,215 @@
+"""Sources behind a server that misbehaves."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import threading
+
+import pytest
+
+import streamconv
+from streamconv import storage
+from streamconv.storage.remote import filesystems, requests
+from tests.support import COMMAND, DATA, FIXTURES, arguments, contents
+from tests.support.faulty_server import COMMIT, faulty_server
+from tests.support.servers import free_ports, wait_until
+
+SECRET = "?X-Amz-Signature=SECRET%2Fa&b=c"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(requests, "FIRST_PAUSE", 0.001)
+    with faulty_server(contents(DATA / "sample")) as server:
+        server.source = f"{server.url}/streaming_params{SECRET}"
+        yield server
+
+
+@pytest.fixture(scope="module")
+def wanted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wanted")
+    streamconv.convert(DATA / "sample", folder)
+    return contents(folder)
+
+
+def is_weights(request):
+    return "streaming_params" in request.path and request.end - request.start > 2000
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_every_fixture_gives_the_same_bytes_from_a_url(cli, server, tmp_path, fixture):
+    server.files = contents(DATA / fixture)
+    source, flags = arguments(fixture)
+    remote = [word.replace(str(DATA / fixture), server.url) for word in (source, *flags)]
+    assert cli("convert", source, tmp_path / "local", *flags).code == 0
+    assert cli("convert", f"params::{remote[0]}", tmp_path / "remote", *remote[1:]).code == 0
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local")
+    assert cli("verify", remote[0], tmp_path / "local", *remote[1:]).code == 0
+    assert cli("inspect", *remote).code == 0
+
+
+@pytest.mark.parametrize("fault", ["drop", "drop at once", "short range", 429, 500, 503])
+def test_passing_faults_are_retried(server, out, wanted, fault):
+    counts = {}
+
+    def twice_for_each_range(request):
+        seen = counts[request.path, request.end] = counts.get((request.path, request.end), 0) + 1
+        return fault if seen <= 2 else None
+
+    server.fault = twice_for_each_range
+    streamconv.convert(server.source, out)
+    assert contents(out) == wanted
+
+
+def test_a_retry_goes_on_from_the_same_offset(server):
+    file = storage.open_file(server.source)
+    server.requests.clear()
+    server.fault = lambda _: "short range" if len(server.requests) % 2 else 503
+    assert file.read(100, 2500) == server.files["streaming_params"][100:2600]
+    assert [request.start for request in server.requests] == [100, 1100, 1100, 2100, 2100]
+
+
+def test_a_silent_server_is_retried(server, out, wanted, monkeypatch):
+    monkeypatch.setattr(filesystems, "SILENCE_SECONDS", 0.5)
+    count = itertools.count()
+    server.fault = lambda request: "hang" if is_weights(request) and next(count) == 0 else None
+    streamconv.convert(server.source, out)
+    assert contents(out) == wanted
+    ranges = [request[:3] for request in server.requests if is_weights(request) and request.end < 600_000]
+    assert len(ranges) > len(set(ranges))
+
+
+def test_retries_are_bounded_and_the_next_run_resumes_under_a_new_signature(cli, server, out, wanted):
+    def embedding_fails(request):
+        if is_weights(request) and request.end == len(server.files["streaming_params"]):
+            wait_until(lambda: len(list(out.glob(".*/*/*.ready"))) == 3)
+            return 503
+        return None
+
+    server.fault = embedding_fails
+    outcome = cli("convert", server.source, out)
+    outcome.refused("keeps failing (HTTP 503)", "Run it again")
+    assert sum(map(bool, map(embedding_fails, server.requests))) == requests.MOST_ATTEMPTS
+    assert "SECRET" not in outcome.err + repr(contents(out))
+    server.fault = lambda _: None
+    assert streamconv.convert(f"{server.url}/streaming_params?new", out).resumed_shards == 3
+    assert contents(out) == wanted
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (401, "needs valid credentials (HTTP 401)"),
+        (403, "forbidden (HTTP 403)"),
+        (404, "does not exist (HTTP 404)"),
+        (400, "failed (HTTP 400)"),
+        ("ignore range", "ignores Range"),
+    ],
+)
+def test_lasting_faults_have_their_own_messages(cli, server, out, fault, message):
+    server.fault = lambda _: fault
+    outcome = cli("convert", server.source.replace("//", "//user:SECRET@"), out)
+    outcome.refused(message, "streaming_params")
+    assert "SECRET" not in outcome.err
+    assert len(server.requests) < 10
+    assert not out.exists()
+
+
+def test_nobody_listening(cli, server):
+    cli("inspect", f"http://127.0.0.1:{free_ports(1)[0]}/x").refused("keeps failing")
+
+
+def test_a_login_page_is_named(cli, server, out):
+    server.files["streaming_params"], server.fault = b"<html>" + bytes(9000), lambda _: "ignore range"
+    cli("convert", server.source, out).refused("HTML")
+
+
+@pytest.mark.parametrize("change", [lambda data: data[:-1] + b"x", lambda data: data[:-1], lambda _: None])
+def test_a_changed_object(server, out, change):
+    def rewrite(_):
+        server.files["streaming_params"] = change(server.files["streaming_params"])
+
+    with pytest.raises(streamconv.SourceChangedError):
+        streamconv.convert(server.source, out, on_start=rewrite)
+    assert not out.exists()
+
+
+def test_a_server_without_versions_is_never_resumed(server, out):
+    server.fault = lambda _: "no etag"
+
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        streamconv.convert(server.source, out, on_progress=interrupt)
+    result = streamconv.convert(server.source, out)
+    assert result.resumed_shards == 0
+    assert "cannot resume" in result.notes[0]
+
+
+@pytest.mark.parametrize("status", [404, 403, 500])
+def test_only_metadata_that_is_known_to_be_missing_is_missing(cli, server, out, status):
+    server.fault = lambda request: status if "metadata" in request.path else None
+    outcome = cli("convert", server.source, out, "--set", "num_attention_heads=4")
+    if status == 404:
+        assert outcome.code == 0
+    else:
+        outcome.refused("metadata.pkl", f"HTTP {status}", "--no-metadata")
+
+
+def test_signatures_reach_the_server_untouched_and_nothing_else(cli, server, out):
+    tokenizer = f"{server.url}/tokenizer.model{SECRET}"
+    outcomes = [
+        cli("convert", server.source, out, "--tokenizer", tokenizer, "--json"),
+        cli("inspect", server.source, "--metadata", f"{server.url}/metadata.pkl{SECRET}", "--json"),
+        cli("inspect", server.source, "--config", tokenizer, "--json"),
+        cli("inspect", f"{server.url}/with space{SECRET}"),
+        cli("inspect", server.source, server.source),
+        cli("inspect", server.source, "--dtype", server.source),
+    ]
+    assert [outcome.code for outcome in outcomes] == [0, 0, 1, 1, 2, 2]
+    assert "SECRET" not in repr(outcomes) + repr(contents(out))
+    assert all(request.path.endswith(SECRET) for request in server.requests)
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_server(server, out):
+    reached, release = threading.Event(), threading.Event()
+    server.fault = lambda request: (reached.set(), release.wait(60), None)[2] if is_weights(request) else None
+    with subprocess.Popen(
+        [*COMMAND, "convert", server.source, out, "--quiet"], stderr=subprocess.PIPE
+    ) as process:
+        assert reached.wait(60)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=25)[1]
+    release.set()
+    assert (process.returncode, said.count(b"\n")) == (130, 1)
+    assert not out.exists()  # It had time to tidy up.
+
+
+@pytest.mark.parametrize(("url", "extra"), [("https", "http"), ("gs", "gcs"), ("s3", "s3"), ("hf", "hub")])
+def test_a_missing_extra_is_named(cli, monkeypatch, url, extra):
+    monkeypatch.setattr(storage, "find_spec", lambda _: None)
+    cli("inspect", f"{url}://127.0.0.1/x").refused(f"pip install '.[{extra}]'", code=2)
+
+
+def test_the_hub_is_pinned_to_a_commit_and_its_token_stays_there(server, out, tmp_path):
+    streamconv.convert(DATA / "sample", tmp_path / "local", tokenizer=DATA / "sample")
+    with faulty_server(server.files) as server.cdn:
+        count = itertools.count()
+        server.cdn.fault = lambda _: 403 if next(count) == 20 else None  # Its signature expires once.
+        environment = os.environ | {
+            "HF_ENDPOINT": server.url,
+            "HF_TOKEN": "hf_dummy",
+            "HF_HOME": str(tmp_path),
+        }
+        command = [*COMMAND, "convert", "hf://org/model", out, "--tokenizer", "hf://org/model", "--json"]
+        finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    assert json.loads(finished.stdout)["settings"]["head_dim"]["origin"] == "metadata.pkl"
+    assert contents(out) == contents(tmp_path / "local")
+    ranges = [request for request in server.requests if request.end]
+    assert all(COMMIT in request.path and "hf_dummy" in repr(request.headers) for request in ranges)
+    assert len(ranges) < 10 < len(server.cdn.requests)
+    assert "hf_dummy" not in repr(server.cdn.requests)

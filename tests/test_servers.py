@@ -1,0 +1,230 @@
+"""nginx, SeaweedFS as S3, and a GCS emulator."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import uuid
+
+import fsspec.config
+import numpy as np
+import pytest
+from gcsfs.core import GCSFileSystem
+from s3fs import S3FileSystem
+
+import streamconv
+from streamconv import StorageError
+from streamconv.storage.remote import folder as remote_folder
+from streamconv.storage.remote import lease
+from streamconv.storage.remote.filesystems import filesystem_for
+from tests.support import COMMAND, DATA, contents, servers
+from tests.support.checkpoints import HEADS, random_params, save
+from tests.support.states import assert_old_new_or_nothing, visible
+
+pytestmark = pytest.mark.full
+
+LARGE = {"vocab": 9000, "hidden": 512, "ffn": 2000, "layers": 2, "head_dim": 128}
+
+
+def test_nginx_sends_the_weights_once_and_no_optimizer_state(tmp_path, out):
+    params = random_params(**LARGE)
+    state = {f"params/params/{name}": value for name, value in params.items()} | {"step": np.int32(5)}
+    state |= {
+        f"opt_state/0/{moment}/params/{name}": value for moment in "mv" for name, value in params.items()
+    }
+    source = save(tmp_path / "www/streaming_train_state", state)
+    with servers.nginx(tmp_path, tmp_path / "www") as url:
+        streamconv.convert(f"{url}/{source.name}", out, settings=HEADS)
+        replies = list(map(int, (tmp_path / "access.log").read_text().split()))
+        streamconv.verify(f"{url}/{source.name}", out)
+    streamconv.verify(source, out)
+    assert 1 <= sum(replies) / sum(value.nbytes for value in params.values()) < 1.01
+    assert sum(size > 2000 for size in replies) < 2 * len(params)
+
+
+@contextlib.contextmanager
+def client_settings(environment):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        settings = {}
+        fsspec.config.set_conf_env(settings, environment)
+        for protocol, values in settings.items():
+            patch.setitem(fsspec.config.conf, protocol, values)
+        S3FileSystem.clear_instance_cache()
+        GCSFileSystem.clear_instance_cache()
+        yield
+
+
+def accepts_writes(filesystem):
+    with contextlib.suppress(OSError):
+        filesystem.makedirs("bucket", exist_ok=True)
+        filesystem.pipe_file("bucket/probe", bytes(100_000))
+        return True
+    return False
+
+
+@pytest.fixture(scope="module", autouse=True)
+def buckets(tmp_path_factory):
+    with (
+        servers.seaweedfs(tmp_path_factory.mktemp("s3")) as s3,
+        servers.gcs_emulator(tmp_path_factory.mktemp("gcs")) as gcs,
+        client_settings(servers.s3_environment(s3) | servers.gcs_environment(gcs)),
+    ):
+        servers.wait_until(lambda: accepts_writes(filesystem_for("s3://bucket")))
+        yield
+
+
+class Prefix:
+    def __init__(self, scheme):
+        self.url = f"{scheme}://bucket/{uuid.uuid4().hex}"
+        self.filesystem = filesystem_for(self.url)
+
+    def put(self, files):
+        for name, content in files.items():
+            self.filesystem.pipe_file(f"{self.url}/{name}", content)
+        return self
+
+    def contents(self):
+        paths = self.filesystem.find(self.url)
+        return {path.split("/", 2)[2]: self.filesystem.cat_file(path) for path in paths}
+
+
+@pytest.fixture(params=["s3", "gs"])
+def scheme(request):
+    return request.param
+
+
+def converted_locally(source, folder, **options):
+    streamconv.convert(source, folder, **options)
+    return contents(folder)
+
+
+@pytest.mark.parametrize("output_scheme", ["s3", "gs"])
+def test_from_bucket_to_bucket(cli, tmp_path, scheme, output_scheme):
+    source, output = (
+        Prefix(scheme).put(contents(DATA / "sample")),
+        Prefix(output_scheme).put({"README.md": b"mine"}),
+    )
+    tokenizer = ["--tokenizer", f"{source.url}/tokenizer.model"]
+    subprocess.run([*COMMAND, "convert", source.url, output.url + "/", *tokenizer], check=True)
+    wanted = converted_locally(DATA / "sample", tmp_path, tokenizer=DATA / "sample")
+    assert output.contents() == wanted | {"README.md": b"mine"}
+    assert cli("verify", source.url, output.url, *tokenizer).code == 0
+    assert streamconv.score(output.url).loss == streamconv.score(tmp_path).loss
+    cli("convert", source.url, output.url).refused("--overwrite")
+
+    name = "model-00002-of-00004.safetensors"
+    output.put({name: wanted[name][:-1] + b"\x01"})
+    cli("verify", source.url, output.url).refused("model.layers.1.", "differs")
+
+
+def test_uploads_in_parts_overlap_and_hold_two_shards(tmp_path, out, scheme, monkeypatch):
+    source, output = save(tmp_path / "model", random_params(**LARGE | {"layers": 4})), Prefix(scheme)
+    kind, open_shards, most, two_are_open = remote_folder._UploadedWhenFinished, set(), [], threading.Event()
+    create, finish, close = kind.__init__, kind.finish, kind.close
+
+    def counted_create(file, size, upload):
+        create(file, size, upload)
+        open_shards.add(file)
+        most.append(len(open_shards))
+        if len(open_shards) == 2:
+            two_are_open.set()
+
+    monkeypatch.setattr(kind, "__init__", counted_create)
+    monkeypatch.setattr(kind, "finish", lambda file: (two_are_open.wait(30), finish(file)))
+    monkeypatch.setattr(kind, "close", lambda file: (open_shards.discard(file), close(file)))
+    streamconv.convert(source, output.url, settings=HEADS)
+    assert max(most) == 2
+    assert output.contents() == converted_locally(source, out, settings=HEADS)
+
+
+def test_messages(cli, scheme, out):
+    source = Prefix(scheme).put({"streaming_params_1": b"", "streaming_params_2": b""})
+    cli("inspect", source.url).refused("several checkpoints")
+    cli("inspect", f"{source.url}/absent").refused("does not exist (HTTP 404)")
+    cli("convert", DATA / "gqa", "gs://no-such-bucket/x").refused(
+        "no-such-bucket"
+    )  # SeaweedFS would make it.
+
+
+def test_wrong_s3_credentials(cli):
+    with client_settings({"AWS_SECRET_ACCESS_KEY": "wrong-SECRET"}):
+        outcome = cli("inspect", "s3://bucket/probe")
+    S3FileSystem.clear_instance_cache()
+    outcome.refused("HTTP 403")
+    assert "SECRET" not in outcome.err
+
+
+def test_a_changed_object(scheme, out):
+    files = contents(DATA / "gqa")
+    source = Prefix(scheme).put(files)
+    changed = {"streaming_params": files["streaming_params"][:-1] + b"\x01"}
+    with pytest.raises(streamconv.SourceChangedError):
+        streamconv.convert(source.url, out, on_start=lambda _: source.put(changed))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypatch):
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0)
+    new = converted_locally(DATA / "tied", tmp_path / "new")
+    old = converted_locally(DATA / "tied", tmp_path / "old", dtype="fp16") if overwrite else {}
+    for nth in itertools.count(1):
+        output, calls = Prefix("s3").put(old), itertools.count(1)
+
+        def failing(method, nth=nth, calls=calls):
+            async def call(*args, **kwargs):
+                if next(calls) >= nth:
+                    raise PermissionError
+                return await method(*args, **kwargs)
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(StorageError):
+            for name in ("_put_file", "_cp_file", "_rm_file"):
+                patch.setattr(S3FileSystem, name, failing(getattr(S3FileSystem, name)))
+            streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
+            break
+        assert_old_new_or_nothing(output.contents(), old, new)
+        result = streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
+        assert (output.contents(), result.resumed_shards) == (new, min(nth - 1, 3))
+    assert nth > 18
+    assert visible(output.contents()) == new
+
+
+HANGS_AT_THE_END = """
+import sys, time, streamconv
+from streamconv.storage.remote import lease
+lease.RENEW_SECONDS = 0.1
+streamconv.convert(*sys.argv[1:], on_progress=lambda done, total: done == total and time.sleep(600))
+"""
+
+
+def test_a_live_run_keeps_its_lock_and_a_killed_one_loses_it(cli, tmp_path, scheme, monkeypatch):
+    output, scratch = Prefix(scheme), tmp_path / "scratch"
+    scratch.mkdir()
+    command = [sys.executable, "-c", HANGS_AT_THE_END, DATA / "gqa", output.url]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+        try:
+            servers.wait_until(
+                lambda: sum(".ready" in path for path in output.filesystem.find(output.url)) >= 2
+            )
+            cli("convert", DATA / "gqa", output.url).refused("another streamconv run")
+        finally:
+            process.kill()
+    assert not list(scratch.iterdir())
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.5)
+    assert streamconv.convert(DATA / "gqa", output.url).resumed_shards >= 2
+    assert output.contents() == converted_locally(DATA / "gqa", tmp_path / "local")
+
+
+def test_a_run_that_lost_its_lock_does_not_publish():
+    output = Prefix("s3")
+    with pytest.raises(StorageError, match="taken by another run"):
+        streamconv.convert(
+            DATA / "gqa", output.url, on_start=lambda _: output.put({".streamconv-partial/lock": b"x"})
+        )
+    assert visible(output.contents()) == {}

@@ -1,0 +1,184 @@
+"""What the two checks of a converted folder catch."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import streamconv
+from streamconv import MismatchError
+from streamconv.checking import compare
+from streamconv.engine import kernels
+from tests.support import DATA, config_of, expected
+from tests.support.checkpoints import HEADS, random_params, save
+
+SAMPLE = DATA / "sample"
+TEXT = expected("sample")["text"]
+
+
+@pytest.fixture
+def converted(out):
+    streamconv.convert(SAMPLE, out, tokenizer=SAMPLE / "tokenizer.model")
+    return out
+
+
+def flip_bit(folder, name, position):
+    path = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
+    content = bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(content[:8], "little")
+    tensor = json.loads(content[8:start])[name]
+    content[start + tensor["data_offsets"][0] + 2 * np.ravel_multi_index(position, tensor["shape"])] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("dtype", ["keep", "fp16"])
+@pytest.mark.parametrize(
+    ("name", "position"),
+    [
+        ("model.layers.0.self_attn.q_proj.weight", (31, 79)),
+        ("model.layers.1.self_attn.k_proj.weight", (2, 0)),
+        ("model.layers.2.mlp.down_proj.weight", (79, 215)),
+        ("model.layers.2.input_layernorm.weight", (5,)),
+        ("model.embed_tokens.weight", (447, 3)),
+        ("lm_head.weight", (0, 0)),
+    ],
+)
+def test_a_flipped_bit(cli, out, dtype, name, position, monkeypatch):
+    monkeypatch.setattr(compare, "_TALLEST_BAND", 30)
+    monkeypatch.setattr(compare, "_TILE_ROWS", 25)
+    streamconv.convert(SAMPLE, out, dtype=dtype)
+    assert json.loads(cli("verify", SAMPLE, out, "--json").out)["dtype"].startswith(
+        "b" if dtype == "keep" else "f"
+    )
+    flip_bit(out, name, position)
+    cli("verify", SAMPLE, out).refused(f"{name} differs at {list(position)}")
+
+
+def test_the_first_of_several_differences_is_named(converted, monkeypatch):
+    monkeypatch.setattr(compare, "_TALLEST_BAND", 30)
+    for position in [(9, 1), (4, 70), (4, 75)]:
+        flip_bit(converted, "lm_head.weight", position)
+    with pytest.raises(MismatchError) as mismatch:
+        streamconv.verify(SAMPLE, converted)
+    assert (mismatch.value.tensor, mismatch.value.position) == ("lm_head.weight", (4, 70))
+
+
+def test_swapped_shards(cli, converted):
+    first, second, *_ = sorted(converted.glob("*.safetensors"))
+    contents = first.read_bytes(), second.read_bytes()
+    first.write_bytes(contents[1])
+    second.write_bytes(contents[0])
+    cli("verify", SAMPLE, converted).refused(f"{first.name} lacks model.layers.0.")
+    first.write_bytes(contents[0][:4096] + contents[1][4096:])  # Now only the data is swapped.
+    second.write_bytes(contents[1][:4096] + contents[0][4096:])
+    cli("verify", SAMPLE, converted).refused("model.layers.0.", "differs at [0, 0]")
+
+
+def test_a_converter_that_forgets_the_reorder(cli, out, monkeypatch):
+    transpose = kernels.transpose
+    monkeypatch.setattr(kernels, "transpose", lambda strip, out, _: transpose(strip, out, None))
+    streamconv.convert(SAMPLE, out)
+    cli("verify", SAMPLE, out).refused("model.layers.0.self_attn.q_proj.weight differs at [1, 0]")
+
+
+def test_a_converter_that_truncates_in_place_of_rounding(cli, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(kernels, "cast", lambda bits, *_: (bits >> 16).astype("u2"))
+    source = save(tmp_path / "model", random_params(dtype="f4"))
+    streamconv.convert(source, out, dtype="bf16", settings=HEADS)
+    cli("verify", source, out).refused("differs at")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+LAST = "model-00004-of-00004.safetensors"
+DAMAGE = {
+    "stale model.safetensors": lambda folder: (folder / "model.safetensors").write_text("old"),
+    "stale model-00001-of-00002": lambda folder: (folder / "model-00001-of-00002.safetensors").touch(),
+    f"{LAST} does not exist": lambda folder: (folder / LAST).unlink(),
+    f"{LAST} is cut short": lambda folder: os.truncate(folder / LAST, 100_000),
+    "do not fill it exactly": lambda folder: os.truncate(folder / LAST, 10**6),
+    "500000.0 for rope_theta": lambda folder: edit(folder / "config.json", rope_theta=5e5),
+    "256.0 for max_position": lambda folder: edit(folder / "config.json", max_position_embeddings=256.0),
+    "for rope_parameters": lambda folder: edit(folder / "config.json", rope_parameters={}),
+    "7 for eos_token_id": lambda folder: edit(folder / "generation_config.json", eos_token_id=7),
+    "nothing for lm_head.weight": lambda folder: edit(folder / "model.safetensors.index.json", weight_map={}),
+    "config.json is empty": lambda folder: os.truncate(folder / "config.json", 0),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_damage_to_the_folder(converted, message):
+    DAMAGE[message](converted)
+    with pytest.raises(MismatchError, match=message):
+        streamconv.verify(SAMPLE, converted)
+
+
+def test_a_stated_dtype_and_tokenizer_are_checked(cli, converted):
+    cli("verify", SAMPLE, converted, "--dtype", "fp16").refused("is bfloat16", "float16")
+    edit(converted / "tokenizer_config.json", add_bos_token=False)
+    cli("verify", SAMPLE, converted, "--tokenizer", SAMPLE / "tokenizer.model").refused(
+        "tokenizer_config.json"
+    )
+
+
+def test_a_wrong_head_count_is_caught_even_when_taken_from_the_config(cli, tmp_path, out):
+    source = save(tmp_path / "model", random_params(head_dim=8))
+    streamconv.convert(source, out, settings=HEADS)
+    edit(out / "config.json", num_attention_heads=2, num_key_value_heads=1, head_dim=16)
+    cli("verify", source, out).refused("q_proj.weight differs")
+
+
+def test_the_samples_loss(cli, converted):
+    result = json.loads(cli("score", converted, "--text", TEXT, "--json").out)
+    assert round(result["loss"], 4) == 0.3699
+    assert result["perplexity"] == pytest.approx(np.exp(result["loss"]))
+    assert result["next_tokens"][0]["piece"] == "</s>"
+    ids = np.load(SAMPLE / "logits.npz")["ids"][0].tolist()
+    for typed in (ids, [str(ids)], [",".join(map(str, ids))]):
+        assert "loss        0.3699" in cli("score", converted, "--ids", *typed).out
+
+
+@pytest.mark.parametrize("wrong", [{"num_attention_heads": 2}, {"rope_theta": 10}])
+def test_wrong_settings_score_worse(converted, wrong):
+    assert streamconv.score(converted, text=TEXT, settings=wrong).loss > 0.5
+    assert config_of(converted)["num_attention_heads"] == 4
+
+
+def test_a_folder_saved_by_transformers_with_many_bands_and_tokens(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 1300, "hidden_size": 32, "intermediate_size": 1100, "num_hidden_layers": 2}
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}
+    config = transformers.LlamaConfig(**sizes, **HEADS, num_key_value_heads=1, rope_parameters=rope)
+    config.initializer_range = 0.2
+    model = transformers.LlamaForCausalLM(config)
+    model.save_pretrained(tmp_path)
+    ids = torch.randint(1300, (1, 150))
+    wanted, found = model(ids, labels=ids), streamconv.score(tmp_path, ids=ids[0].tolist())
+    assert found.loss == pytest.approx(wanted.loss.item(), abs=1e-4)
+    likeliest = wanted.logits[0, -1].softmax(0).topk(5)
+    assert [token.id for token in found.next_tokens] == likeliest.indices.tolist()
+    assert [token.probability for token in found.next_tokens] == pytest.approx(
+        likeliest.values.tolist(), abs=1e-5
+    )
+
+
+def test_what_cannot_be_scored(cli, converted, tmp_path):
+    cli("score", converted, "--ids", 1, 448).refused("448 is outside")
+    cli("score", converted, "--text", "").refused("1 tokens")
+    cli("score", converted, "--text", "a " * 300).refused("from 2 to 256")
+    cli("score", converted, "--set", "num_attention_heads=3").refused("does not fit")
+    cli("score", SAMPLE).refused("convert the checkpoint first")
+    streamconv.convert(SAMPLE, tmp_path / "bare")
+    cli("score", tmp_path / "bare").refused("--tokenizer", "--ids")
+
+
+def test_a_broken_model_does_not_get_a_number(cli, tmp_path, out):
+    params = random_params()
+    params["transformer/h/0/attention/wo/kernel"][0, 0] = np.nan
+    streamconv.convert(save(tmp_path / "model", params), out, settings=HEADS, allow_nonfinite=True)
+    cli("score", out, "--ids", 1, 2, "--json").refused("not a working model")
