@@ -17,7 +17,9 @@ BF16, F16, F32 = TORCH
 
 
 def engine(bits, source, target):
-    return cast(bits, source, target, largest_magnitude(bits, source))
+    out = np.empty(bits.shape, target.bits)
+    cast(bits, source, target, largest_magnitude(bits, source), out)
+    return out
 
 
 def reference(bits, source, target):

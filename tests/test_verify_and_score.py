@@ -85,7 +85,7 @@ def test_a_converter_that_forgets_the_reorder(cli, out, monkeypatch):
 
 
 def test_a_converter_that_truncates_in_place_of_rounding(cli, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(kernels, "cast", lambda bits, *_: (bits >> 16).astype("u2"))
+    monkeypatch.setattr(kernels, "cast", lambda bits, *rest: np.copyto(rest[-1], bits >> 16))
     source = save(tmp_path / "model", random_params(dtype="f4"))
     streamconv.convert(source, out, dtype="bf16", settings=HEADS)
     cli("verify", source, out).refused("differs at")

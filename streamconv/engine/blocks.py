@@ -74,7 +74,7 @@ def _temporary_bytes(tensor: Tensor) -> int:
     """What the kernels allocate while they work on one chunk."""
     if tensor.base is None and tensor.source.dtype is tensor.entry.dtype:
         return 0
-    return CHUNK * 8 * max(strip_itemsizes(tensor))
+    return CHUNK * (10 if tensor.base else 4) * max(strip_itemsizes(tensor))
 
 
 def size_buffers(tensors: Sequence[Tensor], budget: Budget, row_bands: bool, reserved: int) -> Buffers:

@@ -56,11 +56,12 @@ def largest_magnitude(bits: Array, dtype: DType) -> int:
     return max(int(bits.view(f"<i{dtype.itemsize}").max()), int(bits.max()) - dtype.sign)
 
 
-def cast(bits: Array, source: DType, target: DType, magnitude: int) -> Array:
-    """`bits` is flat, and `magnitude` is its `largest_magnitude`."""
+def cast(bits: Array, source: DType, target: DType, magnitude: int, out: Array) -> None:
+    """`bits` is flat, `magnitude` is its `largest_magnitude`, and `out` may be `bits` itself."""
     if (source, target) == (DType.BF16, DType.F16) and magnitude <= _LARGEST_BF16_IN_FP16:
-        return _bf16_to_fp16(bits)
-    return from_float(to_float(bits, source), target)
+        _bf16_to_fp16(bits, out)
+    else:
+        out[...] = from_float(to_float(bits, source), target)
 
 
 @cache
@@ -68,12 +69,13 @@ def _bf16_to_fp16_table() -> Array:
     return from_float(to_float(np.arange(2**16, dtype="<u2"), DType.BF16), DType.F16)
 
 
-def _bf16_to_fp16(bits: Array) -> Array:
+def _bf16_to_fp16(bits: Array, out: Array) -> None:
     """In fp16's normal range the cast is exact, and only moves bits. The few tiny values use a table."""
-    result: Array = bits & 0x7FFF
-    tiny = (result < _EXPONENT_GAP + (1 << 7)).nonzero()[0]
-    result -= _EXPONENT_GAP
-    result *= 8
-    result |= bits & 0x8000
-    result[tiny] = _bf16_to_fp16_table().take(bits.take(tiny))
-    return result
+    unsigned = bits & 0x7FFF
+    tiny = (unsigned < _EXPONENT_GAP + (1 << 7)).nonzero()[0]
+    rounded = _bf16_to_fp16_table().take(bits.take(tiny))
+    np.bitwise_xor(bits, unsigned, out=out)
+    unsigned -= _EXPONENT_GAP
+    unsigned *= 8  # Five times as fast as numpy's shift.
+    out |= unsigned
+    out[tiny] = rounded

@@ -13,7 +13,7 @@ from streamconv.plan import Tensor
 from streamconv.storage import Array
 
 # Values per numpy call: few enough to stay in the cache, enough to outweigh the call.
-CHUNK = 2**17
+CHUNK = 2**18
 # Rows per transposing copy. Fewer make short, scattered writes; more overflow the first-level cache.
 TILE_ROWS = 512
 
@@ -35,10 +35,9 @@ def convert_values(
                 "the training run probably diverged. Use an earlier checkpoint, or pass --allow-nonfinite"
             )
         if target is not source:
-            result = cast(bits, source, target, magnitude)
             if magnitude > _largest_that_fits(source, target):
-                _refuse_overflow(tensor, to_float(bits, source), result, target)
-            out[part] = result
+                _refuse_overflow(tensor, to_float(bits, source), target)
+            cast(bits, source, target, magnitude, out[part])
 
 
 @cache
@@ -48,8 +47,8 @@ def _largest_that_fits(source: DType, target: DType) -> int:
     return int(from_float(largest, source)[0]) - 1
 
 
-def _refuse_overflow(tensor: Tensor, values: Array, result: Array, dtype: DType) -> None:
-    lost = np.isfinite(values) & np.isinf(to_float(result, dtype))
+def _refuse_overflow(tensor: Tensor, values: Array, dtype: DType) -> None:
+    lost = np.isfinite(values) & np.isinf(to_float(from_float(values, dtype), dtype))
     if lost.any():
         raise InputError(
             f"{tensor.label} holds {float(values[lost][0]):g}, which would become infinite in {dtype.label}. "
