@@ -132,7 +132,7 @@ def test_a_closed_pipe_gives_no_traceback():
 
 def test_without_linux_only_calls(tmp_path, monkeypatch):
     streamconv.convert(SAMPLE, tmp_path / "linux")
-    for name in ("O_DIRECT", "posix_fadvise", "sched_getaffinity", "sendfile"):
+    for name in ("O_DIRECT", "posix_fadvise", "sched_getaffinity", "sendfile", "RWF_NOWAIT"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.delattr("mmap.MADV_HUGEPAGE", raising=False)
     monkeypatch.setattr(sys, "platform", "darwin")
@@ -145,7 +145,7 @@ def test_short_reads_and_writes_are_continued(tmp_path, monkeypatch):
     source = save(tmp_path / "model", random_params(hidden=64, ffn=5000, layers=1))
     streamconv.convert(source, tmp_path / "whole", settings={"head_dim": 4})
     read, write = os.preadv, os.pwrite
-    monkeypatch.setattr(os, "preadv", lambda file, buffers, at: read(file, [buffers[0][:999]], at))
+    monkeypatch.setattr(os, "preadv", lambda file, buffers, at, *_: read(file, [buffers[0][:999]], at))
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: write(file, data[:999], at))
     streamconv.convert(source, tmp_path / "short", settings={"head_dim": 4})
     assert contents(tmp_path / "short") == contents(tmp_path / "whole")

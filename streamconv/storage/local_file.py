@@ -59,6 +59,7 @@ class LocalFile(File):
                 count = sum(map(os.preadv, repeat(self._descriptor), batches, offsets[::step]))
             else:
                 with self._short_reads:
+                    page_cache.request_if_absent(self._descriptor, offsets, rows.shape[1])
                     count = sum(map(os.preadv, repeat(self._descriptor), zip(rows), offsets))
             if count != rows.size:
                 for row, row_offset in zip(rows, offsets, strict=True):
