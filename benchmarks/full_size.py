@@ -44,6 +44,10 @@ def range_server(checkpoint: Checkpoint, sent: list[int]) -> Iterator[str]:
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
+        def handle(self) -> None:
+            with suppress(ConnectionResetError):  # The client's idle connections die with it.
+                super().handle()
+
         def do_GET(self) -> None:
             if self.path != "/streaming_params":
                 self.send_error(404)

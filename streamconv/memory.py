@@ -29,11 +29,15 @@ def _resident_and_peak() -> tuple[int, int]:
     return peak, peak
 
 
+def parse_budget(max_memory: int | str | None) -> int:
+    return DEFAULT_MAX_MEMORY if max_memory is None else parse_size(max_memory)
+
+
 class Budget:
     """Measures the process rather than predicting it, as back ends and tokenizers vary widely."""
 
-    def __init__(self, max_memory: int | str | None) -> None:
-        self.limit = DEFAULT_MAX_MEMORY if max_memory is None else parse_size(max_memory)
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self._resident_at_start, self._peak_at_start = _resident_and_peak()
 
     def spare(self, least: int) -> int:

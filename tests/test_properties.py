@@ -15,7 +15,7 @@ from streamconv.engine import execute, kernels
 from streamconv.engine.blocks import Buffers, cut_into_blocks, padded_width, size_buffers, split
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.dtypes import DType
-from streamconv.memory import Budget
+from streamconv.memory import DEFAULT_MAX_MEMORY, Budget
 from streamconv.sizes import MIB
 from streamconv.storage import open_file
 from tests.support.checkpoints import (
@@ -137,7 +137,7 @@ def test_buffers_fit_what_the_budget_spares(row_bands, cores, monkeypatch):
     tensors = preset_plan("llama3_70b", DType.F16).tensors
     for spare in range(14 * MIB, 400 * MIB, 7 * MIB):
         monkeypatch.setattr(Budget, "spare", lambda _, least, spare=spare: max(spare, least))
-        buffers = size_buffers(tensors, Budget(None), row_bands, 0)
+        buffers = size_buffers(tensors, Budget(DEFAULT_MAX_MEMORY), row_bands, 0)
         assert buffers.threads * buffers.strip_bytes + 2 * buffers.block_bytes <= max(spare, 20 * MIB)
         for tensor in tensors[:9] + tensors[-3:]:
             rows, columns = cut_into_blocks(tensor, buffers)

@@ -11,7 +11,7 @@ import pytest
 
 import streamconv
 from streamconv import storage
-from streamconv.storage.remote import filesystems, requests
+from streamconv.storage.remote import filesystems, retries
 from tests.support import COMMAND, DATA, FIXTURES, arguments, contents
 from tests.support.faulty_server import COMMIT, faulty_server
 from tests.support.servers import free_ports, wait_until
@@ -21,7 +21,7 @@ SECRET = "?X-Amz-Signature=SECRET%2Fa&b=c"
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(requests, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
     with faulty_server(contents(DATA / "sample")) as server:
         server.source = f"{server.url}/streaming_params{SECRET}"
         yield server
@@ -91,7 +91,7 @@ def test_retries_are_bounded_and_the_next_run_resumes_under_a_new_signature(cli,
     server.fault = embedding_fails
     outcome = cli("convert", server.source, out)
     outcome.refused("keeps failing (HTTP 503)", "Run it again")
-    assert sum(map(bool, map(embedding_fails, server.requests))) == requests.MOST_ATTEMPTS
+    assert sum(map(bool, map(embedding_fails, server.requests))) == retries.MOST_ATTEMPTS
     assert "SECRET" not in outcome.err + repr(contents(out))
     server.fault = lambda _: None
     assert streamconv.convert(f"{server.url}/streaming_params?new", out).resumed_shards == 3

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from streamconv.checking.reference import decode, expected_bits, source_columns
+from streamconv.engine.inputs import Inputs
 from streamconv.engine.pages import allocate
 from streamconv.engine.read_ahead import ReadAhead, release
-from streamconv.engine.strips import Inputs
 from streamconv.errors import MismatchError
 from streamconv.formats.matrix import Matrix
 from streamconv.memory import Budget

@@ -63,7 +63,8 @@ def convert(
     `on_start` is told what will be converted once every check has passed. With an `executor`, each
     shard is one of its tasks, and `max_memory` bounds each task.
     """
-    started, budget, checked = monotonic(), Budget(options.get("max_memory")), CheckedOptions(options)
+    started, checked = monotonic(), CheckedOptions(options)
+    budget = Budget(checked.max_memory)
     location = checked_location(output, "OUTPUT")
     if locations.scheme_of(location) in ("http", "https", "hf"):
         raise UsageError(f"cannot write to {location}; OUTPUT is a local folder, s3:// or gs://")

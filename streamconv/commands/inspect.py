@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -16,7 +17,6 @@ from streamconv.llama.claims import shape_settings
 from streamconv.llama.presets import PRESETS
 from streamconv.llama.resolve import DEFAULTS, FROM_SHAPES, Setting
 from streamconv.llama.tensors import HEADS
-from streamconv.memory import Budget
 from streamconv.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -47,7 +47,6 @@ class Description:
 
 def inspect(source: Location, **options: Unpack[Options]) -> Description:
     """Read only headers, metadata and the final norm. Raises only if there is no file to describe."""
-    Budget(options.get("max_memory"))
     with os_errors_reported("SOURCE"), Survey(source, CheckedOptions(options)) as survey:
         return describe(survey)
 
@@ -94,14 +93,16 @@ def _describe_conversion(survey: Survey, found: Description) -> None:
     for architecture, head in HEADS.items():
         if weights.has(head) and [architecture] != found.settings["architectures"].value:
             found.skipped[head.easylm] = sum(extent.length for extent in weights.matrices[head, None].extents)
+    found.notes += _notes(survey)
 
+
+def _notes(survey: Survey) -> Iterator[str]:
     preset, metadata = survey.options.preset, survey.metadata
-    for key in ("num_attention_heads", *DEFAULTS) if preset and metadata else ():
-        assert preset and metadata
-        if found.settings[key].origin == metadata.name and found.settings[key].value != PRESETS[preset][key]:
-            found.notes.append(
-                f"{metadata.name} overrides the {key} of --preset {preset}; --set overrides both"
-            )
+    if preset and metadata:
+        for key in ("num_attention_heads", *DEFAULTS):
+            setting = survey.settings[key]
+            if setting.origin == metadata.name and setting.value != PRESETS[preset][key]:
+                yield f"{metadata.name} overrides the {key} of --preset {preset}; --set overrides both"
     for file in survey.inputs.files:
         if file.version is None:
-            found.notes.append(f"{file.name} has no ETag or date, so a run cannot resume or notice a change")
+            yield f"{file.name} has no ETag or date, so a run cannot resume or notice a change"

@@ -9,6 +9,7 @@ from streamconv.errors import UsageError
 from streamconv.formats.dtypes import DType
 from streamconv.llama.presets import preset_name
 from streamconv.llama.settings import check_settings
+from streamconv.memory import parse_budget
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
 
@@ -78,6 +79,7 @@ class CheckedOptions:
         self.base = location(options.get("base"), "--base")
         self.tokenizer = location(options.get("tokenizer"), "--tokenizer")
         self.chat_template = location(options.get("chat_template"), "--chat-template")
+        self.max_memory = parse_budget(options.get("max_memory"))
         self.no_metadata = options.get("no_metadata", False)
         self.no_diff_check = options.get("no_diff_check", False)
         self.allow_nonfinite = options.get("allow_nonfinite", False)

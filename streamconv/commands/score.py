@@ -16,7 +16,7 @@ from streamconv.commands.options import checked_location, checked_user_settings
 from streamconv.errors import InputError, UsageError, os_errors_reported
 from streamconv.llama.forward import activation_bytes, final_states
 from streamconv.llama.tensors import SCORE_HEAD
-from streamconv.memory import Budget
+from streamconv.memory import Budget, parse_budget
 from streamconv.sizes import MIB
 from streamconv.storage import Array, open_folder
 from streamconv.storage.locations import Location
@@ -56,7 +56,7 @@ def score(
     keep_logits: bool = False,
 ) -> ScoreResult:
     """One forward pass. `text` gets BOS and `ids` are used as they are; the default is an English text."""
-    budget, overrides = Budget(max_memory), checked_user_settings(settings)
+    budget, overrides = Budget(parse_budget(max_memory)), checked_user_settings(settings)
     if text is not None and ids is not None:
         raise UsageError("--text and --ids exclude each other")
     location = checked_location(folder, "FOLDER")

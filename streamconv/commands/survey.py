@@ -14,12 +14,10 @@ from dataclasses import replace
 from functools import cached_property
 from types import TracebackType
 
-import numpy as np
-
+from streamconv.commands import diffs
 from streamconv.commands.options import CheckedOptions, checked_location
 from streamconv.commands.run_folder import find_checkpoint, find_metadata, load_metadata
-from streamconv.engine.casts import to_float
-from streamconv.engine.strips import Inputs
+from streamconv.engine.inputs import Inputs
 from streamconv.errors import InputError, SourceChangedError
 from streamconv.formats.checkpoint import Catalog, read_catalog
 from streamconv.formats.dtypes import DType
@@ -28,17 +26,12 @@ from streamconv.llama.claims import Claim
 from streamconv.llama.metadata import Metadata
 from streamconv.llama.resolve import Evidence, Setting, resolve_settings
 from streamconv.llama.settings import check_config_file
-from streamconv.llama.tensors import FINAL_NORM
 from streamconv.llama.weights import Weights, match_weights
 from streamconv.plan import Plan, make_plan
 from streamconv.storage import Array, File, locations, open_file, read_whole
 from streamconv.storage.locations import Location
 from streamconv.tokenizer import Tokenizer, load_tokenizer
 from streamconv.version import build_id
-
-# A model's final norm starts at 1 and mostly grows. A diff's is within a few hundredths of 0.
-_DIFF_NORM_LIMIT = 0.25
-_NORM_SAMPLE = 65_536
 
 
 class Survey:
@@ -92,37 +85,21 @@ class Survey:
 
     @cached_property
     def _final_norm(self) -> Array:
-        return _read_final_norm(self.file, self.weights)
+        return diffs.read_final_norm(self.file, self.weights)
 
     @cached_property
     def base_weights(self) -> Weights | None:
         """Also makes sure that there is a base if, and only if, the source is a diff."""
         base, checking = self.inputs.base, not self.options.no_diff_check
-        if checking and _is_centred_on_zero(self._final_norm) and not base:
-            raise InputError(
-                f"{self.file.name} seems to be a weight diff: its final norm is centred on 0, not near 1. "
-                "Give the model that it was made from with --base CHECKPOINT. If it is a whole model, "
-                "pass --no-diff-check"
-            )
         if not base:
+            if checking:
+                diffs.require_whole_model(self.file, self._final_norm)
             return None
         weights = self._match(read_catalog(base), base)
-        if weights.sizes != self.weights.sizes or not weights.matrices.keys() >= self.weights.matrices.keys():
-            raise InputError(
-                f"{base.name} is not the base of the diff {self.file.name}: their shapes differ "
-                f"({weights.summary()} against {self.weights.summary()}). "
-                "Give the model that the diff was made from"
-            )
-        if checking and not _is_centred_on_zero(self._final_norm):
-            raise InputError(
-                f"{self.file.name} seems to be a whole model, not a diff: its final norm is far from 0. "
-                "SOURCE is the diff and --base the model. To add them anyway, pass --no-diff-check"
-            )
-        if checking and _is_centred_on_zero(_read_final_norm(base, weights)):
-            raise InputError(
-                f"the base {base.name} seems to be a diff itself: its final norm is centred on 0. "
-                "To add them anyway, pass --no-diff-check"
-            )
+        diffs.require_same_shapes(self.file, self.weights, base, weights)
+        if checking:
+            diffs.require_diff(self.file, self._final_norm)
+            diffs.require_whole_base(base, diffs.read_final_norm(base, weights))
         return weights
 
     @cached_property
@@ -179,18 +156,6 @@ class Survey:
         for shard in self.plan.shards:
             digest.update(repr(shard).encode())
         return digest.hexdigest()[:32]
-
-
-def _read_final_norm(file: File, weights: Weights) -> Array:
-    matrix = weights.matrices[FINAL_NORM, None]
-    bits = np.empty((1, min(matrix.columns, _NORM_SAMPLE)), matrix.dtype.bits)
-    matrix.read_into(file, 0, 0, bits)
-    return to_float(bits[0], matrix.dtype)
-
-
-def _is_centred_on_zero(norm: Array) -> bool:
-    with np.errstate(all="ignore"):
-        return bool(abs(norm.mean(dtype=np.float64)) < _DIFF_NORM_LIMIT)
 
 
 def _read_template(location: str) -> str:

@@ -50,7 +50,8 @@ def verify(
     source: Location, output: Location, *, on_progress: OnProgress | None = None, **options: Unpack[Options]
 ) -> VerifyResult:
     """Raises MismatchError at the first difference. Takes the options that `convert` was given."""
-    started, budget, checked = monotonic(), Budget(options.get("max_memory")), CheckedOptions(options)
+    started, checked = monotonic(), CheckedOptions(options)
+    budget = Budget(checked.max_memory)
     location = checked_location(output, "OUTPUT")
     with os_errors_reported(location), Survey(source, checked) as survey:
         folder = open_folder(location)

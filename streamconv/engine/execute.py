@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from streamconv.engine.blocks import Buffers, cut_into_blocks, cut_into_strips
+from streamconv.engine.inputs import Inputs
 from streamconv.engine.pages import allocate
 from streamconv.engine.read_ahead import ReadAhead, release
-from streamconv.engine.strips import Inputs, StripConverter
+from streamconv.engine.strips import StripConverter
 from streamconv.formats.safetensors_file import check_with_library
 from streamconv.plan import Shard, Tensor
 from streamconv.sizes import KIB

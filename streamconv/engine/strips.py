@@ -3,48 +3,16 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
 
 from streamconv.engine import kernels
 from streamconv.engine.blocks import padded_width, strip_itemsizes
+from streamconv.engine.inputs import Inputs
 from streamconv.engine.pages import allocate
-from streamconv.formats.matrix import Extent, Matrix
 from streamconv.plan import Tensor
-from streamconv.storage import Array, File
+from streamconv.storage import Array
 
 # The kernels run over the padding too. Repeated, this byte is an ordinary number in every dtype.
 _PADDING_BYTE = 0x3C
-
-
-@dataclass(frozen=True)
-class Inputs:
-    source: File
-    base: File | None
-
-    @property
-    def files(self) -> list[File]:
-        return [self.source] if self.base is None else [self.source, self.base]
-
-    @property
-    def is_remote(self) -> bool:
-        return any(file.is_remote for file in self.files)
-
-    @property
-    def read_memory(self) -> int:
-        return max(file.read_memory for file in self.files)
-
-    def matrices(self, tensor: Tensor) -> list[tuple[File, Matrix]]:
-        terms = [tensor.source] if tensor.base is None else [tensor.source, tensor.base]
-        return list(zip(self.files, terms, strict=True))
-
-    def extents(self, tensor: Tensor, rows: range) -> list[tuple[File, Extent]]:
-        return [
-            (file, extent) for file, matrix in self.matrices(tensor) for extent in matrix.extents_of(rows)
-        ]
-
-    def check_unchanged(self) -> None:
-        for file in self.files:
-            file.check_unchanged()
 
 
 class StripConverter:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from streamconv.engine.execute import Execution, write_shards
-from streamconv.engine.strips import Inputs
+from streamconv.engine.inputs import Inputs
 from streamconv.errors import SourceChangedError, StorageError, UsageError, os_errors_reported
 from streamconv.plan import Shard
 from streamconv.storage import Folder, open_file, open_folder

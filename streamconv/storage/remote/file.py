@@ -11,8 +11,9 @@ import numpy as np
 from streamconv.errors import NotFoundError, SourceChangedError, safe_text
 from streamconv.sizes import MIB
 from streamconv.storage.interfaces import Array, File
+from streamconv.storage.remote.failures import status_of
 from streamconv.storage.remote.objects import remote_object
-from streamconv.storage.remote.requests import call, run, status_of, with_retries
+from streamconv.storage.remote.retries import call, run, with_retries
 
 # Layers stacked on axis 1 scatter each layer's rows, which then take a request each.
 _SCATTERED_REQUESTS = 8

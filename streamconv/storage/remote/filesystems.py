@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from streamconv.storage.locations import scheme_of
-from streamconv.storage.remote.requests import explain
+from streamconv.storage.remote.failures import explain
 
 SILENCE_SECONDS = 30.0
 

@@ -18,7 +18,7 @@ from streamconv.storage.output_file import OutputFile
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.filesystems import filesystem_for
 from streamconv.storage.remote.lease import hold_lease
-from streamconv.storage.remote.requests import call
+from streamconv.storage.remote.retries import call
 from streamconv.workers import Workers
 
 # S3 allows 10,000 parts, which makes 80 GB a shard. GCS wants a multiple of 256 KiB.

@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from streamconv.errors import NotFoundError, StorageError
-from streamconv.storage.remote.requests import call, status_of
+from streamconv.storage.remote.failures import status_of
+from streamconv.storage.remote.retries import call
 from streamconv.workers import Workers, raise_if_stopping
 
 RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from streamconv.errors import SourceChangedError, StorageError
 from streamconv.sizes import KIB, MIB
 from streamconv.storage.locations import scheme_of
+from streamconv.storage.remote.failures import BadStatus
 from streamconv.storage.remote.filesystems import filesystem_for, web_filesystem
-from streamconv.storage.remote.requests import BadStatus
 
 _READ_SIZE = 256 * KIB
 # A reply of no stated length is counted up to here, which is enough for any file that is read whole.

@@ -1,26 +1,8 @@
-"""Running requests on fsspec's event loop: retries, stopping, and one message for each kind of failure."""
+"""What a failed request means, whichever library raised it, and one message for each kind."""
 
 from __future__ import annotations
 
-import asyncio
-import random
-import time
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import wait
-from typing import Any, TypeVar
-
-from fsspec.asyn import get_loop
-
 from streamconv.errors import NotFoundError, StorageError, StreamconvError
-from streamconv.workers import raise_if_stopping
-
-T = TypeVar("T")
-
-# Failures in a row, with nothing received in between. The pauses add up to about a minute.
-MOST_ATTEMPTS = 8
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
-# The storage libraries retry too, so the count alone would not bound the wait.
-PATIENCE_SECONDS = 180.0
 
 _CREDENTIALS = "Check the credentials or the token, and that a signed URL has not expired"
 # Failures to connect or to read, under the names that aiohttp, botocore, httpx and requests give them.
@@ -43,17 +25,6 @@ class BadStatus(Exception):
         self.pause = float(retry_after) if retry_after.isdecimal() else 0.0
 
 
-def run(request: Coroutine[Any, Any, T]) -> T:
-    """Wait for a coroutine from any thread, and cancel it if that thread is told to stop."""
-    future = asyncio.run_coroutine_threadsafe(request, get_loop())
-    try:
-        while not wait([future], timeout=0.1).done:
-            raise_if_stopping()
-        return future.result()
-    finally:
-        future.cancel()
-
-
 def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error. Each library keeps it somewhere else."""
     for cause in filter(None, (error, error.__cause__)):
@@ -73,7 +44,7 @@ def status_of(error: BaseException) -> int | None:
     )
 
 
-def _is_transient(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     status = status_of(error)
     if status is not None:
         return status in (408, 429) or status >= 500
@@ -99,34 +70,6 @@ def explain(error: Exception, name: str) -> StreamconvError:
     reason = f"HTTP {status}" if status else type(error).__name__
     if isinstance(error, OSError) and error.strerror and not status:
         reason = error.strerror
-    if _is_transient(error):
+    if is_transient(error):
         return StorageError(f"{name} keeps failing ({reason}), so streamconv gave up. Run it again to go on")
     return StorageError(f"the request for {name} failed ({reason}); check the URL and the endpoint")
-
-
-async def with_retries(
-    name: str, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int
-) -> T:
-    """An attempt after which `progress` has grown does not count as a failure."""
-    failures, since, reached = 0, time.monotonic(), progress()
-    while True:
-        try:
-            return await attempt()
-        except StreamconvError:
-            raise
-        except Exception as error:
-            if not _is_transient(error):
-                raise explain(error, name) from None
-            if progress() > reached:
-                failures, since, reached = 0, time.monotonic(), progress()
-                continue
-            failures += 1
-            if failures >= MOST_ATTEMPTS or time.monotonic() - since > PATIENCE_SECONDS:
-                raise explain(error, name) from None
-            pause = FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1)
-            asked = error.pause if isinstance(error, BadStatus) else 0.0
-        await asyncio.sleep(min(max(pause, asked), LONGEST_PAUSE))
-
-
-def call(name: str, attempt: Callable[[], Awaitable[T]]) -> T:
-    return run(with_retries(name, attempt))
