@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import resource
 import sys
@@ -29,6 +30,13 @@ def _resident_and_peak() -> tuple[int, int]:
     return peak, peak
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps what a tokenizer has freed, and that would count against the budget."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def parse_budget(max_memory: int | str | None) -> int:
     return DEFAULT_MAX_MEMORY if max_memory is None else parse_size(max_memory)
 
@@ -42,6 +50,7 @@ class Budget:
 
     def spare(self, least: int) -> int:
         """Return the bytes that may still be allocated, or refuse if that is under `least`."""
+        _return_freed_memory()
         resident, peak = _resident_and_peak()
         at_start = min(self._resident_at_start, _MOST_CHARGED_AT_START)
         held = at_start + max(resident - self._resident_at_start, 0) + _SLACK

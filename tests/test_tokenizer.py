@@ -137,8 +137,14 @@ def test_a_tokenizer_larger_than_the_embedding(cli, folders, out):
         ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("tokenizer.model", SAMPLE.read_bytes()[:5000], "not a sound"),
         ("tokenizer.json", b'{"model": {}}', "not a sound"),
+        ("tokenizer.json", b'{"model": {"type": "bpe", "vocab": {"a": 0}}}', "not a sound"),
+        (
+            "tokenizer.json",
+            b'{"model": {"vocab": {"a": NaN}}, "added_tokens": [{"content": "a", "id": 0}]}',
+            "not a sound",
+        ),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_wrong_tokenizer_files(cli, tmp_path, out, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -165,7 +171,9 @@ def test_a_hugging_face_tokenizer_is_carried_over(llama3_style, out, given):
     streamconv.convert(DATA / "gqa", out, tokenizer=llama3_style / given)
     assert files.items() <= contents(out).items()
     assert (config_of(out)["bos_token_id"], config_of(out)["eos_token_id"]) == (300, 302)
-    assert streamconv.score(out, text="hello").tokens > 2
+    scored, theirs = streamconv.score(out, text="hello"), transformers.AutoTokenizer.from_pretrained(out)
+    assert scored.tokens == 1 + len(theirs.encode("hello", add_special_tokens=False))
+    assert all(token.piece == theirs.convert_ids_to_tokens(token.id) for token in scored.next_tokens)
 
 
 def test_a_lone_tokenizer_json_with_a_byte_order_mark(llama3_style, tmp_path, out):

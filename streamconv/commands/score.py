@@ -20,7 +20,7 @@ from streamconv.memory import Budget, parse_budget
 from streamconv.sizes import MIB
 from streamconv.storage import Array, open_folder
 from streamconv.storage.locations import Location
-from streamconv.tokenizer.text import TextCodec, load_codec
+from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokenizer_json
 
 MAX_TEXT_LENGTH = 1_000_000
 _LIKELIEST = 5
@@ -62,8 +62,8 @@ def score(
     location = checked_location(folder, "FOLDER")
     with os_errors_reported(location), ExitStack() as stack, np.errstate(all="ignore"):
         model = StoredModel(open_folder(location), overrides, stack)
-        codec = load_codec(location)
-        tokens = _checked_ids(model, _encode(model, codec, text) if ids is None else [int(id) for id in ids])
+        tokens, pieces = _tokenize(model, location, text) if ids is None else _as_given(location, ids)
+        _check_ids(model, tokens)
         logit_count = len(tokens) * model.sizes.vocab if keep_logits else 0
         working = 16 * BAND_VALUES + 16 * BAND_ROWS * len(tokens) + _MATRIX_LIBRARY_BYTES + model.read_memory
         budget.spare(activation_bytes(model.sizes, len(tokens)) + working + 4 * logit_count)
@@ -73,32 +73,37 @@ def score(
             return ScoreResult(
                 len(tokens), reward=_finite(rewards[-1, 0]), logits=rewards if keep_logits else None
             )
-        return _score_predictions(model, codec, states, tokens, keep_logits)
+        return _score_predictions(model, pieces, states, tokens, keep_logits)
 
 
-def _encode(model: StoredModel, codec: TextCodec | None, text: str | None) -> list[int]:
-    if codec is None:
+def _tokenize(model: StoredModel, folder: str, given: str | None) -> Tokenized:
+    text = DEFAULT_TEXT if given is None else given
+    if len(text) > MAX_TEXT_LENGTH or any("\ud800" <= char <= "\udfff" for char in text):
+        raise UsageError(f"the text must be valid Unicode of at most {MAX_TEXT_LENGTH:,} characters")
+    found = with_sentencepiece(folder, text) or with_tokenizer_json(folder, text)
+    if found is None:
         raise InputError(
             "scoring a text needs a tokenizer.model in the folder, or a tokenizer.json and "
             "`pip install tokenizers`. Convert with --tokenizer, or give token ids with --ids"
         )
-    if text is not None and (
-        len(text) > MAX_TEXT_LENGTH or any("\ud800" <= char <= "\udfff" for char in text)
-    ):
-        raise UsageError(f"the text must be valid Unicode of at most {MAX_TEXT_LENGTH:,} characters")
     bos = model.settings.get("bos_token_id", 1)
-    ids = ([] if bos is None else [bos]) + codec.encode(DEFAULT_TEXT if text is None else text)
-    return ids[: model.settings["max_position_embeddings"]] if text is None else ids
+    ids = ([] if bos is None else [bos]) + found.ids
+    return Tokenized(ids[: model.settings["max_position_embeddings"]] if given is None else ids, found.pieces)
 
 
-def _checked_ids(model: StoredModel, ids: list[int]) -> list[int]:
+def _as_given(folder: str, ids: Sequence[int]) -> Tokenized:
+    """A tokenizer.json is too heavy to load only for the names of five tokens."""
+    found = with_sentencepiece(folder, "")
+    return Tokenized([int(id) for id in ids], found.pieces if found else [])
+
+
+def _check_ids(model: StoredModel, ids: list[int]) -> None:
     least, context = 1 if model.head is SCORE_HEAD else 2, model.settings["max_position_embeddings"]
     if not least <= len(ids) <= context:
         raise InputError(f"there are {len(ids)} tokens; this model can score from {least} to {context}")
     for id in ids:
         if not 0 <= id < model.sizes.vocab:
             raise InputError(f"the token id {id} is outside the vocabulary of {model.sizes.vocab}")
-    return ids
 
 
 def _finite(value: Any) -> float:
@@ -108,7 +113,7 @@ def _finite(value: Any) -> float:
 
 
 def _score_predictions(
-    model: StoredModel, codec: TextCodec | None, states: Array, ids: list[int], keep_logits: bool
+    model: StoredModel, pieces: list[str], states: Array, ids: list[int], keep_logits: bool
 ) -> ScoreResult:
     """All logits at once could take gigabytes, so the softmax's sums grow a band of tokens at a time."""
     targets = np.array(ids[1:])
@@ -126,7 +131,7 @@ def _score_predictions(
             kept[:, part] = logits
     loss, last_total = _finite(np.mean(log_totals[:-1] - target_logits)), _finite(log_totals[-1])
     likeliest = [
-        NextToken(id, codec.piece(id) if codec else None, math.exp(float(last[id]) - last_total))
+        NextToken(id, pieces[id] if id < len(pieces) else None, math.exp(float(last[id]) - last_total))
         for id in np.argsort(-last, kind="stable")[:_LIKELIEST].tolist()
     ]
     perplexity = math.exp(min(loss, 700))  # Beyond this it is no longer a float.

@@ -97,7 +97,8 @@ def _rope_scaling(value: Any) -> dict[str, Any] | None:
 
 def _only(supported: object) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
-        if not isinstance(value, (int, str, type(None))) or str(value).lower() != str(supported).lower():
+        is_scalar = isinstance(value, (int, str, type(None)))
+        if not is_scalar or str(value).strip().lower() != str(supported).lower():
             raise ValueError(f"{json.dumps(supported)}, as in every LLaMA")
         return supported
 

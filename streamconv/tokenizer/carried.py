@@ -14,6 +14,7 @@ from streamconv.tokenizer.spm_model import parse_spm_model
 
 # For a tokenizer.json that comes without its config.
 _USUAL_TOKENS = {"bos_token": ("<|begin_of_text|>", "<s>"), "eos_token": ("<|end_of_text|>", "</s>")}
+_MODEL_TYPES = ("BPE", "Unigram", "WordPiece", "WordLevel")
 
 
 def carry_over(contents: dict[str, bytes], name: str) -> Tokenizer:
@@ -29,9 +30,7 @@ def carry_over(contents: dict[str, bytes], name: str) -> Tokenizer:
             ids = {piece.text: id for id, piece in enumerate(pieces)}
         ids |= document(files.ADDED_TOKENS)
         ids |= {token["content"]: int(id) for id, token in config.get("added_tokens_decoder", {}).items()}
-        if not all(type(id) is int and id >= 0 for id in ids.values()):
-            raise ValueError
-        size = max(ids.values()) + 1
+        size = max(_checked(ids).values()) + 1
 
         # transformers reads the map of special tokens only for configs that do not list added tokens.
         stated = {**special, **config} if "added_tokens_decoder" in config else {**config, **special}
@@ -46,7 +45,7 @@ def carry_over(contents: dict[str, bytes], name: str) -> Tokenizer:
         }
     except (LookupError, TypeError, AttributeError, ValueError):
         raise InputError(
-            f"{name} is not a sound Hugging Face tokenizer: its vocabulary, or a special token that it "
+            f"{name} is not a sound Hugging Face tokenizer: its model, or a special token that it "
             "names, is missing or malformed"
         ) from None
     if files.TOKENIZER_CONFIG not in contents:
@@ -61,12 +60,20 @@ def carry_over(contents: dict[str, bytes], name: str) -> Tokenizer:
     )
 
 
-def _vocabulary(document: dict[str, Any]) -> dict[str, Any]:
+def _vocabulary(document: dict[str, Any]) -> dict[str, int]:
     vocab = document["model"]["vocab"]
+    if document["model"].get("type", "BPE") not in _MODEL_TYPES:
+        raise ValueError
     if isinstance(vocab, list):  # A unigram model lists [piece, score].
         vocab = {piece: id for id, (piece, _) in enumerate(vocab)}
-    vocab.update((token["content"], token["id"]) for token in document.get("added_tokens") or ())
-    return dict(vocab)
+    added = {token["content"]: token["id"] for token in document.get("added_tokens") or ()}
+    return {**_checked(vocab), **_checked(added)}
+
+
+def _checked(ids: dict[str, Any]) -> dict[str, int]:
+    if not all(type(id) is int and id >= 0 for id in ids.values()):
+        raise ValueError
+    return ids
 
 
 def _as_utf8(file_name: str, content: bytes) -> bytes:

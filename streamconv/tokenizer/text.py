@@ -1,10 +1,9 @@
-"""Text to ids and back, with the tokenizer that a model folder holds."""
+"""Text to ids, with the tokenizer that a model folder holds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from streamconv.errors import InputError
 from streamconv.storage import locations, read_if_present
@@ -13,19 +12,23 @@ from streamconv.tokenizer.files import SPM_MODEL, TOKENIZER_JSON
 from streamconv.tokenizer.spm_model import MAX_MODEL_BYTES, load_processor, parse_spm_model
 
 
-@dataclass(frozen=True)
-class TextCodec:
-    encode: Callable[[str], list[int]]  # Adds no BOS.
-    piece: Callable[[int], str | None]
+class Tokenized(NamedTuple):
+    """Plain data, so that the tokenizer can go. Llama 3's takes 150 MiB."""
+
+    ids: list[int]  # Without BOS.
+    pieces: list[str]  # The whole vocabulary, by id.
 
 
-def load_codec(folder: str) -> TextCodec | None:
-    """None if the folder has no tokenizer that can be used here."""
+def with_sentencepiece(folder: str, text: str) -> Tokenized | None:
     content = read_if_present(locations.child(folder, SPM_MODEL), MAX_MODEL_BYTES, "a sentencepiece model")
-    if content is not None:
-        pieces = parse_spm_model(content, SPM_MODEL).pieces
-        processor = load_processor(content, SPM_MODEL)
-        return TextCodec(processor.encode, lambda id: pieces[id].text if id < len(pieces) else None)
+    if content is None:
+        return None
+    pieces = [piece.text for piece in parse_spm_model(content, SPM_MODEL).pieces]
+    return Tokenized(load_processor(content, SPM_MODEL).encode(text), pieces)
+
+
+def with_tokenizer_json(folder: str, text: str) -> Tokenized | None:
+    """None also if the tokenizers package is missing."""
     if not find_spec("tokenizers"):
         return None
     content = read_if_present(locations.child(folder, TOKENIZER_JSON), MAX_TOKENIZER_BYTES, "a tokenizer")
@@ -39,4 +42,5 @@ def load_codec(folder: str) -> TextCodec | None:
         raise InputError(f"{TOKENIZER_JSON} is damaged: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return TextCodec(lambda text: tokenizer.encode(text, add_special_tokens=False).ids, tokenizer.id_to_token)
+    pieces = [tokenizer.id_to_token(id) or "" for id in range(tokenizer.get_vocab_size())]
+    return Tokenized(tokenizer.encode(text, add_special_tokens=False).ids, pieces)
