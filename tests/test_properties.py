@@ -13,6 +13,7 @@ from streamconv.checking import compare
 from streamconv.commands import convert as convert_command
 from streamconv.engine import execute, kernels
 from streamconv.engine.blocks import Buffers, cut_into_blocks, padded_width, size_buffers, split
+from streamconv.engine.inputs import Inputs
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.dtypes import DType
 from streamconv.memory import DEFAULT_MAX_MEMORY, Budget
@@ -79,18 +80,32 @@ def test_any_checkpoint_in_any_buffers(seed, tmp_path, out, monkeypatch):
     streamconv.convert(source, out, **options)
     assert_same_tensors(load_tensors(out), naive_conversion(params, head_dim, TARGETS[options.pop("dtype")]))
 
+    monkeypatch.setattr(Inputs, "is_remote", rng.random() < 0.5)
     monkeypatch.setattr(compare, "_TALLEST_BAND", rng.choice([9, 4096]))
-    monkeypatch.setattr(compare, "_TILE_ROWS", rng.choice([21, 512]))
+    monkeypatch.setattr(compare, "_TALLEST_TILE", rng.choice([21, 512]))
     assert streamconv.verify(source, out, **options).tensors == len(params)
 
 
 @pytest.mark.parametrize(("budget", "dtype"), [("84MiB", "keep"), ("90MiB", "fp16"), ("1g", "fp32")])
-def test_tensors_larger_than_the_real_buffers(tmp_path, out, budget, dtype):
+@pytest.mark.parametrize("as_if_remote", [False, True])
+def test_tensors_larger_than_the_real_buffers(tmp_path, out, budget, dtype, as_if_remote, monkeypatch):
+    monkeypatch.setattr(Inputs, "is_remote", as_if_remote)
     params = random_params(vocab=9000, hidden=1024, ffn=4400, layers=1, heads=8, kv=2, head_dim=128)
     source, options = save(tmp_path / "model", params), {"settings": {"head_dim": 128}, "max_memory": budget}
     streamconv.convert(source, out, dtype=dtype, **options)
     assert_same_tensors(load_tensors(out), naive_conversion(params, 128, TARGETS[dtype]))
     streamconv.verify(source, out, **options)
+
+
+@pytest.mark.parametrize("as_if_remote", [False, True])
+def test_the_least_budget_holds_a_very_wide_head(tmp_path, out, as_if_remote, monkeypatch):
+    monkeypatch.setattr(Inputs, "is_remote", as_if_remote)
+    monkeypatch.setattr(Budget, "spare", lambda _, least: least)
+    params = random_params(vocab=5, hidden=2100, ffn=4, layers=1, heads=1, kv=1, head_dim=1024)
+    source, settings = save(tmp_path / "model", params), {"head_dim": 1024}
+    streamconv.convert(source, out, dtype="fp32", settings=settings)
+    assert_same_tensors(load_tensors(out), naive_conversion(params, 1024, TARGETS["fp32"]))
+    assert streamconv.verify(source, out, settings=settings).tensors == len(params)
 
 
 def test_a_record_over_2_gib_is_found_and_optimizer_state_is_not_read(tmp_path, out):

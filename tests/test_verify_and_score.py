@@ -12,6 +12,7 @@ import streamconv
 from streamconv import MismatchError
 from streamconv.checking import compare
 from streamconv.engine import kernels
+from streamconv.engine.inputs import Inputs
 from tests.support import DATA, config_of, expected
 from tests.support.checkpoints import HEADS, random_params, save
 
@@ -34,6 +35,7 @@ def flip_bit(folder, name, position):
     path.write_bytes(content)
 
 
+@pytest.mark.parametrize("as_if_remote", [False, True])
 @pytest.mark.parametrize("dtype", ["keep", "fp16"])
 @pytest.mark.parametrize(
     ("name", "position"),
@@ -46,9 +48,10 @@ def flip_bit(folder, name, position):
         ("lm_head.weight", (0, 0)),
     ],
 )
-def test_a_flipped_bit(cli, out, dtype, name, position, monkeypatch):
+def test_a_flipped_bit(cli, out, dtype, name, position, as_if_remote, monkeypatch):
+    monkeypatch.setattr(Inputs, "is_remote", as_if_remote)
     monkeypatch.setattr(compare, "_TALLEST_BAND", 30)
-    monkeypatch.setattr(compare, "_TILE_ROWS", 25)
+    monkeypatch.setattr(compare, "_TALLEST_TILE", 25)
     streamconv.convert(SAMPLE, out, dtype=dtype)
     assert json.loads(cli("verify", SAMPLE, out, "--json").out)["dtype"].startswith(
         "b" if dtype == "keep" else "f"

@@ -1,22 +1,24 @@
 """Compare every element of a converted tensor with its source, within a memory budget.
 
-The converter turns the source into the output; this goes the other way. It holds a band of the
-source's rows, read in order, and holds the output against it a tile at a time.
+One side is read in order, in bands, and the other is held against each band in tiles. The bands are
+the output's, which can then be read past the page cache. Only a remote source gives the bands itself,
+as it must be fetched in long ranges.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from streamconv.checking.reference import decode, expected_bits, source_columns
+from streamconv.checking.differences import Difference, first_difference, mismatch
+from streamconv.checking.reference import expected_bits
+from streamconv.engine.blocks import padded_width
 from streamconv.engine.inputs import Inputs
-from streamconv.engine.pages import allocate
-from streamconv.engine.read_ahead import ReadAhead, release
-from streamconv.errors import MismatchError
+from streamconv.engine.pages import Scratch, allocate
+from streamconv.engine.read_ahead import ReadAhead, Span, release
 from streamconv.formats.matrix import Matrix
 from streamconv.memory import Budget
 from streamconv.plan import Tensor
@@ -25,22 +27,64 @@ from streamconv.storage import Array, File
 from streamconv.workers import Workers, allowed_cores
 
 _CAST_VALUES = 2**16
-_TILE_ROWS = 512
 _TALLEST_BAND = 4096
-_ROW_PADDING = 32  # Keeps a tile's rows from being a power of two apart, where they fight for the cache.
-_LEAST_TASK, _LARGEST_TASK = 2 * MIB, 16 * MIB
+_TALLEST_TILE = 512
+_LEAST_TASK, _LARGEST_TASK, _LARGEST_BAND = 2 * MIB, 16 * MIB, 96 * MIB
+_REMOTE_LOADERS = 4
 _MOST_THREADS = 8
 
 
-class _Difference(NamedTuple):
-    row: int
-    column: int
-    expected: float
-    found: float
+class Area(NamedTuple):
+    """A rectangle of a source matrix."""
+
+    rows: range
+    columns: range
 
 
-def _parts(whole: range, most: int) -> list[range]:
-    return [whole[start : start + most] for start in range(0, len(whole), most)]
+@dataclass(frozen=True)
+class Pair:
+    """A planned tensor and where the output holds it."""
+
+    tensor: Tensor
+    file: File
+    output: Matrix
+
+    def output_area(self, area: Area) -> Area:
+        return Area(area.columns, area.rows) if self.tensor.transposed else area
+
+
+@dataclass(frozen=True)
+class _Band:
+    pair: Pair
+    area: Area
+    is_first: bool
+    is_last: bool
+
+
+def _parts(whole: range, most: int, multiple: int = 1) -> list[range]:
+    """Not the converter's own way to cut: were that to skip rows, so would this."""
+    units = len(whole) // multiple
+    count = -(-units // max(most // multiple, 1))
+    return [whole[units * n // count * multiple : units * (n + 1) // count * multiple] for n in range(count)]
+
+
+def _within(values: Array, whole: Area, part: Area) -> Array:
+    top, left = part.rows.start - whole.rows.start, part.columns.start - whole.columns.start
+    return values[top : top + len(part.rows), left : left + len(part.columns)]
+
+
+def _task_itemsize(tensor: Tensor) -> int:
+    """What a task may hold for each value: that of the source, the base and the output."""
+    terms = [tensor.source, tensor.base] if tensor.base else [tensor.source]
+    if not tensor.base and tensor.source.dtype is tensor.entry.dtype:
+        return tensor.entry.dtype.itemsize
+    return sum(term.dtype.itemsize for term in terms) + tensor.entry.dtype.itemsize
+
+
+def _least_task(tensor: Tensor) -> int:
+    """A tile is at least one row of the source, or one head of a band."""
+    head = (tensor.reordered_head or 1) * min(tensor.source.rows, _TALLEST_BAND)
+    return max(padded_width(tensor.source.columns), head) * _task_itemsize(tensor)
 
 
 class Comparer:
@@ -48,122 +92,139 @@ class Comparer:
         self, workers: Workers, inputs: Inputs, tensors: Sequence[Tensor], budget: Budget, reserved: int
     ) -> None:
         self._workers, self._inputs = workers, inputs
-        # A task holds its rows of both files and a flag for each value: at most 24 bytes a value.
-        widest = max(max(tensor.source.columns, (tensor.reordered_head or 1) * 64) for tensor in tensors)
-        least_task, temporary = max(_LEAST_TASK, 24 * widest), 64 * _CAST_VALUES
-        spare = budget.spare(reserved + 2 * least_task + temporary) - reserved
-        wanted = min(max(allowed_cores(), 4 if inputs.is_remote else 1), _MOST_THREADS)
-        threads = max(1, min(wanted, spare // 2 // (least_task + temporary)))
-        self._task_bytes = max(least_task, min(spare // 2 // threads - temporary, _LARGEST_TASK))
-        self._band = allocate(min(spare - threads * (self._task_bytes + temporary), 192 * MIB))
-        self._pool = workers.pool(threads)
+        self._holds_source = inputs.is_remote
+        least_task = max(_LEAST_TASK, *map(_least_task, tensors))
+        least_band = max(least_task, *(self._line_bytes(tensor) * self._step(tensor) for tensor in tensors))
+        temporary = 64 * _CAST_VALUES
+        spare = budget.spare(reserved + 2 * (least_band + least_task + temporary)) - reserved
 
-    def _bands(self, tensor: Tensor) -> list[range]:
-        fitting = self._band.size // (tensor.source.columns * tensor.entry.dtype.itemsize)
-        bands = -(-tensor.source.rows // min(fitting, _TALLEST_BAND if tensor.transposed else fitting))
-        return _parts(range(tensor.source.rows), -(-tensor.source.rows // bands))
+        for_threads = min(spare * 2 // 5, spare - 2 * least_band)
+        fitting = max(2, for_threads // (least_task + temporary))
+        loaders = min(_REMOTE_LOADERS, fitting // 2 + fitting % 2) if self._holds_source else 1
+        comparers = min(allowed_cores(), _MOST_THREADS, fitting - loaders * self._holds_source)
+        working = comparers + loaders * self._holds_source  # A read of the output takes no memory.
+        self._task_bytes = max(least_task, min(for_threads // working - temporary, _LARGEST_TASK))
+        left = spare - working * (self._task_bytes + temporary)
+        self._band_bytes = max(least_band, min(left // 2, _LARGEST_BAND))
+        self._buffers = deque(allocate(self._band_bytes) for _ in range(2))
+        self._scratch = Scratch(self._task_bytes)
+        self._loaders, self._comparers = workers.pool(loaders), workers.pool(comparers)
 
-    def compare(self, pairs: Sequence[tuple[Tensor, File, Matrix]], advance: Callable[[int], None]) -> None:
-        """Each pair is a planned tensor and where the output holds it. Raises at the first that differs."""
-        spans = (
-            [*self._inputs.extents(tensor, range(tensor.source.rows)), (file, output.extents[0])]
-            for tensor, file, output in pairs
-        )
-        read_ahead = ReadAhead(self._workers, spans)
-        for tensor, file, output in pairs:
-            span = read_ahead.next_span()
-            differences = []
-            for rows in self._bands(tensor):
-                differences += self._compare_band(tensor, file, output, rows)
-                advance(len(rows) * tensor.source.columns * tensor.entry.dtype.itemsize)
-            if differences:
-                raise _mismatch(tensor, min(differences))
-            release(span)
+    def _in_columns(self, tensor: Tensor) -> bool:
+        return tensor.transposed and not self._holds_source
 
-    def _compare_band(self, tensor: Tensor, file: File, output: Matrix, rows: range) -> list[_Difference]:
-        dtype, columns = tensor.entry.dtype, tensor.source.columns
-        band = self._band[: len(rows) * columns * dtype.itemsize].view(dtype.bits).reshape(len(rows), columns)
-        itemsizes = sum(matrix.dtype.itemsize for _, matrix in self._inputs.matrices(tensor))
-        parts = _parts(rows, self._task_bytes // (columns * max(itemsizes, dtype.itemsize + 1)))
-        views = [band[part.start - rows.start : part.stop - rows.start] for part in parts]
-        list(self._pool.map(partial(self._load_expected, tensor), parts, views))
-        if not tensor.transposed:
-            found = self._pool.map(partial(_compare_rows, tensor, file, output), parts, views)
+    def _line_bytes(self, tensor: Tensor) -> int:
+        rows, columns = tensor.source.rows, tensor.source.columns
+        return (rows if self._in_columns(tensor) else padded_width(columns)) * tensor.entry.dtype.itemsize
+
+    def _step(self, tensor: Tensor) -> int:
+        return (tensor.reordered_head or 1) if self._in_columns(tensor) else 1
+
+    def _bands(self, pair: Pair) -> list[_Band]:
+        tensor = pair.tensor
+        rows, columns = range(tensor.source.rows), range(tensor.source.columns)
+        most = min(self._band_bytes // self._line_bytes(tensor), _TALLEST_BAND)
+        if self._in_columns(tensor):
+            areas = [Area(rows, part) for part in _parts(columns, most, self._step(tensor))]
         else:
-            head = tensor.reordered_head or 1
-            fitting = self._task_bytes // ((len(rows) + _ROW_PADDING) * (dtype.itemsize + 1))
-            tiles = _parts(range(columns), max(min(fitting, _TILE_ROWS) // head, 1) * head)
-            found = self._pool.map(partial(_compare_tile, tensor, file, output, band, rows), tiles)
-        return [difference for difference in found if difference]
+            areas = [Area(part, columns) for part in _parts(rows, most)]
+        return [_Band(pair, area, area == areas[0], area == areas[-1]) for area in areas]
 
-    def _load_expected(self, tensor: Tensor, rows: range, out: Array) -> None:
+    def _tiles(self, band: _Band) -> list[Area]:
+        tensor, (rows, columns) = band.pair.tensor, band.area
+        values = self._task_bytes // _task_itemsize(tensor)
+        if tensor.transposed and self._holds_source:
+            parts = _parts(columns, min(values // len(rows), _TALLEST_TILE), tensor.reordered_head or 1)
+            return [Area(rows, part) for part in parts]
+        most = min(values // padded_width(len(columns)), _TALLEST_TILE)
+        return [Area(part, columns) for part in _parts(rows, most)]
+
+    def _tiled_bytes(self, band: _Band) -> Span:
+        """Bands of a transposed tensor all draw on the whole of the other side."""
+        pair, tensor = band.pair, band.pair.tensor
+        if tensor.transposed and not band.is_first:
+            return []
+        if self._holds_source:
+            rows = range(pair.output.rows) if tensor.transposed else band.area.rows
+            return [(pair.file, extent) for extent in pair.output.extents_of(rows)]
+        return self._inputs.extents(tensor, band.area.rows)
+
+    def compare(self, pairs: Sequence[Pair], advance: Callable[[int], None]) -> None:
+        """Raises at the first tensor that differs. One band loads while the one before it is compared."""
+        bands = [band for pair in pairs for band in self._bands(pair)]
+        read_ahead = ReadAhead(self._workers, map(self._tiled_bytes, bands))
+        started: deque[tuple[_Band, Span, list[Future[Difference | None]]]] = deque()
+        differences: list[Difference] = []
+        used: list[Span] = []
+
+        def finish_oldest() -> None:
+            band, span, tasks = started.popleft()
+            tensor = band.pair.tensor
+            differences.extend(filter(None, (task.result() for task in tasks)))
+            if band.is_last and differences:
+                raise mismatch(tensor, min(differences))
+            used.append(span)
+            while used and (band.is_last or not tensor.transposed):
+                release(used.pop())
+            advance(len(band.area.rows) * len(band.area.columns) * tensor.entry.dtype.itemsize)
+
+        for band in bands:
+            if len(started) == len(self._buffers):
+                finish_oldest()
+            self._buffers.rotate()
+            held, loads = self._load(band, self._buffers[0])
+            span = read_ahead.next_span()
+            tasks = [self._comparers.submit(self._check, band, held, loads, t) for t in self._tiles(band)]
+            started.append((band, span, tasks))
+        while started:
+            finish_oldest()
+
+    def _load(self, band: _Band, buffer: Array) -> tuple[Array, list[Future[None]]]:
+        pair, tensor, dtype = band.pair, band.pair.tensor, band.pair.tensor.entry.dtype
+        rows, columns = band.area if self._holds_source else pair.output_area(band.area)
+        width = padded_width(len(columns)) if self._holds_source else len(columns)
+        content = buffer[: len(rows) * width * dtype.itemsize]
+        held = content.view(dtype.bits).reshape(len(rows), width)
+        if not self._holds_source:
+            offset = pair.output.extents_of(rows)[0].offset
+            return held, [self._loaders.submit(pair.file.read_uncached, offset, content)]
+        loads = []
+        for part in _parts(rows, self._task_bytes // (width * _task_itemsize(tensor))):
+            out = held[part.start - rows.start : part.stop - rows.start]
+            loads.append(self._loaders.submit(self._load_expected, tensor, Area(part, columns), out))
+        return held, loads
+
+    def _load_expected(self, tensor: Tensor, area: Area, out: Array) -> None:
+        self._scratch.clear()
+        self._read_expected(tensor, area, out)
+
+    def _read_expected(self, tensor: Tensor, area: Area, out: Array) -> None:
+        """`out` is contiguous, and its rows are padded so that they do not fight for the cache."""
         source, target = tensor.source, tensor.entry.dtype
-        if not tensor.base and source.dtype is target:
-            source.read_into(self._inputs.source, rows.start, 0, out)
-            return
-        terms = [matrix.read(file, rows).reshape(-1) for file, matrix in self._inputs.matrices(tensor)]
-        for start in range(0, out.size, _CAST_VALUES):
+        unchanged = not tensor.base and source.dtype is target
+        terms = []
+        for file, matrix in self._inputs.matrices(tensor):
+            term = out if unchanged else self._scratch.take(out.shape, matrix.dtype)
+            matrix.read_into(file, area.rows.start, area.columns.start, term[:, : len(area.columns)])
+            terms.append(term.reshape(-1))
+        for start in range(0, 0 if unchanged else out.size, _CAST_VALUES):
             part = slice(start, start + _CAST_VALUES)
             base = (terms[1][part], tensor.base.dtype) if tensor.base else None
             out.reshape(-1)[part] = expected_bits(terms[0][part], source.dtype, base, target)
 
-
-def _compare_rows(
-    tensor: Tensor, file: File, output: Matrix, rows: range, expected: Array
-) -> _Difference | None:
-    found = output.read(file, rows)
-    return (
-        None if np.array_equal(expected, found) else _first_difference(tensor, expected, found, rows.start, 0)
-    )
-
-
-def _compare_tile(
-    tensor: Tensor, file: File, output: Matrix, band: Array, rows: range, columns: range
-) -> _Difference | None:
-    found = np.empty((len(columns), len(rows) + _ROW_PADDING), output.dtype.bits)[:, : len(rows)]
-    output.read_into(file, columns.start, rows.start, found)
-    expected = band[:, columns.start : columns.stop]
-    head = tensor.reordered_head
-    if head:
-        pairs, halves = (
-            expected.reshape(len(rows), -1, head // 2, 2),
-            found.T.reshape(len(rows), -1, 2, head // 2),
-        )
-        same = all(np.array_equal(pairs[..., side], halves[:, :, side]) for side in (0, 1))
-    else:
-        same = np.array_equal(expected, found.T)
-    if same:
-        return None
-    for row, column in enumerate(source_columns(len(columns), head)):
-        difference = _first_difference(
-            tensor, expected[None, :, column], found[None, row], columns[row], rows.start
-        )
-        if difference:
-            return difference
-    return None
-
-
-def _first_difference(
-    tensor: Tensor, expected: Array, found: Array, top: int, left: int
-) -> _Difference | None:
-    dtype = tensor.entry.dtype
-    for row in range(len(found)):
-        wanted, got = (decode(np.ascontiguousarray(bits[row]), dtype) for bits in (expected, found))
-        differs = expected[row] != found[row]
-        if tensor.base or dtype is not tensor.source.dtype:  # Arithmetic may change which NaN it is.
-            differs &= ~(np.isnan(wanted) & np.isnan(got))
-        if differs.any():
-            column = int(differs.argmax())
-            return _Difference(top + row, left + column, float(wanted[column]), float(got[column]))
-    return None
-
-
-def _mismatch(tensor: Tensor, difference: _Difference) -> MismatchError:
-    row, column, expected, found = difference
-    position = (row, column) if len(tensor.entry.shape) == 2 else (column,)
-    return MismatchError(
-        f"{tensor.entry.name} differs at {list(position)}: it holds {found!r}, "
-        f"where {tensor.source_name} gives {expected!r}",
-        tensor.entry.name,
-        position,
-    )
+    def _check(self, band: _Band, held: Array, loads: list[Future[None]], tile: Area) -> Difference | None:
+        self._scratch.clear()
+        pair, dtype = band.pair, band.pair.tensor.entry.dtype
+        place = pair.output_area(tile)
+        if self._holds_source:
+            expected = _within(held, band.area, tile)
+            found = self._scratch.take((len(place.rows), len(place.columns)), dtype)
+            pair.output.read_into(pair.file, place.rows.start, place.columns.start, found)
+        else:
+            found = _within(held, pair.output_area(band.area), place)
+            padded = self._scratch.take((len(tile.rows), padded_width(len(tile.columns))), dtype)
+            self._read_expected(pair.tensor, tile, padded)
+            expected = padded[:, : len(tile.columns)]
+        for load in loads:
+            load.result()
+        return first_difference(pair.tensor, expected, found, place.rows.start, place.columns.start)

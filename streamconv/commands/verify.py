@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from streamconv.checking.compare import Comparer
+from streamconv.checking.compare import Comparer, Pair
 from streamconv.commands.options import CheckedOptions, Options, checked_location
 from streamconv.commands.survey import Survey
 from streamconv.errors import InputError, MismatchError, NotFoundError, os_errors_reported, some_of
@@ -64,7 +64,7 @@ def verify(
             comparer = Comparer(workers, survey.inputs, plan.tensors, budget, reserved)
             for files in groups:
                 pairs = [
-                    (tensor, files[shard.name], headers[shard.name].tensors[tensor.entry.name][1])
+                    Pair(tensor, files[shard.name], headers[shard.name].tensors[tensor.entry.name][1])
                     for shard in plan.shards
                     if shard.name in files
                     for tensor in shard.tensors

@@ -50,14 +50,14 @@ def padded_width(width: int) -> int:
     return (-(-width // _CACHE_LINE_ELEMENTS) | 1) * _CACHE_LINE_ELEMENTS
 
 
-def strip_itemsizes(tensor: Tensor) -> tuple[int, int, int]:
+def _strip_itemsizes(tensor: Tensor) -> tuple[int, int, int]:
     """Bytes per value for the source, the base and the cast result; 0 for those that need no room."""
     source, target = tensor.source.dtype.itemsize, tensor.entry.dtype.itemsize
     return source, tensor.base.dtype.itemsize if tensor.base else 0, target if target != source else 0
 
 
 def _strip_row_bytes(tensor: Tensor, width: int) -> int:
-    return padded_width(width) * sum(strip_itemsizes(tensor))
+    return padded_width(width) * sum(_strip_itemsizes(tensor))
 
 
 def _in_column_bands(tensor: Tensor, row_bands: bool) -> bool:
@@ -74,7 +74,7 @@ def _temporary_bytes(tensor: Tensor) -> int:
     """What the kernels allocate while they work on one chunk."""
     if tensor.base is None and tensor.source.dtype is tensor.entry.dtype:
         return 0
-    return CHUNK * (10 if tensor.base else 4) * max(strip_itemsizes(tensor))
+    return CHUNK * (10 if tensor.base else 4) * max(_strip_itemsizes(tensor))
 
 
 def size_buffers(tensors: Sequence[Tensor], budget: Budget, row_bands: bool, reserved: int) -> Buffers:

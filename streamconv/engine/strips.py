@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-
 from streamconv.engine import kernels
-from streamconv.engine.blocks import padded_width, strip_itemsizes
+from streamconv.engine.blocks import padded_width
 from streamconv.engine.inputs import Inputs
-from streamconv.engine.pages import allocate
+from streamconv.engine.pages import Scratch
+from streamconv.formats.matrix import Matrix
 from streamconv.plan import Tensor
-from streamconv.storage import Array
+from streamconv.storage import Array, File
 
 # The kernels run over the padding too. Repeated, this byte is an ordinary number in every dtype.
 _PADDING_BYTE = 0x3C
@@ -18,31 +17,26 @@ _PADDING_BYTE = 0x3C
 class StripConverter:
     def __init__(self, inputs: Inputs, strip_bytes: int, allow_nonfinite: bool) -> None:
         self._inputs = inputs
-        self._strip_bytes = strip_bytes
         self._allow_nonfinite = allow_nonfinite
-        self._this_thread = threading.local()
+        self._scratch = Scratch(strip_bytes)
 
     def convert(self, tensor: Tensor, rows: range, columns: range, out: Array) -> None:
-        if not hasattr(self._this_thread, "scratch"):
-            self._this_thread.scratch = allocate(self._strip_bytes)
-        shape = len(rows), padded_width(len(columns))
-        free, regions = self._this_thread.scratch, []
-        for itemsize in strip_itemsizes(tensor):
-            size = shape[0] * shape[1] * itemsize
-            regions.append(free[:size].view(f"<u{itemsize}") if itemsize else None)
-            free = free[size:]
-        values, base, result = regions
-        assert values is not None
-
-        for (file, matrix), region in zip(self._inputs.matrices(tensor), (values, base), strict=False):
-            assert region is not None
-            padded = region.reshape(shape)
-            padded.view("u1")[:, len(columns) * region.itemsize :] = _PADDING_BYTE
-            matrix.read_into(file, rows.start, columns.start, padded[:, : len(columns)])
-        result = values if result is None else result
-        kernels.convert_values(tensor, values, base, result, self._allow_nonfinite)
-        strip = result.reshape(shape)[:, : len(columns)]
+        self._scratch.clear()
+        values, *base = (self._read(*term, rows, columns) for term in self._inputs.matrices(tensor))
+        result, target = values, tensor.entry.dtype
+        if target.itemsize != values.itemsize:
+            result = self._scratch.take(values.shape, target)
+        kernels.convert_values(
+            tensor, values.ravel(), base[0].ravel() if base else None, result.ravel(), self._allow_nonfinite
+        )
+        strip = result[:, : len(columns)]
         if tensor.transposed:
             kernels.transpose(strip, out, tensor.reordered_head)
         else:
             out[...] = strip
+
+    def _read(self, file: File, matrix: Matrix, rows: range, columns: range) -> Array:
+        padded = self._scratch.take((len(rows), padded_width(len(columns))), matrix.dtype)
+        padded.view("u1")[:, len(columns) * padded.itemsize :] = _PADDING_BYTE
+        matrix.read_into(file, rows.start, columns.start, padded[:, : len(columns)])
+        return padded

@@ -43,6 +43,10 @@ class File(ABC):
     def release(self, offset: int, length: int) -> None:  # noqa: B027
         """Hint that these bytes are not needed again."""
 
+    def read_uncached(self, offset: int, content: Array) -> None:
+        """Fill a flat byte array with bytes that are not needed again."""
+        self.read_rows(offset, content.size, content[None])
+
     def read(self, offset: int, length: int) -> bytes:
         """Return fewer bytes than asked for only at the end of the file."""
         row = np.empty((1, max(0, min(length, self.size - offset))), np.uint8)

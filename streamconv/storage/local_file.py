@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import stat
 import threading
+from contextlib import suppress
 from itertools import repeat
 
 from streamconv.errors import InputError, NotFoundError, SourceChangedError, os_errors_reported, safe_text
@@ -21,6 +22,10 @@ _MOST_BUFFERS_PER_CALL = 1024  # IOV_MAX on Linux and macOS.
 def _version(status: os.stat_result) -> str:
     # No device or inode number: those change when a disk is mounted again or on another machine.
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _direct(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_DIRECT)
 
 
 class LocalFile(File):
@@ -64,6 +69,18 @@ class LocalFile(File):
             if count != rows.size:
                 for row, row_offset in zip(rows, offsets, strict=True):
                     self._read_fully(row_offset, row)
+
+    def read_uncached(self, offset: int, content: Array) -> None:
+        """A direct read spares a copy. It is refused unless it is aligned and the file system has them."""
+        if hasattr(os, "O_DIRECT"):
+            with (
+                suppress(OSError),
+                open(f"/proc/self/fd/{self._descriptor}", "rb", 0, opener=_direct) as file,
+            ):
+                count = os.preadv(file.fileno(), [content.data], offset)
+                offset, content = offset + count, content[count:]
+        with os_errors_reported(self.name):
+            self._read_fully(offset, content)
 
     def _read_fully(self, offset: int, left: Array) -> None:
         while left.size:
