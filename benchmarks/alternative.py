@@ -38,7 +38,7 @@ def draw(runs: dict[str, list[Run]], path: str) -> None:
     axes.set(xlabel="seconds", ylabel="resident memory, GiB", title="The 1b preset, bf16 to fp16")
     axes.set(xlim=0, ylim=0)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=110)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from argparse import Namespace
 from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
@@ -29,11 +30,11 @@ CASES = {
 
 def main() -> int:
     parser = measure.parser(__doc__)
-    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cores", type=int, help="use only this many")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--no-verify", action="store_true", help="do not time `streamconv verify` too")
+    parser.add_argument("--tmpfs", action="store_true", help="from memory to memory, where no target applies")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
 
@@ -41,31 +42,39 @@ def main() -> int:
     for itemsize in sorted({CASES[name].itemsize for name in args.cases}):
         cases = {name: CASES[name] for name in args.cases if CASES[name].itemsize == itemsize}
         checkpoint = Checkpoint(preset_sizes("65b", args.layers), itemsize)
-        runs = _run_rounds(checkpoint, cases, args.folder, args.rounds, not args.no_verify)
+        runs = _run_rounds(checkpoint, cases, args)
         missed += _report(checkpoint.size, cases, runs)
+    if args.tmpfs:
+        return 0
     print("Targets missed: " + (", ".join(missed) or "none"))
     return bool(missed)
 
 
-def _run_rounds(
-    checkpoint: Checkpoint, cases: dict[str, Case], place: str, rounds: int, verify: bool
-) -> dict[str, list[Run]]:
+def _run_rounds(checkpoint: Checkpoint, cases: dict[str, Case], args: Namespace) -> dict[str, list[Run]]:
     runs = defaultdict(list)
-    with measure.scratch(place) as folder:
+    with measure.scratch("/dev/shm" if args.tmpfs else args.folder) as folder:
         source, output = checkpoint.write(folder / "streaming_params"), folder / "output"
-        order = ["cp", *cases]
-        for _ in range(rounds):
+        copies = {"cp": ["cp", "--reflink=never", source, output]}
+        if not args.tmpfs:  # The disk's own speed, with none of the page cache's cost.
+            direct = ["bs=64M", "iflag=direct", "oflag=direct", "status=none"]
+            copies["direct dd"] = ["dd", f"if={source}", f"of={output}", *direct]
+
+        def timed(name: str, command: list[object]) -> None:
+            if not args.tmpfs:
+                measure.make_cold(folder)
+            runs[name].append(measure.measure(command))
+
+        order = [*copies, *cases]
+        for _ in range(args.rounds):
             for name in order:
                 measure.remove(output)
-                measure.make_cold(folder)
-                if name == "cp":
-                    runs[name].append(measure.measure(["cp", "--reflink=never", source, output]))
+                if name in copies:
+                    timed(name, copies[name])
                     continue
                 operands = [source, output, "--set=head_dim=128", "--quiet", *cases[name].flags]
-                runs[name].append(measure.measure([*STREAMCONV, "convert", *operands]))
-                if verify:
-                    measure.make_cold(folder)
-                    runs[f"verify {name}"].append(measure.measure([*STREAMCONV, "verify", *operands]))
+                timed(name, [*STREAMCONV, "convert", *operands])
+                if not args.tmpfs:
+                    timed(f"verify {name}", [*STREAMCONV, "verify", *operands])
             order = [*order[1:], order[0]]
     return runs
 
@@ -91,7 +100,8 @@ def _report(size: int, cases: dict[str, Case], runs: dict[str, list[Run]]) -> li
         if peak > most_mib or ratio > (most_ratio or ratio):
             missed.append(name)
 
-    report("cp", "cp", None, 256)
+    for name in filter(runs.__contains__, ("cp", "direct dd")):
+        report(name, "cp", None, 256)
     for name, case in cases.items():
         report(name, "cp", case.most_ratio, case.most_mib)
         if f"verify {name}" in runs:
