@@ -27,6 +27,11 @@ class Tensor:
     reordered_head: int | None  # The size of a head whose even rows move before its odd rows.
 
     @property
+    def keeps_bits(self) -> bool:
+        """Its values only change places: nothing is added and nothing is cast."""
+        return self.base is None and self.source.dtype is self.entry.dtype
+
+    @property
     def label(self) -> str:
         return f"{self.source_name} ({self.entry.name})"
 

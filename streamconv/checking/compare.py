@@ -75,9 +75,7 @@ def _within(values: Array, whole: Area, part: Area) -> Array:
 
 def _task_itemsize(tensor: Tensor) -> int:
     """What a task may hold for each value: that of the source, the base and the output."""
-    terms = [tensor.source, tensor.base] if tensor.base else [tensor.source]
-    if not tensor.base and tensor.source.dtype is tensor.entry.dtype:
-        return tensor.entry.dtype.itemsize
+    terms = [] if tensor.keeps_bits else filter(None, (tensor.source, tensor.base))
     return sum(term.dtype.itemsize for term in terms) + tensor.entry.dtype.itemsize
 
 
@@ -100,15 +98,16 @@ class Comparer:
 
         for_threads = min(spare * 2 // 5, spare - 2 * least_band)
         fitting = max(2, for_threads // (least_task + temporary))
-        loaders = min(_REMOTE_LOADERS, fitting // 2 + fitting % 2) if self._holds_source else 1
-        comparers = min(allowed_cores(), _MOST_THREADS, fitting - loaders * self._holds_source)
-        working = comparers + loaders * self._holds_source  # A read of the output takes no memory.
+        # Only threads that load the source need memory. The output is read straight into its band.
+        source_loaders = min(_REMOTE_LOADERS, (fitting + 1) // 2) if self._holds_source else 0
+        comparers = min(allowed_cores(), _MOST_THREADS, fitting - source_loaders)
+        working = comparers + source_loaders
         self._task_bytes = max(least_task, min(for_threads // working - temporary, _LARGEST_TASK))
         left = spare - working * (self._task_bytes + temporary)
         self._band_bytes = max(least_band, min(left // 2, _LARGEST_BAND))
         self._buffers = deque(allocate(self._band_bytes) for _ in range(2))
         self._scratch = Scratch(self._task_bytes)
-        self._loaders, self._comparers = workers.pool(loaders), workers.pool(comparers)
+        self._loaders, self._comparers = workers.pool(source_loaders or 1), workers.pool(comparers)
 
     def _in_columns(self, tensor: Tensor) -> bool:
         return tensor.transposed and not self._holds_source
@@ -201,13 +200,14 @@ class Comparer:
     def _read_expected(self, tensor: Tensor, area: Area, out: Array) -> None:
         """`out` is contiguous, and its rows are padded so that they do not fight for the cache."""
         source, target = tensor.source, tensor.entry.dtype
-        unchanged = not tensor.base and source.dtype is target
         terms = []
         for file, matrix in self._inputs.matrices(tensor):
-            term = out if unchanged else self._scratch.take(out.shape, matrix.dtype)
+            term = out if tensor.keeps_bits else self._scratch.take(out.shape, matrix.dtype)
             matrix.read_into(file, area.rows.start, area.columns.start, term[:, : len(area.columns)])
             terms.append(term.reshape(-1))
-        for start in range(0, 0 if unchanged else out.size, _CAST_VALUES):
+        if tensor.keeps_bits:
+            return
+        for start in range(0, out.size, _CAST_VALUES):
             part = slice(start, start + _CAST_VALUES)
             base = (terms[1][part], tensor.base.dtype) if tensor.base else None
             out.reshape(-1)[part] = expected_bits(terms[0][part], source.dtype, base, target)

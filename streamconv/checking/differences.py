@@ -23,11 +23,9 @@ class Difference(NamedTuple):
 
 def first_difference(tensor: Tensor, expected: Array, found: Array, top: int, left: int) -> Difference | None:
     """`expected` is laid out as in the source. `found` starts at (top, left) of the output."""
-    expected, head, dtype = (
-        expected.T if tensor.transposed else expected,
-        tensor.reordered_head,
-        tensor.entry.dtype,
-    )
+    head, dtype = tensor.reordered_head, tensor.entry.dtype
+    if tensor.transposed:
+        expected = expected.T
     if _same_bits(expected, found, head):
         return None
     for row, source_row in enumerate(source_columns(len(found), head)):
@@ -35,7 +33,7 @@ def first_difference(tensor: Tensor, expected: Array, found: Array, top: int, le
             decode(np.ascontiguousarray(bits), dtype) for bits in (expected[source_row], found[row])
         )
         differs = expected[source_row] != found[row]
-        if tensor.base or dtype is not tensor.source.dtype:  # Arithmetic may change which NaN it is.
+        if not tensor.keeps_bits:  # Arithmetic may change which NaN it is.
             differs &= ~(np.isnan(wanted) & np.isnan(got))
         if differs.any():
             column = int(differs.argmax())

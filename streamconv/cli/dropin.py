@@ -10,21 +10,11 @@ from streamconv import Options, StreamconvError, UsageError
 from streamconv.cli.arguments import parse_value
 from streamconv.cli.main import convert_and_report
 from streamconv.cli.process import Parser, run
+from streamconv.llama.metadata import MODEL_FIELDS
 from streamconv.llama.tensors import REWARD_MODEL
 
 _PROGRAM = "convert_easylm_to_hf"
-_MODEL_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "rms_norm_eps",
-    "max_position_embeddings",
-    "rope_theta",
-)
-# The rest of EasyLM's `llama` flags only shape training, and scripts pass them along.
+# EasyLM's other `llama` flags only shape training, and scripts pass them along.
 _TRAINING_FIELDS = (
     "initializer_range",
     "embedding_dropout",
@@ -63,7 +53,7 @@ def _build_parser() -> Parser:
         const="false",
         help=argparse.SUPPRESS,
     )
-    for field in _MODEL_FIELDS:
+    for field in MODEL_FIELDS:
         add(f"--llama.{field}", dest=field, type=parse_value, metavar="N")
     for field in _TRAINING_FIELDS:
         add(f"--llama.{field}", f"--nollama.{field}", nargs="?", help=argparse.SUPPRESS)
@@ -75,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    settings = {field: getattr(args, field) for field in _MODEL_FIELDS if getattr(args, field) is not None}
+    settings = {field: getattr(args, field) for field in MODEL_FIELDS if getattr(args, field) is not None}
     if args.is_reward_model in ("true", "t", "1"):
         settings["architectures"] = REWARD_MODEL
     elif args.is_reward_model not in ("false", "f", "0"):
@@ -92,7 +82,7 @@ def _convert(args: argparse.Namespace) -> int:
 
 def _in_our_flags(message: str) -> str:
     """The library's advice names the flags of `streamconv convert`."""
-    message = re.sub(rf"--set ({'|'.join(_MODEL_FIELDS)})=(?!\.\.\.)", r"--llama.\1=", message)
+    message = re.sub(rf"--set ({'|'.join(MODEL_FIELDS)})=(?!\.\.\.)", r"--llama.\1=", message)
     message = message.replace("--preset", "--model_size").replace("--tokenizer", "--tokenizer_path")
     others = re.findall(r"--(?!llama\.|model_size|tokenizer_path|dtype)[a-z][a-z-]+", message)
     return (

@@ -72,7 +72,7 @@ def _least_block(tensor: Tensor, row_bands: bool) -> int:
 
 def _temporary_bytes(tensor: Tensor) -> int:
     """What the kernels allocate while they work on one chunk."""
-    if tensor.base is None and tensor.source.dtype is tensor.entry.dtype:
+    if tensor.keeps_bits:
         return 0
     return CHUNK * (10 if tensor.base else 4) * max(_strip_itemsizes(tensor))
 

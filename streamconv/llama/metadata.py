@@ -13,7 +13,8 @@ from streamconv.llama.settings import check_settings
 # Upstream's 2024 model trains with this whatever its config says; the 2023 model has no other.
 EASYLM_THETA = 10_000.0
 
-_SAME_NAME = (
+# The fields of EasyLM's config that describe the model. transformers has the same names for them.
+MODEL_FIELDS = (
     "vocab_size",
     "hidden_size",
     "intermediate_size",
@@ -23,9 +24,8 @@ _SAME_NAME = (
     "rms_norm_eps",
     "max_position_embeddings",
     "rope_theta",
-    "rope_scaling",
-    "hidden_act",
 )
+_SAME_NAME = (*MODEL_FIELDS, "rope_scaling", "hidden_act")
 _RENAMED = {"max_sequence_length": "max_position_embeddings", "theta": "rope_theta"}
 _CLASS_DEFAULT_BOS_EOS = (0, 1)
 
