@@ -6,6 +6,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from streamconv.cli.dropin import main
+from streamconv.cli.main import easylm_to_hf
 
-sys.exit(main())
+sys.exit(easylm_to_hf())

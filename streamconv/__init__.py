@@ -1,10 +1,9 @@
-"""Convert EasyLM LLaMA checkpoints to Hugging Face safetensors folders, in bounded memory."""
+"""Convert checkpoints between EasyLM and Hugging Face, in bounded memory."""
 
-from streamconv.commands.convert import ConvertResult, convert
-from streamconv.commands.inspect import Description, inspect
-from streamconv.commands.options import Options
-from streamconv.commands.score import NextToken, ScoreResult, score
-from streamconv.commands.verify import VerifyResult, verify
+from __future__ import annotations
+
+from importlib import import_module
+
 from streamconv.errors import (
     InputError,
     MismatchError,
@@ -13,12 +12,18 @@ from streamconv.errors import (
     StreamconvError,
     UsageError,
 )
-from streamconv.llama.resolve import Setting
 from streamconv.version import __version__
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from streamconv.api import *  # noqa: F403
+
 __all__ = [
+    "Checkpoint",
     "ConvertResult",
     "Description",
+    "ImportOptions",
+    "ImportResult",
     "InputError",
     "MismatchError",
     "NextToken",
@@ -26,13 +31,27 @@ __all__ = [
     "ScoreResult",
     "Setting",
     "SourceChangedError",
+    "StepsResult",
     "StorageError",
     "StreamconvError",
+    "Trainer",
     "UsageError",
     "VerifyResult",
     "__version__",
     "convert",
     "inspect",
     "score",
+    "to_easylm",
     "verify",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The rest is imported on first use, so that a command can handle Ctrl-C while numpy loads."""
+        if name not in __all__:
+            raise AttributeError(f"module 'streamconv' has no attribute {name!r}")
+        return getattr(import_module("streamconv.api"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-_URL_USER = re.compile(r"(?<=://)[^/\s]*@")
+# A password may hold any character, so after a colon everything up to the last @ goes.
+_URL_USER = re.compile(r"(?<=://)(?:[^/\s]*:\S*|[^/\s]*)@")
 _URL_QUERY = re.compile(r"(://[^\s?]*)\?\S*?(?=[.,:;)'\"]*(?:\s|$))")
+_PASSING_OS_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 
 
 def safe_text(text: str) -> str:
@@ -24,8 +28,14 @@ def some_of(names: Sequence[str], most: int = 6) -> str:
 class StreamconvError(Exception):
     """The base of every error that streamconv raises on purpose."""
 
-    def __init__(self, message: str) -> None:
+    result: object = None  # What the command did find out, where that is worth having.
+
+    def __init__(self, message: str, *, retry: bool = False) -> None:
         super().__init__(safe_text(message))
+        self.retry = retry  # Whether the same command may work if it is run again.
+
+    def add(self, sentence: str) -> None:
+        self.args = (safe_text(f"{self}. {sentence}"),)
 
 
 class UsageError(StreamconvError):
@@ -33,7 +43,31 @@ class UsageError(StreamconvError):
 
 
 class InputError(StreamconvError):
-    """An input is damaged, ambiguous or of an unsupported kind. Trying again will not help."""
+    """An input is damaged, ambiguous or of an unsupported kind."""
+
+
+class Remedy(NamedTuple):
+    """Settings that would settle a question, as the user types them, and when to choose them."""
+
+    settings: Mapping[str, str]
+    when: str = ""
+
+    def spelled(self, own_flags: Mapping[str, str]) -> str:
+        words = [f"{own_flags.get(key, f'--set {key}')}={text}" for key, text in self.settings.items()]
+        return " ".join([*words, self.when]).strip()
+
+
+class SettingError(InputError):
+    """A setting is open or disputed. The remedies are data, as each command spells its flags its own way."""
+
+    def __init__(self, problem: str, *remedies: Remedy, hint: str = "") -> None:
+        self.problem, self.remedies, self.hint = problem, remedies, hint
+        super().__init__(self.spelled({}))
+
+    def spelled(self, own_flags: Mapping[str, str]) -> str:
+        choices = " or ".join(remedy.spelled(own_flags) for remedy in self.remedies)
+        advice = choices and f"Pass {choices}"
+        return ". ".join(filter(None, (self.problem, advice, self.hint)))
 
 
 class SourceChangedError(InputError):
@@ -43,7 +77,8 @@ class SourceChangedError(InputError):
     def of(cls, name: str) -> SourceChangedError:
         return cls(
             f"{name} changed while it was being read, so nothing was published. If a trainer is "
-            "still saving to it, use a numbered checkpoint or a copy"
+            "still saving to it, use a numbered checkpoint or a copy",
+            retry=True,
         )
 
 
@@ -56,7 +91,7 @@ class NotFoundError(StorageError):
 
 
 class MismatchError(StreamconvError):
-    """A converted folder differs from its source."""
+    """A check of a converted model failed: it differs from its source, or its loss is too high."""
 
     def __init__(
         self, message: str, tensor: str | None = None, position: tuple[int, ...] | None = None
@@ -71,4 +106,6 @@ def os_errors_reported(subject: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"{error.filename or subject}: {error.strerror or error}") from error
+        raise StorageError(
+            f"{error.filename or subject}: {error.strerror or error}", retry=error.errno in _PASSING_OS_ERRORS
+        ) from error

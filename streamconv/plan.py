@@ -1,68 +1,96 @@
-"""The plan fixes the place of every output byte. Making it does no I/O."""
+"""The plan fixes the place and the value of every output byte, in either direction. Making it does no I/O."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from streamconv.formats import hf_folder, json_file
-from streamconv.formats.dtypes import DType
-from streamconv.formats.matrix import Matrix
-from streamconv.formats.safetensors_file import Entry, build_header
-from streamconv.llama import hf_config, tensors
-from streamconv.llama.weights import Slot, Weights
-from streamconv.storage.output_file import ALIGNMENT
+from streamconv.dtypes import DType
+from streamconv.families.family import LM_HEAD, Model, Rule
+from streamconv.formats import checkpoint_layout, hf_folder
+from streamconv.formats.layout import Entry, Layout, Piece, lay_out
+from streamconv.formats.safetensors_file import shard_layout
+from streamconv.model.lora import Adapter, LowRank, with_layout
+from streamconv.model.weights import EASYLM, HF, Naming, Weights, places
+from streamconv.sizes import MIB
+from streamconv.storage import File
+from streamconv.views import View, Weight
+
+# A checkpoint is written in parts of at least this, which S3 can join and an interrupted run keeps.
+LEAST_PART_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """An output tensor: the sum of its terms and its product, in the entry's dtype."""
+
     entry: Entry
-    source_name: str
-    source: Matrix
-    base: Matrix | None  # Added to the source, which is then a diff.
-    transposed: bool
-    reordered_head: int | None  # The size of a head whose even rows move before its odd rows.
+    terms: tuple[Weight, ...]  # One, or a diff and its base.
+    product: LowRank | None = None
+    # How it is to be stored, as in `Weight`.
+    transposed: bool = False
+    interleaved_head: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Its rows and columns as they are written."""
+        rows, columns = (1, *self.entry.shape)[-2:]
+        return rows, columns
+
+    @property
+    def is_sum(self) -> bool:
+        return len(self.terms) > 1 or self.product is not None
+
+    @property
+    def value_dtype(self) -> DType:
+        """What the sum is rounded to, before any cast: a diff's own dtype, and for a merge the output's."""
+        return self.entry.dtype if self.product else self.terms[0].view.dtype
 
     @property
     def keeps_bits(self) -> bool:
-        """Its values only change places: nothing is added and nothing is cast."""
-        return self.base is None and self.source.dtype is self.entry.dtype
+        return not self.is_sum and self.value_dtype is self.entry.dtype
 
     @property
     def label(self) -> str:
-        return f"{self.source_name} ({self.entry.name})"
+        return f"{self.terms[0].name} ({self.entry.name})"
+
+    @property
+    def files(self) -> list[File]:
+        factors = (self.product.up, self.product.down) if self.product else ()
+        return [weight.view.file for weight in (*self.terms, *factors)]
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The unit of work and of resuming: a file of a folder, or a stretch of a checkpoint."""
+
     name: str
-    header: bytes
+    layout: Layout
     tensors: tuple[Tensor, ...]
+    start: int = 0  # Where it begins in its file.
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
 
     @property
     def data_size(self) -> int:
         return sum(tensor.entry.size for tensor in self.tensors)
 
-    @property
-    def size(self) -> int:
-        return len(self.header) + self.data_size
-
-    def placed(self) -> Iterator[tuple[Tensor, int]]:
-        offset = len(self.header)
-        for tensor in self.tensors:
-            yield tensor, offset
-            offset += tensor.entry.size
+    def stored(self, tensor: Tensor, file: File, start: int) -> Weight:
+        """The tensor as it lies in a file that holds this shard from `start` on."""
+        extents = tuple(
+            extent._replace(offset=start + extent.offset) for extent in self.layout.slots[tensor.entry.name]
+        )
+        view = View(file, tensor.entry.dtype, extents, *tensor.shape, tensor.shape[1])
+        return Weight(tensor.entry.name, view, tensor.transposed, tensor.interleaved_head)
 
 
 @dataclass(frozen=True)
 class Plan:
     shards: tuple[Shard, ...]
-    small_files: dict[str, bytes]  # The configs, the index and any tokenizer.
-    dtype: DType  # That of most bytes.
-    parameters: int
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -70,64 +98,108 @@ class Plan:
 
     @property
     def size(self) -> int:
-        return sum(shard.size for shard in self.shards) + sum(map(len, self.small_files.values()))
+        return sum(shard.size for shard in self.shards)
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.entry.shape) for tensor in self.tensors)
+
+    @property
+    def main_dtype(self) -> DType:
+        sizes: Counter[DType] = Counter()
+        for tensor in self.tensors:
+            sizes[tensor.entry.dtype] += tensor.entry.size
+        return sizes.most_common(1)[0][0]
+
+    def index(self) -> dict[str, object]:
+        places = {tensor.entry.name: shard.name for shard in self.shards for tensor in shard.tensors}
+        total_size = sum(shard.data_size for shard in self.shards)
+        return {
+            "metadata": {"total_parameters": self.parameters, "total_size": total_size},
+            "weight_map": dict(sorted(places.items())),
+        }
 
 
-def make_plan(
-    weights: Weights,
-    base: Weights | None,
-    settings: Mapping[str, Any],
-    dtype: DType | None,
-    tokenizer_files: Mapping[str, bytes],
-) -> Plan:
-    """A shard for each layer and a last one for the rest. With no `dtype`, each tensor keeps its own."""
+@dataclass(frozen=True)
+class Ingredients:
+    """What a model's tensors are made of."""
 
-    def tensor(slot: Slot) -> Tensor:
-        role, layer = slot
-        source = weights.matrices[slot]
-        reordered = role.rotary and settings["rope_layout"] == "interleaved"
+    model: Model
+    weights: Weights
+    base: Weights | None = None  # Added to `weights`, which are then a diff.
+    adapter: Adapter | None = None
+
+    def tensors(self, naming: Naming, dtype: DType | None) -> dict[tuple[Rule, int | None], Tensor]:
+        """With no `dtype`, each tensor keeps its own."""
+        model, weights = self.model, self.weights
+        unused = set(model.heads().values()) - {model.head} | (
+            {LM_HEAD} if model.tie_word_embeddings else set()
+        )
+        return {
+            (rule, layer): self._tensor(rule, layer, naming, dtype)
+            for rule, layer in places(weights.family, weights.sizes.layers)
+            if rule.role not in unused and (rule.role, layer) in weights.stored
+        }
+
+    def _tensor(self, rule: Rule, layer: int | None, naming: Naming, dtype: DType | None) -> Tensor:
+        terms = tuple(
+            weights.get(rule, layer, self.model) for weights in (self.weights, self.base) if weights
+        )
+        product = self.adapter.products.get((rule.role, layer)) if self.adapter else None
+        shape = self.weights.sizes.shape(replace(rule, axes=naming.axes(rule)))
         return Tensor(
-            Entry(role.hf_name(layer), dtype or source.dtype, role.hf_shape(weights.sizes)),
-            role.easylm_name(layer),
-            source,
-            base.matrices[slot] if base else None,
-            role.transposed,
-            settings["head_dim"] if reordered else None,
+            Entry(naming.name(rule, layer), dtype or terms[0].view.dtype, shape),
+            terms,
+            product and with_layout(product, EASYLM.interleaved_head(rule, self.model)),
+            naming.transposes(rule),
+            naming.interleaved_head(rule, self.model),
         )
 
-    outer = [tensors.EMBEDDING, tensors.FINAL_NORM]
-    if not settings["tie_word_embeddings"]:
-        outer.append(tensors.HEADS[settings["architectures"][0]])
-    groups = [
-        [tensor((role, layer)) for role in tensors.LAYER_ROLES] for layer in range(weights.sizes.layers)
-    ]
-    groups.append([tensor((role, None)) for role in outer])
-    shards = tuple(
-        _shard(hf_folder.shard_name(number, len(groups)), group) for number, group in enumerate(groups, 1)
+
+def source_order(tensor: Tensor) -> tuple[str, int, int]:
+    view = tensor.terms[0].view
+    return view.file.name, view.extents[0].offset, view.first
+
+
+def plan_folder(ingredients: Ingredients, dtype: DType | None) -> Plan:
+    """A shard for each layer and a last one for the rest."""
+    layers = ingredients.weights.sizes.layers
+    groups: list[list[Tensor]] = [[] for _ in range(layers + 1)]
+    for (_, layer), tensor in ingredients.tensors(HF, dtype).items():
+        groups[layers if layer is None else layer].append(tensor)
+    return Plan(
+        tuple(
+            _shard(
+                hf_folder.shard_name(number, len(groups)),
+                shard_layout([tensor.entry for tensor in group]),
+                group,
+            )
+            for number, group in enumerate(groups, 1)
+        )
     )
 
-    entries = {tensor.entry: shard.name for shard in shards for tensor in shard.tensors}
-    bytes_by_dtype: Counter[DType] = Counter()
-    for entry in entries:
-        bytes_by_dtype[entry.dtype] += entry.size
-    main_dtype = bytes_by_dtype.most_common(1)[0][0]
-    parameters = sum(math.prod(entry.shape) for entry in entries)
-    documents = {
-        hf_folder.CONFIG: hf_config.model_config(settings, main_dtype),
-        hf_folder.GENERATION_CONFIG: hf_config.generation_config(settings),
-        hf_folder.INDEX: {
-            "metadata": {"total_parameters": parameters, "total_size": bytes_by_dtype.total()},
-            "weight_map": dict(sorted((entry.name, shard) for entry, shard in entries.items())),
-        },
-    }
-    small_files = {name: json_file.serialize(document) for name, document in documents.items()}
-    return Plan(shards, {**small_files, **tokenizer_files}, main_dtype, parameters)
+
+def plan_checkpoint(ingredients: Ingredients, dtype: DType | None, streaming: bool = True) -> Plan:
+    tensors = list(ingredients.tensors(EASYLM, dtype).values())
+    entries = [tensor.entry for tensor in tensors]
+    records = (checkpoint_layout.streaming_records if streaming else checkpoint_layout.nested_map)(entries)
+    shards: list[Shard] = []
+    group: list[Tensor] = []
+    pieces: list[Piece] = []
+    start = size = 0
+    for tensor, record in zip(tensors, records, strict=True):
+        group.append(tensor)
+        pieces += record
+        size += tensor.entry.size
+        if size >= LEAST_PART_BYTES or tensor is tensors[-1]:
+            shards.append(_shard(f"part-{len(shards) + 1:05}", lay_out(pieces), group, start))
+            group, pieces, start, size = [], [], start + shards[-1].size, 0
+    return Plan(tuple(shards))
 
 
-def _shard(name: str, group: list[Tensor]) -> Shard:
-    # Tensors of whole disk blocks go first, to stay aligned for direct writes. The rest go widest
-    # dtype first, so that each starts at a multiple of its item size.
-    group = sorted(
-        group, key=lambda tensor: (tensor.entry.size % ALIGNMENT > 0, -tensor.entry.dtype.itemsize)
-    )
-    return Shard(name, build_header([tensor.entry for tensor in group]), tuple(group))
+def _shard(name: str, layout: Layout, tensors: Iterable[Tensor], start: int = 0) -> Shard:
+    return Shard(name, layout, tuple(sorted(tensors, key=source_order)), start)
+
+
+def files_of(tensors: Sequence[Tensor]) -> list[File]:
+    return list({id(file): file for tensor in tensors for file in tensor.files}.values())

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 _this_thread = threading.local()
-
-
-def allowed_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def raise_if_stopping() -> None:

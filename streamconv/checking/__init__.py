@@ -1,1 +1,1 @@
-"""Checks of a converted folder. They share no kernel with the converter, so as to catch its bugs."""
+"""Checks of a converted model. They share no cast, transpose or reorder with the converter."""

@@ -1,230 +1,237 @@
-"""Compare every element of a converted tensor with its source, within a memory budget.
-
-One side is read in order, in bands, and the other is held against each band in tiles. The bands are
-the output's, which can then be read past the page cache. Only a remote source gives the bands itself,
-as it must be fetched in long ranges.
-"""
+"""Hold stored tensors against what a plan says they should be, by the checksums of their rows."""
 
 from __future__ import annotations
 
+import tempfile
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamconv.checking.differences import Difference, first_difference, mismatch
-from streamconv.checking.reference import expected_bits
-from streamconv.engine.blocks import padded_width
-from streamconv.engine.inputs import Inputs
-from streamconv.engine.pages import Scratch, allocate
-from streamconv.engine.read_ahead import ReadAhead, Span, release
-from streamconv.formats.matrix import Matrix
+import numpy as np
+
+from streamconv.arrays import Array, split
+from streamconv.checking.checksums import TILE_VALUES, RowChecksums, checksum_bytes, draw_multipliers, tiles
+from streamconv.checking.differences import mismatch
+from streamconv.checking.reference import expected_bits, stored_rows, with_one_nan
+from streamconv.engine.lanes import Buffers, Needs, size_lanes
+from streamconv.engine.schedule import band_for, least_block
+from streamconv.engine.spill import Room, Spill, Stores, plan_spill
+from streamconv.errors import MismatchError
 from streamconv.memory import Budget
-from streamconv.plan import Tensor
+from streamconv.plan import Tensor, files_of, source_order
 from streamconv.sizes import MIB
-from streamconv.storage import Array, File
-from streamconv.workers import Workers, allowed_cores
+from streamconv.storage.temporary import MemoryFile, TemporaryFile
+from streamconv.views import View, Weight
+from streamconv.workers import Workers, raise_if_stopping
 
-_CAST_VALUES = 2**16
-_TALLEST_BAND = 4096
-_TALLEST_TILE = 512
-_LEAST_TASK, _LARGEST_TASK, _LARGEST_BAND = 2 * MIB, 16 * MIB, 96 * MIB
-_REMOTE_LOADERS = 4
-_MOST_THREADS = 8
+_TASK_BYTES = 32 * MIB
+_MOST_JOINED_ROWS = 2**17  # Their checksums take 6 MiB.
 
 
-class Area(NamedTuple):
-    """A rectangle of a source matrix."""
-
-    rows: range
-    columns: range
-
-
-@dataclass(frozen=True)
-class Pair:
-    """A planned tensor and where the output holds it."""
-
+class Pair(NamedTuple):
     tensor: Tensor
-    file: File
-    output: Matrix
-
-    def output_area(self, area: Area) -> Area:
-        return Area(area.columns, area.rows) if self.tensor.transposed else area
+    found: Weight
 
 
-@dataclass(frozen=True)
-class _Band:
+class Difference(NamedTuple):
     pair: Pair
-    area: Area
-    is_first: bool
-    is_last: bool
+    row: int
+
+    def error(self) -> MismatchError:
+        return mismatch(self.pair.tensor, self.pair.found, self.row)
 
 
-def _parts(whole: range, most: int, multiple: int = 1) -> list[range]:
-    """Not the converter's own way to cut: were that to skip rows, so would this."""
-    units = len(whole) // multiple
-    count = -(-units // max(most // multiple, 1))
-    return [whole[units * n // count * multiple : units * (n + 1) // count * multiple] for n in range(count)]
+@dataclass
+class _Started:
+    pairs: list[Pair]
+    expected: RowChecksums
+    found: list[RowChecksums]
+    tasks: list[Future[None]]
 
 
-def _within(values: Array, whole: Area, part: Area) -> Array:
-    top, left = part.rows.start - whole.rows.start, part.columns.start - whole.columns.start
-    return values[top : top + len(part.rows), left : left + len(part.columns)]
+def _base_layout(tensor: Tensor, block_bytes: int) -> tuple[int, Spill | None] | None:
+    """How many of a diff's rows are done at once, and the spill for a base that lies the other way round."""
+    diff, base = tensor.terms
+    band = band_for(diff.view.rows, diff.view.columns * base.view.dtype.itemsize, 1, block_bytes)
+    if not band or base.transposed == diff.transposed or band == diff.view.rows:
+        return (band, None) if band else None
+    spill = plan_spill(base.view, base.view.columns, band, block_bytes, Room(), 0)
+    return (band, spill) if spill else None
 
 
-def _task_itemsize(tensor: Tensor) -> int:
-    """What a task may hold for each value: that of the source, the base and the output."""
-    terms = [] if tensor.keeps_bits else filter(None, (tensor.source, tensor.base))
-    return sum(term.dtype.itemsize for term in terms) + tensor.entry.dtype.itemsize
+def _needs(pairs: Sequence[Pair]) -> Needs:
+    tensors = list(
+        {(t.shape, t.terms[-1].transposed, t.terms[-1].view.dtype, t.is_sum): t for t, _ in pairs}.values()
+    )
+    diffs = [tensor for tensor in tensors if len(tensor.terms) > 1]
+    factors = max((tensor.product.factor_bytes for tensor, _ in pairs if tensor.product), default=0)
+    checksums = max(checksum_bytes(*found.shape, found.view.dtype.itemsize) for _, found in pairs)
+    is_stacked = any(tensor.terms[0].view.step > tensor.terms[0].view.columns for tensor, _ in pairs)
+    return Needs(
+        strip=max(weight.view.least_buffer for tensor, found in pairs for weight in (*tensor.terms, found)),
+        block=least_block(lambda size: all(_base_layout(tensor, size) for tensor in diffs)) if diffs else 0,
+        tile=8 * TILE_VALUES,
+        temporary=TILE_VALUES * (8 if all(tensor.keeps_bits for tensor, _ in pairs) else 48)
+        + (2 * MIB if factors else 0),
+        shared=2 * (factors + max(checksums, is_stacked * checksum_bytes(_MOST_JOINED_ROWS, 0, 2))),
+    )
 
 
-def _least_task(tensor: Tensor) -> int:
-    """A tile is at least one row of the source, or one head of a band."""
-    head = (tensor.reordered_head or 1) * min(tensor.source.rows, _TALLEST_BAND)
-    return max(padded_width(tensor.source.columns), head) * _task_itemsize(tensor)
+def differences(
+    pairs: Sequence[Pair], budget: Budget, advance: Callable[[int], None]
+) -> Generator[Difference, None, None]:
+    """One for each tensor that differs, in the source's order. Close it if you stop early."""
+    if not pairs:
+        return
+    files = [*files_of([pair.tensor for pair in pairs]), *(pair.found.view.file for pair in pairs)]
+    lanes = size_lanes(budget, _needs(pairs), files)
+    with ExitStack() as temporary, Workers() as workers:
+        comparer = _Comparer(workers, Buffers(lanes), lanes.count, temporary, budget)
+        started: deque[_Started] = deque()
+        for group in [*_side_by_side(pairs, lanes.strip_bytes), None]:
+            if group:
+                started.append(comparer.start(group))
+            while len(started) > bool(group):  # One group is read while the last is finished.
+                done = started.popleft()
+                yield from comparer.finish(done)
+                advance(sum(pair.tensor.entry.size for pair in done.pairs))
 
 
-class Comparer:
+def _side_by_side(pairs: Sequence[Pair], strip_bytes: int) -> Iterator[list[Pair]]:
+    """Layers stacked on axis 1 are read together."""
+    group: list[Pair] = []
+    for pair in sorted(pairs, key=lambda pair: source_order(pair.tensor)):
+        lead = pair.tensor.terms[0]
+        fits = (len(group) + 1) * lead.view.least_buffer <= strip_bytes
+        fits &= (len(group) + 1) * lead.shape[0] * pair.tensor.entry.dtype.itemsize <= 2 * _MOST_JOINED_ROWS
+        if group and not (
+            fits and not pair.tensor.is_sum and group[-1].tensor.terms[0].view.joined(lead.view)
+        ):
+            yield group
+            group = []
+        group.append(pair)
+    yield group
+
+
+class _Comparer:
     def __init__(
-        self, workers: Workers, inputs: Inputs, tensors: Sequence[Tensor], budget: Budget, reserved: int
+        self, workers: Workers, buffers: Buffers, lanes: int, temporary: ExitStack, budget: Budget
     ) -> None:
-        self._workers, self._inputs = workers, inputs
-        self._holds_source = inputs.is_remote
-        least_task = max(_LEAST_TASK, *map(_least_task, tensors))
-        least_band = max(least_task, *(self._line_bytes(tensor) * self._step(tensor) for tensor in tensors))
-        temporary = 64 * _CAST_VALUES
-        spare = budget.spare(reserved + 2 * (least_band + least_task + temporary)) - reserved
+        self._pool, self._buffers, self._temporary, self._budget = (
+            workers.pool(lanes),
+            buffers,
+            temporary,
+            budget,
+        )
+        self._stores = Stores(MemoryFile(0), None)
+        self._spill_readers: list[Future[None]] = []
 
-        for_threads = min(spare * 2 // 5, spare - 2 * least_band)
-        fitting = max(2, for_threads // (least_task + temporary))
-        # Only threads that load the source need memory. The output is read straight into its band.
-        source_loaders = min(_REMOTE_LOADERS, (fitting + 1) // 2) if self._holds_source else 0
-        comparers = min(allowed_cores(), _MOST_THREADS, fitting - source_loaders)
-        working = comparers + source_loaders
-        self._task_bytes = max(least_task, min(for_threads // working - temporary, _LARGEST_TASK))
-        left = spare - working * (self._task_bytes + temporary)
-        self._band_bytes = max(least_band, min(left // 2, _LARGEST_BAND))
-        self._buffers = deque(allocate(self._band_bytes) for _ in range(2))
-        self._scratch = Scratch(self._task_bytes)
-        self._loaders, self._comparers = workers.pool(source_loaders or 1), workers.pool(comparers)
+    def start(self, pairs: list[Pair], any_nan: bool = False) -> _Started:
+        tensor, lead = pairs[0].tensor, pairs[0].tensor.terms[0]
+        (rows, columns), itemsize = lead.shape, tensor.entry.dtype.itemsize
+        multipliers = draw_multipliers(columns)
+        expected = RowChecksums(len(pairs) * rows, itemsize, multipliers, lead.transposed)
+        view = lead.view.part(range(lead.view.rows), range(len(pairs) * lead.view.columns))
+        tasks = self._start_expected(tensor, view, expected, any_nan)
+        found = [RowChecksums(rows, itemsize, multipliers, pair.found.transposed) for pair in pairs]
+        for (_, weight), checksums in zip(pairs, found, strict=True):
+            as_it_is = Tensor(tensor.entry, (weight,))
+            tasks += self._start_expected(as_it_is, weight.view, checksums, any_nan)
+        return _Started(pairs, expected, found, tasks)
 
-    def _in_columns(self, tensor: Tensor) -> bool:
-        return tensor.transposed and not self._holds_source
+    def finish(self, started: _Started, any_nan: bool = False) -> Iterator[Difference]:
+        for task in started.tasks:
+            task.result()
+        for number, (pair, found) in enumerate(zip(started.pairs, started.found, strict=True)):
+            count = pair.found.shape[0]
+            ours = started.expected.sums[
+                :, :, number * count + stored_rows(count, pair.tensor.terms[0].interleaved_head)
+            ]
+            differs = (ours != found.sums[:, :, stored_rows(count, pair.found.interleaved_head)]).any(
+                axis=(0, 1)
+            )
+            if differs.any() and (any_nan or pair.tensor.keeps_bits):
+                yield Difference(pair, int(differs.argmax()))
+            elif differs.any():
+                yield from self.finish(self.start([pair], any_nan=True), any_nan=True)
 
-    def _line_bytes(self, tensor: Tensor) -> int:
-        rows, columns = tensor.source.rows, tensor.source.columns
-        return (rows if self._in_columns(tensor) else padded_width(columns)) * tensor.entry.dtype.itemsize
+    def _start_expected(
+        self, tensor: Tensor, view: View, checksums: RowChecksums, any_nan: bool
+    ) -> list[Future[None]]:
+        lead, factors, spill = tensor.terms[0], None, None
+        band = max(_TASK_BYTES // view.row_bytes, 1)
+        if tensor.product:
+            up, down = tensor.product.factors()
+            up = up[_order_like(lead, tensor.product.up)]
+            factors = (down.T, up.T) if lead.transposed else (up, down)
+        if len(tensor.terms) > 1:
+            band, spill = _base_layout(tensor, len(self._buffers.block)) or (0, None)
+        if spill:
+            self._scatter(spill)
+        tasks = [
+            self._pool.submit(self._add_band, tensor, view, rows, spill, factors, checksums, any_nan)
+            for rows in split(view.rows, band)
+        ]
+        self._spill_readers += tasks if spill else []
+        return tasks
 
-    def _step(self, tensor: Tensor) -> int:
-        return (tensor.reordered_head or 1) if self._in_columns(tensor) else 1
+    def _scatter(self, spill: Spill) -> None:
+        while self._spill_readers:
+            self._spill_readers.pop().result()
+        if self._stores.file is None or self._stores.file.size < spill.end.file:
+            self._temporary.close()
+            self._budget.charge_files(tempfile.gettempdir(), spill.end.file)
+            self._budget.require(0, "a temporary copy of one of the base's tensors")
+            file = TemporaryFile(tempfile.gettempdir(), spill.end.file, self._budget.is_capped)
+            self._stores = self._stores._replace(file=self._temporary.enter_context(closing(file)))
+        for task in [
+            self._pool.submit(spill.scatter, rows, self._stores, self._buffers) for rows in spill.row_bands()
+        ]:
+            task.result()
 
-    def _bands(self, pair: Pair) -> list[_Band]:
-        tensor = pair.tensor
-        rows, columns = range(tensor.source.rows), range(tensor.source.columns)
-        most = min(self._band_bytes // self._line_bytes(tensor), _TALLEST_BAND)
-        if self._in_columns(tensor):
-            areas = [Area(rows, part) for part in _parts(columns, most, self._step(tensor))]
-        else:
-            areas = [Area(part, columns) for part in _parts(rows, most)]
-        return [_Band(pair, area, area == areas[0], area == areas[-1]) for area in areas]
+    def _read_base(self, tensor: Tensor, rows: range, spill: Spill | None) -> Array:
+        """The base's values for these rows of the diff, laid out as the diff is but for the rotary order."""
+        diff, base = tensor.terms
+        view = base.view.part(rows) if base.transposed == diff.transposed else base.view
+        if spill:
+            view = spill.columns(0, rows, self._stores)
+        values = self._buffers.block[: view.size].view(view.dtype.bits).reshape(view.rows, view.columns)
+        view.read_into(values, self._buffers.strip)
+        return values if base.transposed == diff.transposed else values.T
 
-    def _tiles(self, band: _Band) -> list[Area]:
-        tensor, (rows, columns) = band.pair.tensor, band.area
-        values = self._task_bytes // _task_itemsize(tensor)
-        if tensor.transposed and self._holds_source:
-            parts = _parts(columns, min(values // len(rows), _TALLEST_TILE), tensor.reordered_head or 1)
-            return [Area(rows, part) for part in parts]
-        most = min(values // padded_width(len(columns)), _TALLEST_TILE)
-        return [Area(part, columns) for part in _parts(rows, most)]
+    def _add_band(
+        self,
+        tensor: Tensor,
+        view: View,
+        rows: range,
+        spill: Spill | None,
+        factors: tuple[Array, Array] | None,
+        checksums: RowChecksums,
+        any_nan: bool,
+    ) -> None:
+        base = self._read_base(tensor, rows, spill) if len(tensor.terms) > 1 else None
+        # Only a matrix that is stored transposed can have its rotary order differ from its base's.
+        order = None if base is None or not tensor.terms[0].transposed else _order_like(*tensor.terms)
+        for first, strip in view.part(rows).strips(self._buffers.strip):
+            raise_if_stopping()
+            for down, across in tiles(*strip.shape):
+                terms, top = [strip[down, across]], first + down.start
+                if base is not None:
+                    terms.append(base[top : first + down.stop][:, across if order is None else order[across]])
+                product = (
+                    factors
+                    and factors[0][rows.start + top : rows.start + first + down.stop] @ factors[1][:, across]
+                )
+                bits = expected_bits(tensor, terms, product)
+                bits = with_one_nan(bits, tensor.entry.dtype) if any_nan else bits
+                checksums.add(bits, rows.start + top, across.start, self._buffers.tile)
 
-    def _tiled_bytes(self, band: _Band) -> Span:
-        """Bands of a transposed tensor all draw on the whole of the other side."""
-        pair, tensor = band.pair, band.pair.tensor
-        if tensor.transposed and not band.is_first:
-            return []
-        if self._holds_source:
-            rows = range(pair.output.rows) if tensor.transposed else band.area.rows
-            return [(pair.file, extent) for extent in pair.output.extents_of(rows)]
-        return self._inputs.extents(tensor, band.area.rows)
 
-    def compare(self, pairs: Sequence[Pair], advance: Callable[[int], None]) -> None:
-        """Raises at the first tensor that differs. One band loads while the one before it is compared."""
-        bands = [band for pair in pairs for band in self._bands(pair)]
-        read_ahead = ReadAhead(self._workers, map(self._tiled_bytes, bands))
-        started: deque[tuple[_Band, Span, list[Future[Difference | None]]]] = deque()
-        differences: list[Difference] = []
-        used: list[Span] = []
-
-        def finish_oldest() -> None:
-            band, span, tasks = started.popleft()
-            tensor = band.pair.tensor
-            differences.extend(filter(None, (task.result() for task in tasks)))
-            if band.is_last and differences:
-                raise mismatch(tensor, min(differences))
-            used.append(span)
-            while used and (band.is_last or not tensor.transposed):
-                release(used.pop())
-            advance(len(band.area.rows) * len(band.area.columns) * tensor.entry.dtype.itemsize)
-
-        for band in bands:
-            if len(started) == len(self._buffers):
-                finish_oldest()
-            self._buffers.rotate()
-            held, loads = self._load(band, self._buffers[0])
-            span = read_ahead.next_span()
-            tasks = [self._comparers.submit(self._check, band, held, loads, t) for t in self._tiles(band)]
-            started.append((band, span, tasks))
-        while started:
-            finish_oldest()
-
-    def _load(self, band: _Band, buffer: Array) -> tuple[Array, list[Future[None]]]:
-        pair, tensor, dtype = band.pair, band.pair.tensor, band.pair.tensor.entry.dtype
-        rows, columns = band.area if self._holds_source else pair.output_area(band.area)
-        width = padded_width(len(columns)) if self._holds_source else len(columns)
-        content = buffer[: len(rows) * width * dtype.itemsize]
-        held = content.view(dtype.bits).reshape(len(rows), width)
-        if not self._holds_source:
-            offset = pair.output.extents_of(rows)[0].offset
-            return held, [self._loaders.submit(pair.file.read_uncached, offset, content)]
-        loads = []
-        for part in _parts(rows, self._task_bytes // (width * _task_itemsize(tensor))):
-            out = held[part.start - rows.start : part.stop - rows.start]
-            loads.append(self._loaders.submit(self._load_expected, tensor, Area(part, columns), out))
-        return held, loads
-
-    def _load_expected(self, tensor: Tensor, area: Area, out: Array) -> None:
-        self._scratch.clear()
-        self._read_expected(tensor, area, out)
-
-    def _read_expected(self, tensor: Tensor, area: Area, out: Array) -> None:
-        """`out` is contiguous, and its rows are padded so that they do not fight for the cache."""
-        source, target = tensor.source, tensor.entry.dtype
-        terms = []
-        for file, matrix in self._inputs.matrices(tensor):
-            term = out if tensor.keeps_bits else self._scratch.take(out.shape, matrix.dtype)
-            matrix.read_into(file, area.rows.start, area.columns.start, term[:, : len(area.columns)])
-            terms.append(term.reshape(-1))
-        if tensor.keeps_bits:
-            return
-        for start in range(0, out.size, _CAST_VALUES):
-            part = slice(start, start + _CAST_VALUES)
-            base = (terms[1][part], tensor.base.dtype) if tensor.base else None
-            out.reshape(-1)[part] = expected_bits(terms[0][part], source.dtype, base, target)
-
-    def _check(self, band: _Band, held: Array, loads: list[Future[None]], tile: Area) -> Difference | None:
-        self._scratch.clear()
-        pair, dtype = band.pair, band.pair.tensor.entry.dtype
-        place = pair.output_area(tile)
-        if self._holds_source:
-            expected = _within(held, band.area, tile)
-            found = self._scratch.take((len(place.rows), len(place.columns)), dtype)
-            pair.output.read_into(pair.file, place.rows.start, place.columns.start, found)
-        else:
-            found = _within(held, pair.output_area(band.area), place)
-            padded = self._scratch.take((len(tile.rows), padded_width(len(tile.columns))), dtype)
-            self._read_expected(pair.tensor, tile, padded)
-            expected = padded[:, : len(tile.columns)]
-        for load in loads:
-            load.result()
-        return first_difference(pair.tensor, expected, found, place.rows.start, place.columns.start)
+def _order_like(lead: Weight, other: Weight) -> Array:
+    """For each stored row of `lead`, the stored row of `other` that means the same."""
+    order = np.empty(lead.shape[0], np.intp)
+    order[stored_rows(len(order), lead.interleaved_head)] = stored_rows(len(order), other.interleaved_head)
+    return order

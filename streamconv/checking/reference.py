@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
-from streamconv.formats.dtypes import DType
-from streamconv.storage import Array
+from streamconv.arrays import Array
+from streamconv.dtypes import DType
+from streamconv.plan import Tensor
 
 _NUMPY_TYPES = {DType.F16: "<f2", DType.F32: "<f4", DType.F64: "<f8"}
 
@@ -37,23 +39,43 @@ def _table(source: DType, target: DType) -> Array:
     return _encode(decode(np.arange(65536, dtype="<u2"), source), target)
 
 
-def expected_bits(bits: Array, source: DType, base: tuple[Array, DType] | None, target: DType) -> Array:
+def cast_bits(bits: Array, source: DType, target: DType) -> Array:
+    if source is target:
+        return bits
     with np.errstate(all="ignore"):
-        if base:
-            precision = np.float64 if DType.F64 in (source, base[1]) else np.float32
-            bits = _encode(decode(bits, source).astype(precision) + decode(*base).astype(precision), source)
-        if source is target:
-            return bits
         if source.itemsize == 2:
             return _table(source, target).take(bits, mode="wrap")
-        return _encode(decode(bits, source), target)
+        return _encode(decode(np.ascontiguousarray(bits), source), target)
 
 
-def source_columns(count: int, head: int | None) -> Array:
-    """For each row of a transposed tensor, the column of the source that it must equal."""
+def expected_bits(tensor: Tensor, terms: Sequence[Array], product: Array | None) -> Array:
+    """`terms` are the bits of the same values of each term, and `product` is not yet scaled."""
+    bits = terms[0]
+    if tensor.is_sum:
+        dtypes = [term.view.dtype for term in tensor.terms]
+        precision = np.float64 if DType.F64 in dtypes else np.float32
+        with np.errstate(all="ignore"):
+            values = [
+                decode(np.ascontiguousarray(term), dtype) for term, dtype in zip(terms, dtypes, strict=True)
+            ]
+            if product is not None and tensor.product:
+                values.append((product * tensor.product.scale).astype(np.float32))
+            bits = _encode(values[0].astype(precision) + values[1].astype(precision), tensor.value_dtype)
+    return cast_bits(bits, tensor.value_dtype, tensor.entry.dtype)
+
+
+def with_one_nan(bits: Array, dtype: DType) -> Array:
+    """Arithmetic may change which NaN a value is."""
+    return np.where(
+        np.isnan(decode(np.ascontiguousarray(bits), dtype)), dtype.bits.type(dtype.sign - 1), bits
+    )
+
+
+def stored_rows(count: int, interleaved_head: int | None) -> Array:
+    """For each of transformers' rows, its number in a stored weight."""
     rows = np.arange(count)
-    if not head:
+    if not interleaved_head:
         return rows
-    within, half = rows % head, head // 2
-    columns: Array = rows - within + np.where(within < half, 2 * within, 2 * (within - half) + 1)
-    return columns
+    within, half = rows % interleaved_head, interleaved_head // 2
+    stored: Array = rows - within + np.where(within < half, 2 * within, 2 * (within - half) + 1)
+    return stored

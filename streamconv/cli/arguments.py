@@ -6,12 +6,42 @@ import argparse
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from streamconv import UsageError, __version__
-from streamconv.cli.process import Parser
+from streamconv.commands.options import FLAGS, ImportOptions, flag_of
 
 _SOURCE = "a checkpoint or its run folder: a path, or an https, gs, s3 or hf URL"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *, example: str, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            epilog=f"example:\n  {example}", formatter_class=formatter, allow_abbrev=False, **options
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+    def add_options(self, names: Iterable[str]) -> None:
+        """Flags for these options of the Python functions, and the flags that every command has."""
+        for name in names:
+            flag = FLAGS[name]
+            if flag.metavar:
+                action = "append" if name == "settings" else "store"
+                self.add_argument(
+                    flag_of(name), dest=name, action=action, metavar=flag.metavar, help=flag.help
+                )
+            else:
+                self.add_argument(flag_of(name), dest=name, action="store_true", help=flag.help)
+        self.add_argument("--json", action="store_true", help="print the result, or the failure, as JSON")
+        self.add_argument("--quiet", action="store_true", help="print no progress and no summary")
+
+
+def options_in(args: argparse.Namespace) -> Any:
+    given = {name: getattr(args, name) for name in FLAGS if hasattr(args, name)}
+    return given | {"settings": _parse_settings(given.get("settings") or ())}
 
 
 def parse_value(text: str) -> Any:
@@ -24,7 +54,7 @@ def parse_value(text: str) -> Any:
         return text.strip()
 
 
-def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+def _parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
     """As with any flag, the last value of a key wins."""
     settings = {}
     for assignment in assignments:
@@ -42,65 +72,68 @@ def parse_ids(words: Iterable[str]) -> list[int]:
     return [int(id) for id in ids]
 
 
-def _add_common(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting, as named in config.json")
-    add("--max-memory", metavar="SIZE", help="the most that the whole process may take (default: 256MiB)")
-    add("--json", action="store_true", help="print the result as JSON")
-
-
-def _add_conversion_options(parser: argparse.ArgumentParser) -> None:
-    _add_common(parser)
-    add = parser.add_argument
-    add("--quiet", action="store_true", help="print no progress and no summary")
-    add(
-        "--dtype",
-        metavar="keep|bf16|fp16|fp32",
-        help="the output's float type (default: keep, which is lossless)",
-    )
-    add("--preset", metavar="NAME", help="a known model size, such as 7b, llama2_13b or llama3_8b")
-    add("--config", metavar="FILE", help="take settings from a Hugging Face config.json")
-    add("--metadata", metavar="FILE", help="the run's metadata.pkl, if it is not beside the checkpoint")
-    add("--no-metadata", action="store_true", help="ignore the metadata.pkl beside the checkpoint")
-    add(
-        "--rope-layout",
-        metavar="interleaved|half",
-        help="the checkpoint's rotary layout (default: interleaved)",
-    )
-    add("--base", metavar="CHECKPOINT", help="the model to add, when SOURCE is a weight diff")
-    add("--no-diff-check", action="store_true", help="do not tell diffs from models by their final norm")
-    add("--tokenizer", metavar="PATH", help="a sentencepiece model, a tokenizer.json or a tokenizer folder")
-    add("--chat-template", metavar="FILE", help="a Jinja chat template to store with the tokenizer")
-    add("--allow-nonfinite", action="store_true", help="convert weights that are NaN or infinite")
-
-
 def build_parser() -> Parser:
-    parser = Parser(prog="streamconv", description="Turn EasyLM LLaMA checkpoints into Hugging Face folders.")
+    to_hf = "streamconv convert run/streaming_params hf --tokenizer tokenizer.model"
+    parser = Parser(
+        prog="streamconv", description="Convert checkpoints between EasyLM and Hugging Face.", example=to_hf
+    )
     parser.add_argument("--version", action="version", version=f"streamconv {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    def command(name: str, summary: str, example: str, **operands: str) -> Parser:
+        added = commands.add_parser(name, help=summary, description=summary, example=example)
+        for operand, meaning in operands.items():
+            added.add_argument(operand, metavar=operand.upper(), help=meaning)
+        return added
 
-    convert = command("convert", "write a checkpoint as a Hugging Face folder; run it again to resume")
-    convert.add_argument("source", metavar="SOURCE", help=_SOURCE)
-    convert.add_argument("output", metavar="OUTPUT", help="a folder, or an s3 or gs URL")
-    convert.add_argument("--overwrite", action="store_true", help="replace a model that is already in OUTPUT")
-    _add_conversion_options(convert)
+    convert = command(
+        "convert",
+        "write a checkpoint as a Hugging Face folder; run it again to resume",
+        to_hf,
+        source=_SOURCE,
+        output="a folder, an s3 or gs URL, or hf://OWNER/REPO[@BRANCH]",
+    )
+    inspect = command(
+        "inspect",
+        "describe a checkpoint, a run or a Hugging Face folder, and what converting it would write",
+        "streamconv inspect run --step latest",
+        source=f"{_SOURCE}; or a Hugging Face folder",
+    )
+    verify = command(
+        "verify",
+        "compare a checkpoint with a folder, whichever was made from the other",
+        "streamconv verify run/streaming_params hf",
+        source=_SOURCE,
+        output="the Hugging Face folder",
+    )
+    for each in (convert, inspect, verify):
+        each.add_argument(
+            "--step", metavar="N|latest|all", help="which of a run's checkpoints; all uses OUTPUT/step-N"
+        )
+        # The others accept it so that one list of flags serves all three commands.
+        replace = "replace a model that is already in OUTPUT" if each is convert else argparse.SUPPRESS
+        each.add_argument("--overwrite", action="store_true", help=replace)
+        each.add_options(FLAGS)
 
-    inspect = command("inspect", "describe a checkpoint and what converting it would write")
-    inspect.add_argument("source", metavar="SOURCE", help=_SOURCE)
-    verify = command("verify", "compare every value of a converted folder with its source")
-    verify.add_argument("source", metavar="SOURCE", help=_SOURCE)
-    verify.add_argument("output", metavar="OUTPUT", help="the converted folder")
-    for reader in (inspect, verify):
-        _add_conversion_options(reader)
-        # Accepted so that one list of flags serves all three commands.
-        reader.add_argument("--overwrite", action="store_true", help=argparse.SUPPRESS)
+    to_easylm = command(
+        "to-easylm",
+        "write a Hugging Face model as an EasyLM checkpoint; run it again to resume",
+        "streamconv to-easylm hf://HuggingFaceTB/SmolLM2-135M-Instruct base.easylm",
+        source="a model folder: a path, or an https, gs, s3 or hf URL",
+        output="the checkpoint to write: a path, or an s3 or gs URL",
+    )
+    to_easylm.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+    to_easylm.add_options(ImportOptions.__annotations__)
 
-    score = command("score", "run a converted model on a text and print its loss")
-    score.add_argument("folder", metavar="FOLDER", help="a Hugging Face LLaMA folder")
+    score = command(
+        "score",
+        "run a converted model on a text and print its loss",
+        "streamconv score hf --text-file held-out.txt --max-loss 2.5",
+        folder="a Hugging Face folder",
+    )
     score.add_argument("--text", help="the text to score, after BOS (default: a page of English)")
+    score.add_argument("--text-file", metavar="FILE", help="the same, from a UTF-8 file")
     score.add_argument("--ids", nargs="+", metavar="ID", help="token ids to score, as they are")
-    _add_common(score)
+    score.add_argument("--max-loss", type=float, metavar="X", help="exit with 1 if the loss is above this")
+    score.add_options(["settings", "max_memory"])
     return parser

@@ -1,19 +1,30 @@
-"""`convert_easylm_to_hf`: the flags and the habits of EasyLM's own script."""
+"""`convert_easylm_to_hf` and `convert_hf_to_easylm`: the flags and the habits of EasyLM's own scripts.
+
+Each also takes the options of the streamconv command behind it, so the advice in an error always works.
+"""
 
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from streamconv import Options, StreamconvError, UsageError
-from streamconv.cli.arguments import parse_value
-from streamconv.cli.main import convert_and_report
-from streamconv.cli.process import Parser, run
-from streamconv.llama.metadata import MODEL_FIELDS
-from streamconv.llama.tensors import REWARD_MODEL
+import streamconv
+from streamconv import ImportOptions, InputError, UsageError
+from streamconv.cli.arguments import Parser, options_in, parse_value
+from streamconv.cli.shell import announcer, report
+from streamconv.commands.options import FLAGS, checked_location
+from streamconv.errors import SettingError
+from streamconv.families.llama import UPSTREAM_FIELDS
+from streamconv.memory import Budget
+from streamconv.model.presets import preset_name, preset_values
+from streamconv.model.stored_model import StoredModel
 
-_PROGRAM = "convert_easylm_to_hf"
+_OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}
+_SIZES = UPSTREAM_FIELDS[:6]
 # EasyLM's other `llama` flags only shape training, and scripts pass them along.
 _TRAINING_FIELDS = (
     "initializer_range",
@@ -32,59 +43,114 @@ _TRAINING_FIELDS = (
 )
 
 
-def _build_parser() -> Parser:
-    parser = Parser(
-        prog=_PROGRAM,
-        description="Stands in for EasyLM's script: writes fp16 and replaces an earlier model in the folder.",
-        epilog="--llama.FIELD flags that only affect training are accepted and ignored. "
-        "`streamconv convert` has more options.",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--load_checkpoint", required=True, metavar="[params::]PATH")
-    add("--output_dir", required=True, metavar="FOLDER")
-    add("--tokenizer_path", metavar="PATH")
-    add("--model_size", "--llama.base_model", dest="preset", metavar="PRESET")
-    add("--is_reward_model", nargs="?", const="true", default="false", type=str.lower, metavar="true|false")
-    add(
-        "--nois_reward_model",
-        dest="is_reward_model",
-        action="store_const",
-        const="false",
-        help=argparse.SUPPRESS,
-    )
-    for field in MODEL_FIELDS:
-        add(f"--llama.{field}", dest=field, type=parse_value, metavar="N")
+def _parser(program: str, description: str, example: str) -> Parser:
+    ignored = "--llama.FIELD flags that only affect training are accepted and ignored."
+    parser = Parser(prog=program, description=f"{description}\n{ignored}", example=f"{program} {example}")
+    parser.add_argument("--model_size", "--llama.base_model", dest="model_size", metavar="PRESET")
+    for field, flag in _OWN_FLAGS.items():
+        parser.add_argument(flag, dest=field, type=parse_value, metavar="N")
     for field in _TRAINING_FIELDS:
-        add(f"--llama.{field}", f"--nollama.{field}", nargs="?", help=argparse.SUPPRESS)
+        parser.add_argument(f"--llama.{field}", f"--nollama.{field}", nargs="?", help=argparse.SUPPRESS)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return run(_PROGRAM, lambda: _convert(_build_parser().parse_args(argv)))
+def _add_switch(parser: Parser, name: str, default: bool) -> None:
+    """As absl spells one."""
+
+    def truth(word: str) -> bool:
+        if word.lower() not in ("true", "t", "1", "false", "f", "0"):
+            raise UsageError(f"--{name} is {word!r}; it must be true or false")
+        return word.lower() in ("true", "t", "1")
+
+    parser.add_argument(f"--{name}", nargs="?", const=True, default=default, type=truth, metavar="true|false")
+    parser.add_argument(f"--no{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
 
 
-def _convert(args: argparse.Namespace) -> int:
-    settings = {field: getattr(args, field) for field in MODEL_FIELDS if getattr(args, field) is not None}
-    if args.is_reward_model in ("true", "t", "1"):
-        settings["architectures"] = REWARD_MODEL
-    elif args.is_reward_model not in ("false", "f", "0"):
-        raise UsageError(f"--is_reward_model is {args.is_reward_model!r}; it must be true or false")
+def _fields_in(args: argparse.Namespace) -> dict[str, Any]:
+    return {field: getattr(args, field) for field in UPSTREAM_FIELDS if getattr(args, field) is not None}
+
+
+def convert_easylm_to_hf(words: Sequence[str]) -> int:
+    parser = _parser(
+        "convert_easylm_to_hf",
+        "Stands in for EasyLM's script: writes fp16 and replaces an earlier model in the folder.",
+        "--load_checkpoint=params::run/streaming_params --tokenizer_path=tokenizer.model --output_dir=hf",
+    )
+    parser.add_argument("--load_checkpoint", required=True, metavar="[params::]PATH")
+    parser.add_argument("--output_dir", required=True, metavar="FOLDER")
+    parser.add_argument("--tokenizer_path", metavar="PATH")
+    _add_switch(parser, "is_reward_model", False)
+    parser.add_options(FLAGS)
+    args = parser.parse_args(words)
+    options = options_in(args)
+    reward = {"architectures": "ForSequenceClassification"} if args.is_reward_model else {}
+    options["settings"] = _fields_in(args) | reward | options["settings"]
     # The original's flags default to "", which scripts therefore pass for "none".
-    options = Options(
-        dtype="fp16", preset=args.preset or None, settings=settings, tokenizer=args.tokenizer_path or None
+    for name, value in {"dtype": "fp16", "preset": args.model_size, "tokenizer": args.tokenizer_path}.items():
+        options[name] = options[name] or value or None
+    convert = partial(
+        streamconv.convert, args.load_checkpoint, args.output_dir, overwrite=True, on_start=announcer(args)
     )
     try:
-        return convert_and_report(args.load_checkpoint, args.output_dir, options, overwrite=True)
-    except StreamconvError as error:
-        raise type(error)(_in_our_flags(str(error))) from None
+        return report(partial(convert, **options), args)
+    except SettingError as error:
+        raise InputError(error.spelled(_OWN_FLAGS)) from None
 
 
-def _in_our_flags(message: str) -> str:
-    """The library's advice names the flags of `streamconv convert`."""
-    message = re.sub(rf"--set ({'|'.join(MODEL_FIELDS)})=(?!\.\.\.)", r"--llama.\1=", message)
-    message = message.replace("--preset", "--model_size").replace("--tokenizer", "--tokenizer_path")
-    others = re.findall(r"--(?!llama\.|model_size|tokenizer_path|dtype)[a-z][a-z-]+", message)
-    return (
-        f"{message} (for {', '.join(dict.fromkeys(others))}, use `streamconv convert`)" if others else message
+def convert_hf_to_easylm(words: Sequence[str]) -> int:
+    parser = _parser(
+        "convert_hf_to_easylm",
+        "Stands in for EasyLM's and Tulu's scripts, and replaces an earlier output. Sizes come from "
+        "config.json.",
+        "--hf_model=llama-2-7b --output_file=llama-2-7b.easylm",
     )
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "--hf_model", metavar="FOLDER|OWNER/REPO", help="written in bf16 unless --float_dtype is given"
+    )
+    source.add_argument(
+        "--checkpoint_dir", metavar="FOLDER", help="written in its own dtype unless --float_dtype is given"
+    )
+    parser.add_argument("--output_file", required=True, metavar="FILE")
+    parser.add_argument("--float_dtype", metavar="bf16|fp16|fp32")
+    _add_switch(parser, "streaming", True)
+    _add_switch(parser, "use_safetensors", False)  # The folder shows which it has.
+    parser.add_options(ImportOptions.__annotations__)
+    args = parser.parse_args(words)
+    options, folder = (
+        options_in(args),
+        checked_location(args.hf_model or args.checkpoint_dir or "", "the model"),
+    )
+    if args.hf_model:
+        # Upstream's script takes the name of a model on the Hub too, and ignores the dtype unless it streams.
+        folder = (
+            f"hf://{folder}"
+            if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", folder) and not os.path.exists(folder.partition("/")[0])
+            else folder
+        )
+        args.float_dtype = (args.float_dtype or "bf16") if args.streaming else "fp32"
+    options["dtype"] = options["dtype"] or args.float_dtype or None
+    _refuse_other_sizes(args, folder)
+    options |= {"overwrite": True, "streaming": args.streaming, "on_start": announcer(args)}
+    return report(partial(streamconv.to_easylm, folder, args.output_file, **options), args)
+
+
+def _refuse_other_sizes(args: argparse.Namespace, folder: str) -> None:
+    fields = {field: value for field, value in _fields_in(args).items() if field in _SIZES}
+    if not (fields or args.model_size):
+        return
+    stored = StoredModel(folder, Budget(None))
+    model = stored.resolve().model
+    # Fine-tuning often adds tokens, so a preset's vocabulary does not count.
+    preset = preset_values(stored.family, preset_name(args.model_size)) if args.model_size else {}
+    claimed = {
+        field: (preset[field], f"--model_size {args.model_size}") for field in _SIZES[1:] if field in preset
+    }
+    for field, (value, flag) in (
+        claimed | {field: (value, _OWN_FLAGS[field]) for field, value in fields.items()}
+    ).items():
+        if value != getattr(model, field):
+            raise InputError(
+                f"{flag} gives {field} {value}, but {stored.config.name} has {getattr(model, field)}. "
+                "Sizes come from config.json, so leave the flag out"
+            )

@@ -1,49 +1,79 @@
-"""What both commands do as processes: messages, exit codes and signals."""
+"""What the commands do as processes: messages, exit codes and signals."""
 
 from __future__ import annotations
 
-import argparse
 import io
-import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import TextIO
 
+import streamconv
 from streamconv.errors import StreamconvError, UsageError, safe_text
 
 # A thread may be stuck in a sync or on a dead mount. Leaving without it is as safe as being killed.
 _SECONDS_TO_STOP = 1.2
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
-
-
 def say(line: str) -> None:
     """A line on stderr. A closed terminal or log is no reason to abandon a conversion."""
-    with suppress(OSError):
-        print(safe_text(line), file=sys.stderr, flush=True)
+    write_to_stderr(f"{safe_text(line)}\n")
 
 
-def run(program: str, command: Callable[[], int]) -> int:
-    logging.getLogger().addHandler(logging.NullHandler())  # Storage libraries log tracebacks and URLs.
+def write_to_stderr(text: str) -> None:
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except (OSError, ValueError):
+        _silence(sys.stderr)
+
+
+def _silence(stream: TextIO) -> None:
+    """Python flushes again at exit, and would complain."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _stand_in_for_closed_streams() -> None:
+    """Otherwise a file that we open would get the closed stream's number, and be printed into."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            try:
+                os.fstat(number)
+            except OSError:
+                os.open(os.devnull, os.O_RDWR)
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+
+
+def _print_as_json(error: StreamconvError) -> None:
+    import json
+
+    from streamconv.cli.json_form import json_form
+
+    kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in streamconv.__all__)
+    failure = {"error": {"type": kind, "message": str(error), "retry": error.retry}}
+    try:
+        print(json.dumps(json_form(error.result or {}) | failure, indent=2), flush=True)
+    except (OSError, ValueError):
+        _silence(sys.stdout)
+
+
+def run(program: str, command: Callable[[], int], as_json: bool) -> int:
+    _stand_in_for_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    stopped = (
-        f"{program}: stopped. Run the same command again to go on; a conversion keeps its finished shards"
-    )
+    stopped = "stopped. Run the same command again to go on; a conversion keeps its finished shards"
     received: list[int] = []
 
     told = threading.Lock()
 
     def tell_once() -> None:
         if told.acquire(blocking=False):
-            say(stopped)
+            say(f"{program}: {stopped}")
+            if as_json:
+                _print_as_json(StreamconvError(stopped, retry=True))
 
     def leave_now() -> None:
         tell_once()
@@ -60,23 +90,40 @@ def run(program: str, command: Callable[[], int]) -> int:
 
     handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
+        _silence_libraries()
         code = command()
         sys.stdout.flush()
         return code
-    except KeyboardInterrupt:
-        tell_once()
-        return 128 + (received[0] if received else signal.SIGINT)
-    except StreamconvError as error:
+    except BaseException as caught:
+        # A signal may surface as another error, such as an ImportError while numpy loads.
+        if received or isinstance(caught, KeyboardInterrupt):
+            tell_once()
+            return 128 + (received[0] if received else signal.SIGINT)
+        if isinstance(caught, OSError):  # The library reports its own, so this one is from stdout.
+            if not isinstance(caught, BrokenPipeError):
+                say(f"{program}: error: cannot print the result: {caught.strerror}")
+            _silence(sys.stdout)
+            return 1
+        error = (
+            StreamconvError("out of memory; lower --max-memory")
+            if isinstance(caught, MemoryError)
+            else caught
+        )
+        if not isinstance(error, StreamconvError):
+            raise
         say(f"{program}: error: {error}")
+        if as_json:
+            _print_as_json(error)
         return 2 if isinstance(error, UsageError) else 1
-    except MemoryError:
-        say(f"{program}: error: out of memory; lower --max-memory")
-        return 1
-    except OSError as error:  # The library reports its own, so this one is from stdout.
-        if not isinstance(error, BrokenPipeError):
-            say(f"{program}: error: cannot print the result: {error.strerror}")
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
-        return 1
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        if not received:  # Otherwise we are on our way out, and a second signal must not print a traceback.
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def _silence_libraries() -> None:
+    """Storage libraries log tracebacks and URLs."""
+    import logging
+
+    logging.getLogger().addHandler(logging.NullHandler())
+    os.environ.setdefault("HF_HUB_VERBOSITY", "critical")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import shutil
 import sys
-from contextlib import suppress
 from time import monotonic
 
+from streamconv.cli.process import write_to_stderr
 from streamconv.sizes import format_size
 
 _SECONDS_BETWEEN_BARS = 0.1
@@ -23,13 +23,15 @@ class ProgressBar:
     def __init__(self) -> None:
         self._on_terminal = sys.stderr.isatty()
         self._start: tuple[float, int] | None = None
-        self._last_shown = 0.0
+        self._last_shown, self._done = 0.0, 0
         self._line_open = False
 
     def __call__(self, done: int, total: int) -> None:
         now = monotonic()
-        if self._start is None:  # Bytes kept from an earlier run do not count towards the rate.
+        # Bytes kept from an earlier run do not count towards the rate. A fall means that a new job has begun.
+        if self._start is None or done < self._done:
             self._start, self._last_shown = (now, done), now
+        self._done = done
         pause = _SECONDS_BETWEEN_BARS if self._on_terminal else _SECONDS_BETWEEN_LINES
         if done == self._start[1] or (done < total and now - self._last_shown < pause):
             return
@@ -40,21 +42,19 @@ class ProgressBar:
             f"{format_size(rate)}/s  {_clock((total - done) / rate)} left"
         )
         if not self._on_terminal:
-            self._write(f"{line}\n")
+            write_to_stderr(f"{line}\n")
             return
         columns = shutil.get_terminal_size().columns - 1
         width = max(0, min(_WIDEST_BAR, columns - len(line) - 3))
-        self._write("\r" + f"[{'#' * (width * done // total):-<{width}}] {line}"[:columns] + "\x1b[K")
+        write_to_stderr("\r" + f"[{'#' * (width * done // total):-<{width}}] {line}"[:columns] + "\x1b[K")
         self._line_open = True
-
-    @staticmethod
-    def _write(text: str) -> None:
-        with suppress(OSError):
-            print(text, end="", file=sys.stderr, flush=True)
+        if done == total:
+            self.__exit__()
 
     def __enter__(self) -> ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._line_open:
-            self._write("\n")
+            self._line_open = False
+            write_to_stderr("\n")

@@ -1,34 +1,65 @@
-"""Results as lines for people, or as JSON."""
+"""Results as lines for people."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+import shlex
+from collections.abc import Iterator, Sequence
 
-from streamconv import ConvertResult, Description, ScoreResult, VerifyResult
-from streamconv.errors import safe_text
+from streamconv import (
+    ConvertResult,
+    Description,
+    ImportResult,
+    ScoreResult,
+    StepsResult,
+    Trainer,
+    VerifyResult,
+)
 from streamconv.sizes import format_size
 
-Result = ConvertResult | Description | ScoreResult | VerifyResult
+
+def lines_of(result: object, with_trainers: bool = True) -> Iterator[str]:
+    match result:
+        case Description():
+            yield from _description_lines(result, with_trainers)
+        case ConvertResult():
+            yield _conversion_line(result)
+        case ImportResult():
+            yield from _import_lines(result)
+        case VerifyResult():
+            yield from _verification_lines(result)
+        case ScoreResult():
+            yield from _score_lines(result)
+        case StepsResult():
+            for step in sorted({*result.steps, *result.failures}):
+                lines = (
+                    lines_of(result.steps[step])
+                    if step in result.steps
+                    else [f"failed: {result.failures[step]}"]
+                )
+                yield from (f"step {step}: {line}" for line in lines)
 
 
-def print_result(result: Result, lines: Iterable[str], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({key: value for key, value in asdict(result).items() if key != "logits"}, indent=2))
-    else:
-        for line in lines:
-            print(safe_text(line))
-
-
-def description_lines(found: Description) -> Iterator[str]:
+def _description_lines(found: Description, with_trainers: bool) -> Iterator[str]:
     yield f"source      {found.source} ({format_size(found.source_bytes)})"
-    if found.layout:
+    for saved in found.checkpoints if len(found.checkpoints) > 1 or not found.layout else ():
+        step = "unknown" if saved.step is None else saved.step
+        yield f"  step {step:<9} {saved.kind:18} {format_size(saved.size):>10}  {saved.name}"
+    if found.layout in ("streaming", "flax"):
         stacked = "" if found.stack_axis is None else f", layers stacked on axis {found.stack_axis}"
         yield f"layout      {found.layout} {'train state' if found.train_state else 'params'}{stacked}"
         yield f"step        {'unknown' if found.step is None else found.step}"
-        dtypes = ", ".join(found.dtypes)
-        yield f"weights     {found.parameters:,} parameters in {found.tensors} tensors ({dtypes})"
+    elif found.layout:
+        yield f"layout      Hugging Face folder, {found.layout}"
+    if found.family:
+        yield f"family      {found.family}"
+    if found.layout:
+        yield (
+            f"weights     {found.parameters:,} parameters in {found.tensors} tensors "
+            f"({', '.join(found.dtypes)})"
+        )
+    if found.rotary_signs:
+        yield f"rotary      {found.rotary_signs}"
     for part, size in found.skipped.items():
         yield f"skipped     {part} ({format_size(size)})"
     if found.settings:
@@ -37,38 +68,71 @@ def description_lines(found: Description) -> Iterator[str]:
         value = setting.value[0] if key == "architectures" else setting.value
         yield f"  {key:24} {value if isinstance(value, str) else json.dumps(value):17} {setting.origin}"
     if found.output_bytes is not None:
+        largest = format_size(max(found.shards.values(), default=0))
+        what = (
+            f"{len(found.shards)} shards in {found.output_dtype}, the largest {largest}"
+            if found.shards
+            else None
+        )
         yield (
-            f"output      {len(found.shards)} shards in {found.output_dtype}, the largest "
-            f"{format_size(max(found.shards.values()))}; needs {format_size(found.output_bytes)} of disk"
+            f"output      {what or f'one checkpoint in {found.output_dtype}'}; needs "
+            f"{format_size(found.output_bytes)} of disk"
         )
     for note in found.notes:
         yield f"note        {note}"
+    if with_trainers:
+        yield from _trainer_lines(found.trainers)
     if found.problem:
         yield f"cannot be converted: {found.problem}"
 
 
-def conversion_lines(result: ConvertResult) -> Iterator[str]:
+def _trainer_lines(trainers: Sequence[Trainer]) -> Iterator[str]:
+    for trainer in trainers:
+        if trainer.problem:
+            yield f"{trainer.name} would run this model wrongly: {trainer.problem}"
+        else:
+            yield f"For {trainer.name}: {shlex.join(trainer.flags)}"
+
+
+def _conversion_line(result: ConvertResult) -> str:
+    if result.already_done:
+        return f"{result.output} already holds this conversion, checked in {result.seconds:.1f} s"
     kept = f", {result.resumed_shards} of them kept from an earlier run" if result.resumed_shards else ""
-    yield (
+    return (
         f"Wrote {result.output}: {format_size(result.output_bytes)} of {result.dtype} in "
         f"{result.shards} shards{kept}, in {result.seconds:.1f} s"
     )
 
 
-def verification_lines(result: VerifyResult) -> Iterator[str]:
+def _import_lines(result: ImportResult) -> Iterator[str]:
+    kept = (
+        f", {format_size(result.resumed_bytes)} of it kept from an earlier run"
+        if result.resumed_bytes
+        else ""
+    )
+    if result.already_done:
+        yield f"{result.output} already holds this model, checked in {result.seconds:.1f} s"
+    else:
+        size = f"{format_size(result.output_bytes)} of {result.dtype}"
+        yield f"Wrote {result.output} and {result.config}: {size}{kept}, in {result.seconds:.1f} s"
+    yield from _trainer_lines(result.trainers)
+
+
+def _verification_lines(result: VerifyResult) -> Iterator[str]:
     yield (
-        f"{result.output} matches its source: {result.parameters:,} values of {result.dtype} in "
-        f"{result.tensors} tensors, the config and the index, checked in {result.seconds:.1f} s"
+        f"{result.output} matches the checkpoint: {result.parameters:,} values of {result.dtype} in "
+        f"{result.tensors} tensors, and the config, checked in {result.seconds:.1f} s"
     )
     if result.unchecked_settings:
         yield (
-            f"Taken on trust from its config.json: {', '.join(result.unchecked_settings)}. "
-            "Give convert's options to compare these, or test them with `streamconv score`"
+            f"Taken on trust from the folder: {', '.join(result.unchecked_settings)}. "
+            "Give them with --set or --config to compare them, or test them with `streamconv score`"
         )
 
 
-def score_lines(result: ScoreResult) -> Iterator[str]:
+def _score_lines(result: ScoreResult) -> Iterator[str]:
     yield f"tokens      {result.tokens}"
+    yield from (f"note        {note}" for note in result.notes)
     if result.reward is not None:
         yield f"reward      {result.reward:.4f}"
         return

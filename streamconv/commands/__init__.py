@@ -1,1 +1,1 @@
-"""The four public functions, and the survey of a source that three of them share."""
+"""The public functions, and what they share: options, finding and surveying a source, and writing a plan."""

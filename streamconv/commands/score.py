@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import io
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from streamconv.checking.default_text import DEFAULT_TEXT
-from streamconv.checking.stored_model import BAND_ROWS, BAND_VALUES, StoredModel
-from streamconv.commands.options import checked_location, checked_user_settings
-from streamconv.errors import InputError, UsageError, os_errors_reported
-from streamconv.llama.forward import activation_bytes, final_states
-from streamconv.llama.tensors import SCORE_HEAD
-from streamconv.memory import Budget, parse_budget
-from streamconv.sizes import MIB
-from streamconv.storage import Array, open_folder
+from streamconv.arrays import Array
+from streamconv.commands.default_text import DEFAULT_TEXT
+from streamconv.commands.options import CheckedOptions, check_callbacks, checked_location, expect
+from streamconv.commands.survey import user_claims
+from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
+from streamconv.families.family import EMBEDDING, SCORE_HEAD, Model
+from streamconv.memory import Budget
+from streamconv.model.forward import ForwardPass, working_bytes
+from streamconv.model.stored_model import StoredModel
+from streamconv.progress import OnProgress, progress_counter
+from streamconv.storage import open_file
 from streamconv.storage.locations import Location
 from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokenizer_json
 
 MAX_TEXT_LENGTH = 1_000_000
 _LIKELIEST = 5
-_MATRIX_LIBRARY_BYTES = 8 * MIB
+_LONGEST_TOKEN = 32  # In characters, on average. Tokenizing text that cannot fit would only take memory.
 
 
 @dataclass(frozen=True)
@@ -44,66 +47,133 @@ class ScoreResult:
     next_tokens: list[NextToken] = field(default_factory=list)
     reward: float | None = None
     logits: Array | None = field(default=None, repr=False)  # A row for each token, if asked for.
+    notes: list[str] = field(default_factory=list)
 
 
 def score(
     folder: Location,
     *,
     text: str | None = None,
+    text_file: Location | None = None,
     ids: Sequence[int] | None = None,
     settings: Mapping[str, Any] | None = None,
+    max_loss: float | None = None,
     max_memory: int | str | None = None,
     keep_logits: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> ScoreResult:
-    """One forward pass. `text` gets BOS and `ids` are used as they are; the default is an English text."""
-    budget, overrides = Budget(parse_budget(max_memory)), checked_user_settings(settings)
-    if text is not None and ids is not None:
-        raise UsageError("--text and --ids exclude each other")
-    location = checked_location(folder, "FOLDER")
-    with os_errors_reported(location), ExitStack() as stack, np.errstate(all="ignore"):
-        model = StoredModel(open_folder(location), overrides, stack)
-        tokens, pieces = _tokenize(model, location, text) if ids is None else _as_given(location, ids)
+    """One forward pass. A text gets BOS and `ids` are used as they are; the default is an English text.
+
+    Raises MismatchError, with the result as its `result`, if the loss is above `max_loss`.
+    """
+    options = CheckedOptions({"settings": settings, "max_memory": max_memory})
+    budget, location = options.budget(), checked_location(folder, "FOLDER")
+    check_callbacks(on_progress=on_progress)
+    if sum(given is not None for given in (text, text_file, ids)) > 1:
+        raise UsageError("--text, --text-file and --ids exclude each other")
+    if max_loss is not None and not expect(max_loss, (int, float), "--max-loss", "a number") >= 0:
+        raise UsageError("--max-loss must be a number of at least 0")
+    with os_errors_reported(location), np.errstate(all="ignore"):
+        text = (
+            _checked_text(text)
+            if text_file is None
+            else _read_text(checked_location(text_file, "--text-file"), budget)
+        )
+        stored = StoredModel(location, budget)
+        model = stored.resolve(user_claims(stored.family, options)).model
+        if max_loss is not None and model.head == SCORE_HEAD:
+            raise UsageError("--max-loss needs a language model, and a reward model has no loss")
+        notes: list[str] = []
+        tokens, pieces = (
+            _tokenize(model, location, text, budget, notes)
+            if ids is None
+            else _as_given(location, ids, budget)
+        )
         _check_ids(model, tokens)
-        logit_count = len(tokens) * model.sizes.vocab if keep_logits else 0
-        working = 16 * BAND_VALUES + 16 * BAND_ROWS * len(tokens) + _MATRIX_LIBRARY_BYTES + model.read_memory
-        budget.spare(activation_bytes(model.sizes, len(tokens)) + working + 4 * logit_count)
-        states = final_states(model, model.settings, model.sizes, tokens)
-        if model.head is SCORE_HEAD:
-            rewards = states @ model.rows(SCORE_HEAD.hf_name(), range(1)).T
+        weights = stored.weights
+        results = (4 * len(tokens) * bool(keep_logits) + 24) * model.vocab_size
+        budget.spare(working_bytes(weights, len(tokens)) + results + stored.config_file.read_memory)
+        read = [
+            weight
+            for (role, _), weight in weights.stored.items()
+            if weight.shape[0] > 1 or role == SCORE_HEAD
+        ]
+        unread = (
+            0 if weights.stored[EMBEDDING, None].transposed else weights.stored[EMBEDDING, None].view.size
+        )
+        forward = ForwardPass(
+            weights, model, progress_counter(on_progress, sum(weight.view.size for weight in read) - unread)
+        )
+        outputs = forward.outputs(forward.final_states(tokens), model.head, None)
+        if model.head == SCORE_HEAD:
+            ((_, rewards),) = outputs
             return ScoreResult(
-                len(tokens), reward=_finite(rewards[-1, 0]), logits=rewards if keep_logits else None
+                len(tokens),
+                reward=_finite(rewards[-1, 0]),
+                logits=rewards if keep_logits else None,
+                notes=notes,
             )
-        return _score_predictions(model, pieces, states, tokens, keep_logits)
+        result = replace(
+            _score_predictions(outputs, model.vocab_size, pieces, tokens, keep_logits), notes=notes
+        )
+    if max_loss is not None and result.loss is not None and result.loss > max_loss:
+        error = MismatchError(f"the loss is {result.loss:.4f}, above --max-loss {max_loss:g}")
+        error.result = result
+        raise error
+    return result
 
 
-def _tokenize(model: StoredModel, folder: str, given: str | None) -> Tokenized:
-    text = DEFAULT_TEXT if given is None else given
+def _checked_text(text: str | None) -> str:
+    text = DEFAULT_TEXT if text is None else str(expect(text, str, "--text", "a text"))
     if len(text) > MAX_TEXT_LENGTH or any("\ud800" <= char <= "\udfff" for char in text):
         raise UsageError(f"the text must be valid Unicode of at most {MAX_TEXT_LENGTH:,} characters")
-    found = with_sentencepiece(folder, text) or with_tokenizer_json(folder, text)
+    return text
+
+
+def _read_text(location: str, budget: Budget) -> str:
+    file = open_file(location)
+    file.refuse_over(4 * MAX_TEXT_LENGTH, "a text")
+    budget.require(8 * file.size, f"reading {file.name}")
+    try:
+        return io.TextIOWrapper(io.BytesIO(file.read_whole(file.size, "a text")), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise InputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _tokenize(model: Model, folder: str, text: str, budget: Budget, notes: list[str]) -> Tokenized:
+    context = model.max_position_embeddings
+    opening = text[: context * _LONGEST_TOKEN]
+    found = with_sentencepiece(folder, opening, budget) or with_tokenizer_json(folder, opening, budget)
     if found is None:
         raise InputError(
             "scoring a text needs a tokenizer.model in the folder, or a tokenizer.json and "
             "`pip install tokenizers`. Convert with --tokenizer, or give token ids with --ids"
         )
-    bos = model.settings.get("bos_token_id", 1)
-    ids = ([] if bos is None else [bos]) + found.ids
-    return Tokenized(ids[: model.settings["max_position_embeddings"]] if given is None else ids, found.pieces)
+    ids = ([] if model.bos_token_id is None else [model.bos_token_id]) + found.ids
+    if len(ids) > context or len(opening) < len(text):
+        notes.append(
+            f"the text was cut short after {len(ids[:context]):,} tokens, to fit the model's context"
+        )
+    return Tokenized(ids[:context], found.pieces)
 
 
-def _as_given(folder: str, ids: Sequence[int]) -> Tokenized:
+def _as_given(folder: str, ids: Sequence[int], budget: Budget) -> Tokenized:
     """A tokenizer.json is too heavy to load only for the names of five tokens."""
-    found = with_sentencepiece(folder, "")
-    return Tokenized([int(id) for id in ids], found.pieces if found else [])
+    try:
+        numbers = [operator.index(id) for id in ids]
+    except TypeError:
+        raise UsageError("--ids must be a list of whole numbers") from None
+    found = with_sentencepiece(folder, "", budget)
+    return Tokenized(numbers, found.pieces if found else [])
 
 
-def _check_ids(model: StoredModel, ids: list[int]) -> None:
-    least, context = 1 if model.head is SCORE_HEAD else 2, model.settings["max_position_embeddings"]
+def _check_ids(model: Model, ids: list[int]) -> None:
+    least, context = 1 if model.head == SCORE_HEAD else 2, model.max_position_embeddings
     if not least <= len(ids) <= context:
         raise InputError(f"there are {len(ids)} tokens; this model can score from {least} to {context}")
     for id in ids:
-        if not 0 <= id < model.sizes.vocab:
-            raise InputError(f"the token id {id} is outside the vocabulary of {model.sizes.vocab}")
+        if not 0 <= id < model.vocab_size:
+            raise InputError(f"the token id {id} is outside the vocabulary of {model.vocab_size}")
 
 
 def _finite(value: Any) -> float:
@@ -113,15 +183,14 @@ def _finite(value: Any) -> float:
 
 
 def _score_predictions(
-    model: StoredModel, pieces: list[str], states: Array, ids: list[int], keep_logits: bool
+    bands: Iterable[tuple[slice, Array]], vocab: int, pieces: list[str], ids: list[int], keep_logits: bool
 ) -> ScoreResult:
     """All logits at once could take gigabytes, so the softmax's sums grow a band of tokens at a time."""
     targets = np.array(ids[1:])
     log_totals, target_logits = np.full(len(ids), -np.inf), np.empty(len(targets))
-    last = np.empty(model.sizes.vocab, np.float32)
-    kept = np.empty((len(ids), model.sizes.vocab), np.float32) if keep_logits else None
-    for part, band in model.bands(model.head.hf_name()):
-        logits = states @ band.T
+    last = np.empty(vocab, np.float32)
+    kept = np.empty((len(ids), vocab), np.float32) if keep_logits else None
+    for part, logits in bands:
         top = logits.max(axis=1)
         log_totals = np.logaddexp(log_totals, top + np.log(np.exp(logits - top[:, None]).sum(axis=1)))
         here = np.flatnonzero((part.start <= targets) & (targets < part.stop))

@@ -1,38 +1,43 @@
-"""Check a converted folder against its source: the files, the config, the index and every value."""
+"""Check a checkpoint and a folder against each other, whichever was made from the other."""
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, overload
 
-from streamconv.checking.compare import Comparer, Pair
-from streamconv.commands.options import CheckedOptions, Options, checked_location
+from streamconv.checking.compare import Difference, Pair, differences
+from streamconv.commands import folder_checks
+from streamconv.commands.folder_checks import damage_is_a_mismatch
+from streamconv.commands.options import DTYPES, CheckedOptions, Options, check_callbacks, checked_location
+from streamconv.commands.record import RECORD, Record, parse_record
+from streamconv.commands.runs import ALL, Step, checked_step, find_checkpoint
+from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.commands.survey import Survey
-from streamconv.errors import InputError, MismatchError, NotFoundError, os_errors_reported, some_of
-from streamconv.formats import hf_folder, safetensors_file
-from streamconv.formats.dtypes import DType
-from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object
-from streamconv.llama.claims import Claim
-from streamconv.llama.resolve import OpenSettingError
-from streamconv.llama.settings import check_config_file
+from streamconv.errors import InputError, MismatchError, NotFoundError, SourceChangedError, os_errors_reported
+from streamconv.families.family import LM_HEAD
+from streamconv.formats.hf_folder import CONFIG, file_names, refuse_adapter
+from streamconv.formats.json_file import read_object
+from streamconv.formats.layout import Entry
 from streamconv.memory import Budget
-from streamconv.plan import Plan, Shard
+from streamconv.model.claims import Setting, config_name
+from streamconv.model.hf_config import Config, parse_config
+from streamconv.model.stored_model import StoredModel
+from streamconv.model.weights import HF
+from streamconv.plan import Tensor, files_of, plan_folder
 from streamconv.progress import OnProgress, progress_counter
-from streamconv.storage import Folder, open_folder
+from streamconv.storage import File, Folder, locations, open_file, open_folder
 from streamconv.storage.locations import Location
-from streamconv.tokenizer import MAX_TOKENIZER_BYTES, TOKENIZER_FILES, load_tokenizer
-from streamconv.workers import Workers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_FROM_OUTPUT = "OUTPUT's config.json"
-_SAME_OPTIONS = "If convert was given options, give verify the same ones"
-_ABSENT = "nothing"
+_FROM_OUTPUT = f"OUTPUT's {CONFIG}"
+# These only let a conversion pass a check, or choose its metadata, so they hold for its verification too.
+_REMEMBERED_SWITCHES = ("no_diff_check", "no_weight_check", "text_only", "allow_small_tokenizer")
+_MOST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -46,151 +51,227 @@ class VerifyResult:
     unchecked_settings: list[str]
 
 
+@overload
+def verify(  # type: ignore[overload-overlap]
+    source: Location,
+    output: Location,
+    *,
+    step: Literal["all"],
+    on_progress: OnProgress | None = ...,
+    **options: Unpack[Options],
+) -> StepsResult[VerifyResult]: ...
+
+
+@overload
 def verify(
-    source: Location, output: Location, *, on_progress: OnProgress | None = None, **options: Unpack[Options]
+    source: Location,
+    output: Location,
+    *,
+    step: Step = ...,
+    on_progress: OnProgress | None = ...,
+    **options: Unpack[Options],
+) -> VerifyResult: ...
+
+
+def verify(
+    source: Location,
+    output: Location,
+    *,
+    step: Step = None,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[Options],
+) -> VerifyResult | StepsResult[VerifyResult]:
+    """`source` is the checkpoint and `output` the folder. Raises MismatchError at the first difference."""
+    checked, step = CheckedOptions(options), checked_step(step)
+    budget = checked.budget()
+    check_callbacks(on_progress=on_progress)
+
+    def verify_one(checkpoint: str, location: str, step: Step = None) -> VerifyResult:
+        with os_errors_reported(location):
+            return _verify(
+                find_checkpoint(checkpoint, step), open_folder(location), checked, budget, on_progress
+            )
+
+    given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
+    return for_each_step(given, location, verify_one) if step == ALL else verify_one(given, location, step)
+
+
+def _verify(
+    checkpoint: str, folder: Folder, options: CheckedOptions, budget: Budget, on_progress: OnProgress | None
 ) -> VerifyResult:
-    """Raises MismatchError at the first difference. Takes the options that `convert` was given."""
-    started, checked = monotonic(), CheckedOptions(options)
-    budget = Budget(checked.max_memory)
-    location = checked_location(output, "OUTPUT")
-    with os_errors_reported(location), Survey(source, checked) as survey:
-        folder = open_folder(location)
-        plan = _expected_plan(survey, folder)
-        headers = _check_files(folder, plan)
-        _check_small_files(survey, folder, plan)
-        advance = progress_counter(on_progress, sum(shard.data_size for shard in plan.shards))
-        reserved = max(survey.inputs.read_memory, folder.write_memory)
-        with folder.local_copies([shard.name for shard in plan.shards]) as groups, Workers() as workers:
-            comparer = Comparer(workers, survey.inputs, plan.tensors, budget, reserved)
-            for files in groups:
-                pairs = [
-                    Pair(tensor, files[shard.name], headers[shard.name].tensors[tensor.entry.name][1])
-                    for shard in plan.shards
-                    if shard.name in files
-                    for tensor in shard.tensors
-                ]
-                comparer.compare(pairs, advance)
-                for file in files.values():
-                    file.check_unchanged()
-        survey.inputs.check_unchanged()
-        unchecked = [key for key, setting in survey.settings.items() if setting.origin == _FROM_OUTPUT]
-        seconds = monotonic() - started
-        return VerifyResult(
-            folder.name, plan.dtype.label, len(plan.tensors), plan.parameters, seconds, unchecked
+    started = monotonic()
+    survey = Survey(checkpoint, options, budget)
+    with damage_is_a_mismatch():
+        names = file_names(folder)
+        refuse_adapter(folder, names)
+        record = parse_record(read_object(folder.open(RECORD), budget)) if RECORD in names else None
+    # A record of another source says nothing of this one. The checkpoint may have been made from the folder.
+    trainer_config = _trainer_config_beside(survey)
+    if record and not _is_of(record, survey.source.file, may_be_renamed=not trainer_config):
+        record = None
+    if record:
+        survey = _recalling(record, checkpoint, options, budget)
+    with survey.blaming_changes():
+        ways = (
+            [_pairs_by_record(survey, folder, record)]
+            if record
+            else _pairs_by_config(survey, folder, trainer_config)
         )
+        pairs = _compare_while_unchanged(ways, survey, on_progress)
+    family, sizes = survey.weights.family, dict[str, int]()
+    for _, found in pairs:
+        sizes[found.view.dtype.label] = sizes.get(found.view.dtype.label, 0) + found.view.size
+    specs = {config_name(family, key): spec for key, spec in family.specs().items()}
+    unchecked = [
+        key
+        for key, setting in survey.settings.items()
+        if setting.origin.startswith((RECORD, _FROM_OUTPUT))
+        and (key not in specs or not key.endswith("_token_id"))
+    ]
+    parameters = sum(found.view.rows * found.view.columns for _, found in pairs)
+    return VerifyResult(
+        folder.name,
+        max(sizes, key=sizes.__getitem__),
+        len(pairs),
+        parameters,
+        monotonic() - started,
+        unchecked,
+    )
 
 
-@contextmanager
-def _damage_is_a_mismatch() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, NotFoundError) as error:
-        raise MismatchError(str(error)) from None
+def _is_of(record: Record, checkpoint: File, may_be_renamed: bool) -> bool:
+    has_its_name = record.source.get("name") == locations.base_name(checkpoint.location)
+    return record.source.get("size") == checkpoint.size and (has_its_name or may_be_renamed)
 
 
-def _read(folder: Folder, name: str, limit: int) -> bytes:
-    with _damage_is_a_mismatch(), closing(folder.open(name)) as file:
-        return file.read_whole(limit, "such a file")
+def _trainer_config_beside(survey: Survey) -> Config | None:
+    """`to-easylm` leaves one, which shows that the checkpoint came from a folder, and in which layout."""
+    location = survey.source.file.location
+    if not locations.is_web(location):
+        with suppress(NotFoundError, InputError):
+            file = open_file(f"{location}.json")
+            config = parse_config(read_object(file, survey.budget), file.name, _FROM_OUTPUT)
+            return config if "max_sequence_length" in config.document else None
+    return None
 
 
-def _document(folder: Folder, name: str) -> dict[str, Any]:
-    with _damage_is_a_mismatch():
-        return parse_object(_read(folder, name, MAX_JSON_BYTES), name)
-
-
-def _header(folder: Folder, name: str) -> safetensors_file.Header:
-    with _damage_is_a_mismatch(), closing(folder.open(name)) as file:
-        return safetensors_file.read_header(file)
-
-
-def _expected_plan(survey: Survey, folder: Folder) -> Plan:
-    try:
-        plan = survey.plan
-    except OpenSettingError:
-        try:
-            stated = check_config_file(_document(folder, hf_folder.CONFIG), ignore_unknown=True)
-        except ValueError as error:
-            raise MismatchError(f"{hf_folder.CONFIG}: {error}") from None
-        survey.settle_open_settings(Claim(_FROM_OUTPUT, stated))
-        plan = survey.plan
-    if survey.options.dtype_given:
-        return plan
-    # Either every tensor kept its dtype, or all were cast to one.
-    dtypes: set[DType] = set()
-    for shard in plan.shards:
-        found = _header(folder, shard.name).tensors
-        dtypes.update(entry.dtype for entry, _ in found.values())
-    return survey.plan_for(dtypes.pop()) if len(dtypes) == 1 else plan
-
-
-def _check_files(folder: Folder, plan: Plan) -> dict[str, safetensors_file.Header]:
-    ours = {hf_folder.INDEX, *(shard.name for shard in plan.shards)}
-    stale = sorted(name for name in folder.files() if hf_folder.is_weight_file(name) and name not in ours)
-    if stale:
-        raise MismatchError(f"{folder.name} holds the stale {some_of(stale)}, which loaders may use instead")
-    return {shard.name: _checked_header(folder, shard) for shard in plan.shards}
-
-
-def _checked_header(folder: Folder, shard: Shard) -> safetensors_file.Header:
-    header = _header(folder, shard.name)
-    for tensor in shard.tensors:
-        entry = tensor.entry
-        if entry.name not in header.tensors:
-            raise MismatchError(
-                f"{shard.name} lacks {entry.name}; it holds {some_of(list(header.tensors), 1)}", entry.name
-            )
-        found = header.tensors[entry.name][0]
-        if found != entry:
-            raise MismatchError(
-                f"{entry.name} is {found.dtype.label} {list(found.shape)}, "
-                f"where {entry.dtype.label} {list(entry.shape)} is expected",
-                entry.name,
-            )
-    for name in header.tensors.keys() - {tensor.entry.name for tensor in shard.tensors}:
-        raise MismatchError(f"{shard.name} holds {name[:200]}, which does not belong there", name)
-    if header.metadata != safetensors_file.METADATA:
-        raise MismatchError(f"{shard.name} lacks the metadata that transformers needs")
-    return header
-
-
-def _check_small_files(survey: Survey, folder: Folder, plan: Plan) -> None:
-    for name, content in plan.small_files.items():
-        if name in TOKENIZER_FILES:
-            if _read(folder, name, MAX_TOKENIZER_BYTES) != content:
-                raise MismatchError(f"{name} differs from what --tokenizer gives. {_SAME_OPTIONS}")
-            continue
-        found = _document(folder, name)
-        for key, expected, actual in _differences(parse_object(content, name), found):
-            if not _follows_own_tokenizer(survey, folder, key, found.get(key)):
-                advice = "" if name == hf_folder.INDEX else f". {_SAME_OPTIONS}"
-                raise MismatchError(
-                    f"{name} has {actual} for {key[:200]}, where {expected} is expected{advice}"
-                )
-
-
-def _differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    for key in {**expected, **found}:
-        ours, theirs = expected.get(key), found.get(key)
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from _differences(ours, theirs)
-        elif (
-            ours != theirs
-            or (key in expected) != (key in found)
-            or (type(ours) is int) > (type(theirs) is int)
-        ):
-            shown = (reprlib.repr(side[key]) if key in side else _ABSENT for side in (expected, found))
-            yield key, next(shown), next(shown)
-
-
-def _follows_own_tokenizer(survey: Survey, folder: Folder, key: str, value: object) -> bool:
-    """Without --tokenizer, BOS and EOS may have come from the tokenizer that convert put in OUTPUT."""
-    if (
-        key not in ("bos_token_id", "eos_token_id")
-        or survey.tokenizer
-        or survey.settings[key].origin.startswith("--")
+def _recalling(record: Record, checkpoint: str, options: CheckedOptions, budget: Budget) -> Survey:
+    """A survey that falls back on the record, so that nothing has to be typed twice."""
+    remembered: dict[str, object] = {name: True for name in _REMEMBERED_SWITCHES if record.options.get(name)}
+    if (record.options.get("no_metadata") or record.options.get("metadata")) and not options.is_set(
+        "metadata"
     ):
-        return False
-    if TOKENIZER_FILES.isdisjoint(folder.files()):
-        return False
-    with _damage_is_a_mismatch():
-        return load_tokenizer(folder.location).token_ids.get(key) == value
+        remembered["no_metadata"] = True
+    if record.options.get("dtype") in tuple(DTYPES):
+        remembered["dtype"] = record.options["dtype"]
+    given = {name: value for name, value in options.given.items() if value is not False}
+    survey = Survey(checkpoint, CheckedOptions(remembered | given), budget)
+    with damage_is_a_mismatch():
+        folder_checks.recall(record, survey)
+    return survey
+
+
+def _pairs_by_record(survey: Survey, folder: Folder, record: Record) -> list[Pair]:
+    """We wrote this folder from this source, so every file must be as we would write it."""
+    folder_checks.refuse_stale_weights(folder, survey.plan)
+    pairs = [
+        pair
+        for shard in survey.plan.shards
+        for pair in folder_checks.shard_pairs(folder, shard, survey.budget)
+    ]
+    folder_checks.check_small_files(survey, folder, record)
+    return pairs
+
+
+def _pairs_by_config(survey: Survey, folder: Folder, trainer_config: Config | None) -> list[list[Pair]]:
+    """Any folder that transformers loads.
+
+    Gives the pairs for each way in which one may have come from the other.
+    """
+    with damage_is_a_mismatch():
+        stored = StoredModel(folder.location, survey.budget, _FROM_OUTPUT)
+        theirs = stored.resolve().model
+    survey.recalled, survey.recalled_type = stored.claims, Setting(stored.family.model_type, _FROM_OUTPUT)
+    if trainer_config:
+        survey.recalled = [*trainer_config.claims(stored.family), *stored.claims]
+    ingredients = survey.ingredients
+    folder_checks.check_same_model(survey, theirs, stored)
+    with damage_is_a_mismatch():
+        weights = stored.weights_as(ingredients.weights.family, with_tied_head=True)
+    forward, backward = [], []
+    for (rule, layer), tensor in ingredients.tensors(HF, survey.options.dtype).items():
+        found = weights.stored.get((rule.role, layer))
+        if found is None or found.shape != tensor.terms[0].shape:
+            raise MismatchError(
+                f"{folder.name} lacks {tensor.entry.name} of shape {list(tensor.entry.shape)}",
+                tensor.entry.name,
+            )
+        own, dtype = tensor.terms[0], found.view.dtype
+        if (
+            survey.options.is_set("dtype")
+            and dtype is not tensor.entry.dtype
+            and own.view.dtype is not survey.options.dtype
+        ):
+            raise MismatchError(
+                f"{found.name} is {dtype.label}, where {tensor.entry.dtype.label} is expected", found.name
+            )
+        forward.append(
+            Pair(Tensor(Entry(found.name, dtype, tensor.entry.shape), tensor.terms, tensor.product), found)
+        )
+        backward.append(
+            Pair(Tensor(Entry(own.name, own.view.dtype, tensor.entry.shape), (found,), transposed=True), own)
+        )
+    if (
+        ingredients.model.tie_word_embeddings and not stored.is_tied
+    ):  # Then its own head must be the embedding.
+        head = weights.stored[LM_HEAD, None]
+        forward.append(
+            Pair(Tensor(Entry(head.name, head.view.dtype, head.shape), forward[0].tensor.terms), head)
+        )
+    # 0.1.0 wrote no record, and left its folders without a transformers_version.
+    plan = plan_folder(ingredients, None)
+    is_from_checkpoint = not trainer_config and "transformers_version" not in stored.config.document
+    is_from_checkpoint &= any(shard.name in stored.files.names for shard in plan.shards)
+    if is_from_checkpoint:
+        folder_checks.refuse_stale_weights(folder, plan)
+    if (
+        is_from_checkpoint
+        or any(pair.tensor.is_sum for pair in forward)
+        or all(pair.tensor.keeps_bits for pair in forward)
+    ):
+        return [forward]
+    # A cast loses bits in one direction only, so the wider side is the likelier original.
+    is_narrower = sum(pair.found.view.size for pair in backward) < sum(
+        pair.found.view.size for pair in forward
+    )
+    return [backward, forward] if is_narrower or trainer_config else [forward, backward]
+
+
+def _first_difference(
+    pairs: Sequence[Pair], budget: Budget, on_progress: OnProgress | None
+) -> Difference | None:
+    advance = progress_counter(on_progress, sum(pair.tensor.entry.size for pair in pairs))
+    with closing(differences(pairs, budget, advance)) as found:
+        return next(found, None)
+
+
+def _compare_while_unchanged(
+    ways: Sequence[list[Pair]], survey: Survey, on_progress: OnProgress | None
+) -> list[Pair]:
+    """Returns the pairs with the folder's weights as what was found."""
+    files = list({*files_of([pair.tensor for pair in ways[0]]), *(pair.found.view.file for pair in ways[0])})
+    versions = [file.version for file in files]
+    for _ in range(_MOST_ROUNDS):
+        first = None
+        for pairs in ways:
+            difference = _first_difference(pairs, survey.budget, on_progress)
+            first = difference and (first or difference)
+            if difference is None:
+                break
+        before, versions = versions, [file.current_version() for file in files]
+        if versions == before:
+            if first:
+                raise first.error()
+            return next(pairs for pairs in ways if not pairs[0].tensor.transposed)
+        survey.source.refuse_changed_files()
+    raise SourceChangedError.of(survey.source.file.name)

@@ -6,22 +6,13 @@ from functools import cache
 
 import numpy as np
 
-from streamconv.formats.dtypes import DType
-from streamconv.storage import Array
+from streamconv.arrays import Array
+from streamconv.dtypes import DType, to_float
 
 _BF16_NAN = 0x7FC0
 # As bf16 bits: the difference between the two exponent biases, and the last value that fits fp16.
 _EXPONENT_GAP = (127 - 15) << 7
 _LARGEST_BF16_IN_FP16 = 0x477F
-
-
-def to_float(bits: Array, dtype: DType) -> Array:
-    """Exact: bf16 becomes float32, and the others are numpy's own types."""
-    if dtype is DType.BF16:
-        wide = bits.astype("<u4")
-        wide <<= 16
-        return wide.view("<f4")
-    return bits.view(f"<f{dtype.itemsize}")
 
 
 def from_float(values: Array, dtype: DType) -> Array:

@@ -1,155 +1,211 @@
-"""The pipeline that writes shards.
+"""Writing shards.
 
-Four stages overlap, across tensors and shards: one thread loads the source into the page cache, a
-pool fills one block in strips, one thread writes the other block, and one syncs or uploads the
-last shard.
+Work is a stream of tasks, which the lanes take in order. A task either scatters a band of source rows
+(see spill.py), or makes a band of an output tensor and writes it. One job's bands
+are made while the next job is scattered, so that the cores and the disk are both busy, and a further
+thread syncs or uploads the last shard.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import compress, count, cycle, islice
 
-import numpy as np
+from streamconv.arrays import split
+from streamconv.engine.bands import load_factors, make_band
+from streamconv.engine.kernels import Factors
+from streamconv.engine.lanes import Buffers
+from streamconv.engine.schedule import Job, Schedule, shards_of
+from streamconv.engine.spill import Spill, Stores
+from streamconv.plan import Shard, Tensor, files_of
+from streamconv.storage import File, OutputFile
+from streamconv.storage.temporary import MemoryFile, TemporaryFile
+from streamconv.views import View, locate
+from streamconv.workers import Workers
 
-from streamconv.engine.blocks import Buffers, cut_into_blocks, cut_into_strips
-from streamconv.engine.inputs import Inputs
-from streamconv.engine.pages import allocate
-from streamconv.engine.read_ahead import ReadAhead, release
-from streamconv.engine.strips import StripConverter
-from streamconv.formats.safetensors_file import check_with_library
-from streamconv.plan import Shard, Tensor
-from streamconv.sizes import KIB
-from streamconv.storage import Array, Folder
-from streamconv.storage.output_file import OutputFile
-from streamconv.workers import Workers, raise_if_stopping
+MOST_OPEN_SHARDS = 2  # Unless a batch has more.
 
-MOST_OPEN_SHARDS = 2
-# A norm gets memory of its own. Were it to take a turn at the two buffers, the pipeline would drain.
-_SMALL_BLOCK = 64 * KIB
-_ROWS_PER_WRITE_BATCH = 4096
+Receipts = dict[str, object]  # What finishing each shard returned.
 
 
-@dataclass(frozen=True)
-class Execution:
-    """How to write shards, and where in the output folder each one goes."""
+class ShardWriter(ABC):
+    """Where shards go. It can be pickled, for an executor's workers."""
 
-    paths: dict[str, str]
-    buffers: Buffers
-    allow_nonfinite: bool
+    write_memory = 0  # What finishing a shard may take.
+    uploads = False  # Whether shards are built in `work_folder` and then sent elsewhere.
+
+    @property
+    @abstractmethod
+    def work_folder(self) -> str:
+        """A local folder for temporary files."""
+
+    @abstractmethod
+    def create(self, shard: Shard) -> OutputFile: ...
 
 
 def write_shards(
-    shards: Sequence[Shard], inputs: Inputs, folder: Folder, how: Execution, advance: Callable[[int], None]
-) -> None:
+    schedule: Schedule, writer: ShardWriter, allow_nonfinite: bool, advance: Callable[[int], None]
+) -> Receipts:
     """`advance` is called on this thread with each count of tensor bytes written."""
     with ExitStack() as open_files, Workers() as workers:
-        pipeline = _Pipeline(workers, shards, inputs, how, advance)
+        temporary = [
+            open_files.enter_context(closing(TemporaryFile(writer.work_folder, size, schedule.syncs_early)))
+            for size in schedule.spill_sizes
+        ]
+        stream = _Stream(workers, schedule, temporary, allow_nonfinite, advance)
         finisher = workers.pool(1)
-        finishing: deque[Future[None]] = deque()
-        for shard in shards:
-            while finishing and (len(finishing) == MOST_OPEN_SHARDS or finishing[0].done()):
-                finishing.popleft().result()
-            file = open_files.enter_context(folder.create(how.paths[shard.name], shard.size))
-            file.write(0, shard.header)
-            writes = [write for placed in shard.placed() for write in pipeline.submit_tensor(file, *placed)]
-            finishing.append(finisher.submit(_finish, shard, file, writes, inputs))
-        pipeline.drain()
-        for finished in finishing:
-            finished.result()
+        finishing: dict[str, Future[object]] = {}
+        unfinished: deque[Future[object]] = deque()
+        for batch in schedule.batches:
+            shards = shards_of(batch)
+            while unfinished and (len(unfinished) + len(shards) > MOST_OPEN_SHARDS or unfinished[0].done()):
+                unfinished.popleft().result()
+            files = {shard.name: open_files.enter_context(closing(writer.create(shard))) for shard in shards}
+            for shard in shards:
+                files[shard.name].disk.syncs_early = schedule.syncs_early
+                for offset, content in shard.layout.literals:
+                    files[shard.name].write(offset, content)
+            writes = [write for _ in batch for write in stream.submit_next_job(files)]
+            for shard in shards:
+                finishing[shard.name] = finisher.submit(_finish, shard, files[shard.name], writes)
+                unfinished.append(finishing[shard.name])
+        stream.drain()
+        return {name: finished.result() for name, finished in finishing.items()}
 
 
-def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[Any]], inputs: Inputs) -> None:
-    for write in writes:
-        write.result()
-    check_with_library(file.path, [tensor.entry for tensor in shard.tensors])
-    inputs.check_unchanged()
-    file.finish()
-    file.close()
+def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[int]]) -> object:
+    _await(writes)
+    if shard.layout.check:
+        shard.layout.check(file)
+    for source in files_of(shard.tensors):
+        source.current_version()
+    with closing(file):
+        return file.finish()
 
 
-class _Pipeline:
+def _await(tasks: Sequence[Future[int]]) -> None:
+    for task in tasks:
+        task.result()
+
+
+class _Stream:
     def __init__(
         self,
         workers: Workers,
-        shards: Sequence[Shard],
-        inputs: Inputs,
-        how: Execution,
+        schedule: Schedule,
+        temporary: Sequence[TemporaryFile],
+        allow_nonfinite: bool,
         advance: Callable[[int], None],
     ) -> None:
-        self._buffers = how.buffers
-        self._advance = advance
-        self._strips = StripConverter(inputs, how.buffers.strip_bytes, how.allow_nonfinite)
-        self._fillers = workers.pool(how.buffers.threads)
-        self._writer = workers.pool(1)
-        self._free = [allocate(how.buffers.block_bytes) for _ in range(2)]
-        self._writing: deque[tuple[Future[int], Array | None]] = deque()
-        spans = (
-            inputs.extents(tensor, rows)
-            for shard in shards
-            for tensor in shard.tensors
-            for rows in cut_into_blocks(tensor, how.buffers)[0]
+        self._pool, self._buffers = workers.pool(schedule.lanes.count), Buffers(schedule.lanes)
+        self._allow_nonfinite, self._advance = allow_nonfinite, advance
+        self._most_waiting = 2 * schedule.lanes.count
+        self._waiting: deque[Future[int]] = deque()
+        memory, turns = MemoryFile(max(job.room.memory for job in schedule.jobs)), cycle(temporary)
+        self._jobs = deque(
+            (job, Stores(memory, next(turns) if job.room.file else None)) for job in schedule.jobs
         )
-        self._read_ahead = ReadAhead(workers, spans)
+        # The tasks that last read each store. They must end before it is filled again.
+        self._readers: dict[File | None, list[Future[int]]] = {}
+        self._merging: deque[list[Future[int]]] = deque([[], []])
+        self._scattered = [self._submit(task) for task in self._next_scatters()]
 
-    def submit_tensor(self, file: OutputFile, tensor: Tensor, offset: int) -> list[Future[Any]]:
-        row_bands, column_bands = cut_into_blocks(tensor, self._buffers)
-        writes = []
-        for rows in row_bands:
-            span = self._read_ahead.next_span()
-            writes += [self._submit_block(file, tensor, offset, rows, columns) for columns in column_bands]
-            self._writer.submit(release, span)
-        return [*writes, self._writer.submit(file.start_write_back)]
+    def _submit(self, task: Callable[[], int]) -> Future[int]:
+        while self._waiting and (len(self._waiting) >= self._most_waiting or self._waiting[0].done()):
+            self._report_oldest()
+        self._waiting.append(self._pool.submit(task))
+        return self._waiting[-1]
 
-    def _submit_block(
-        self, file: OutputFile, tensor: Tensor, offset: int, rows: range, columns: range
-    ) -> Future[int]:
-        dtype = tensor.entry.dtype
-        size = len(rows) * len(columns) * dtype.itemsize
-        while self._writing and (self._writing[0][0].done() or (size > _SMALL_BLOCK and not self._free)):
-            self._await_oldest_write()
-        buffer = self._free.pop() if size > _SMALL_BLOCK else None
-        values = (np.empty(size, np.uint8) if buffer is None else buffer[:size]).view(dtype.bits)
-
-        if tensor.transposed:
-            block, width = values.reshape(len(columns), len(rows)), tensor.source.rows
-            first = columns.start * width + rows.start
-        else:
-            block, width = values.reshape(len(rows), len(columns)), tensor.source.columns
-            first = rows.start * width
-        fills = []
-        for strip in cut_into_strips(tensor, rows, columns, self._buffers):
-            part = slice(strip.start - rows.start, strip.stop - rows.start)
-            out = block[:, part] if tensor.transposed else block[part]
-            fills.append(self._fillers.submit(self._strips.convert, tensor, strip, columns, out))
-        write = self._writer.submit(
-            _write_block, file, offset + first * dtype.itemsize, width * dtype.itemsize, block, fills
-        )
-        self._writing.append((write, buffer))
-        return write
-
-    def _await_oldest_write(self) -> None:
-        write, buffer = self._writing.popleft()
-        self._advance(write.result())
-        if buffer is not None:
-            self._free.append(buffer)
+    def _report_oldest(self) -> None:
+        written = self._waiting.popleft().result()
+        if written:
+            self._advance(written)
 
     def drain(self) -> None:
-        while self._writing:
-            self._await_oldest_write()
+        while self._waiting:
+            self._report_oldest()
+
+    def _next_scatters(self) -> Iterator[Callable[[], int]]:
+        """Take the first only after the tasks that read the memory store have all been submitted."""
+        job, stores = self._jobs[0]
+        readers = [task for store in stores for task in self._readers.get(store, ())]
+        for spill in job.spills:
+            for rows in spill.row_bands():
+                yield partial(self._scatter, spill, rows, stores, readers)
+
+    def _scatter(self, spill: Spill, rows: range, stores: Stores, readers: list[Future[int]]) -> int:
+        _await(readers)
+        spill.scatter(rows, stores, self._buffers)
+        return 0
+
+    def submit_next_job(self, outputs: Mapping[str, OutputFile]) -> list[Future[int]]:
+        """Returns the tasks that write it. The next job's scatters go between the last of them."""
+        job, stores = self._jobs.popleft()
+        scattered, self._scattered = self._scattered, []
+        bands = [
+            (member, rows, [_part(job, member, term, rows, stores) for term in range(len(tensor.terms))])
+            for member, (_, tensor) in enumerate(job.members)
+            for rows in split(tensor.shape[0], job.band)
+        ]
+        from_memory = (any(view.file is stores.memory for view in views) for *_, views in bands)
+        in_memory = max(compress(count(1), from_memory), default=0)  # The bands up to the last that is there.
+        scatters = self._next_scatters() if self._jobs else iter(())
+        writes: list[Future[int]] = []
+        for member, rows, views in bands:
+            shard, tensor = job.members[member]
+            if rows.start == 0:
+                factors = self._load_factors(tensor)
+            task = partial(
+                self._write_band, shard, tensor, rows, views, factors, outputs[shard.name], scattered
+            )
+            writes.append(self._submit(task))
+            if factors:
+                self._merging[-1].append(writes[-1])
+            if len(writes) == in_memory:
+                self._readers[stores.memory] = writes.copy()
+            if len(writes) > in_memory:
+                self._scattered += map(self._submit, islice(scatters, 2))
+        self._scattered += map(self._submit, scatters)
+        self._readers[stores.file] = writes if stores.file else []
+        return writes
+
+    def _load_factors(self, tensor: Tensor) -> Factors | None:
+        if tensor.product:  # At most two pairs are held.
+            _await(self._merging.popleft())
+            self._merging.append([])
+        return load_factors(tensor)
+
+    def _write_band(
+        self,
+        shard: Shard,
+        tensor: Tensor,
+        rows: range,
+        views: Sequence[View],
+        factors: Factors | None,
+        output: OutputFile,
+        scattered: list[Future[int]],
+    ) -> int:
+        _await(scattered)
+        data = make_band(tensor, rows, views, factors, self._buffers, self._allow_nonfinite)
+        done = 0
+        for offset, length in locate(
+            shard.layout.slots[tensor.entry.name], rows.start * data.size // len(rows), data.size
+        ):
+            output.write(offset, data[done : done + length], self._buffers.strip)
+            done += length
+        return done
 
 
-def _write_block(
-    file: OutputFile, offset: int, stride: int, block: Array, fills: Sequence[Future[None]]
-) -> int:
-    for fill in fills:
-        fill.result()
-    rows = block.view(np.uint8)
-    for first in range(0, len(rows), _ROWS_PER_WRITE_BATCH):
-        raise_if_stopping()
-        file.write_rows(offset + first * stride, stride, rows[first : first + _ROWS_PER_WRITE_BATCH])
-    return rows.size
+def _part(job: Job, member: int, number: int, rows: range, stores: Stores) -> View:
+    """Where one term has the values for these rows of the output."""
+    tensor = job.members[member][1]
+    term = tensor.terms[number]
+    if (member, number) in job.spilled:
+        spill, matrix = job.spilled[member, number]
+        return spill.columns(matrix, rows, stores)
+    return term.view.part(rows) if term.transposed == tensor.transposed else term.view

@@ -1,1 +1,1 @@
-"""Bytes to records and back. Nothing here knows the model."""
+"""Bytes to named arrays, and named arrays to a layout of bytes. Nothing here knows the model."""

@@ -11,12 +11,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from streamconv.dtypes import BY_LABEL
 from streamconv.errors import InputError
 from streamconv.formats.cursor import EXT_TAGS, MAP_TAGS, Cursor, CutShort, Malformed
-from streamconv.formats.dtypes import BY_LABEL
-from streamconv.formats.matrix import Extent
 from streamconv.formats.signatures import SIGNATURE_BYTES, foreign_kind
+from streamconv.memory import Budget
+from streamconv.sizes import KIB
 from streamconv.storage import File
+from streamconv.views import Extent, StoredArray
 
 MAX_RECORDS = 20_000  # A 405B model has about 1,140 tensors, and four times that in a train state.
 MAX_CHUNKS = 20_000  # flax cuts at 1 GiB, so a 405B train state has fewer than 10,000.
@@ -24,18 +26,13 @@ MAX_KEY_BYTES = 512  # Real keys are under 100.
 MAX_NESTING = 32  # Optimizer state nests about 12 deep.
 MAX_RANK = 8  # Stacked layers have rank 3.
 
+BYTES_PER_ARRAY = 4 * KIB  # What an array will take in the catalog and in a plan.
+
 _RECORD_TAG = 0x92
 _ARRAY_EXT_TYPES = (1, 3)
-_CHUNKED_MARKER = "__msgpack_chunked_array__"
+CHUNKED_MARKER = "__msgpack_chunked_array__"
 
 Key = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class StoredArray:
-    shape: tuple[int, ...]
-    dtype: str
-    extents: tuple[Extent, ...]
 
 
 @dataclass
@@ -58,7 +55,7 @@ def starts_like_a_checkpoint(head: bytes) -> bool:
     return head[0] in MAP_TAGS and head[1] >> 5 == 0b101
 
 
-def read_catalog(file: File) -> Catalog:
+def read_catalog(file: File, budget: Budget) -> Catalog:
     head = file.read(0, SIGNATURE_BYTES)
     kind = foreign_kind(head)
     if kind:
@@ -68,11 +65,12 @@ def read_catalog(file: File) -> Catalog:
             f"{file.name} is not an EasyLM checkpoint: it does not start with a msgpack record. "
             "Give the file that the trainer saved, usually streaming_params or streaming_train_state"
         )
-    return _Walk(file, streaming=head[0] == _RECORD_TAG).run()
+    return _Walk(file, budget, streaming=head[0] == _RECORD_TAG).run()
 
 
 class _Walk:
-    def __init__(self, file: File, streaming: bool) -> None:
+    def __init__(self, file: File, budget: Budget, streaming: bool) -> None:
+        self._budget = budget
         self._file = file
         self._streaming = streaming
         self._cursor = Cursor(file)
@@ -144,7 +142,7 @@ class _Walk:
             count = self._cursor.map_header()
             for index in range(count):
                 name = self._cursor.value()
-                if (name, index, count) == (_CHUNKED_MARKER, 0, 3):
+                if (name, index, count) == (CHUNKED_MARKER, 0, 3):
                     self._keep(key, self._chunked_array(), start)
                     return
                 self._node(self._enter((*key, name)))
@@ -158,8 +156,10 @@ class _Walk:
             name = "/".join(key).removeprefix("params/").removeprefix("params/")
             if name in self._catalog.arrays:
                 raise Malformed(f"the weight {name} is repeated")
-            scalar = StoredArray((), type(leaf).__name__, ())
+            scalar = StoredArray(self._file, (), type(leaf).__name__, ())
             self._catalog.arrays[name] = leaf if isinstance(leaf, StoredArray) else scalar
+            if len(self._catalog.arrays) % 1024 == 0:
+                self._budget.require(BYTES_PER_ARRAY * len(self._catalog.arrays), "this many tensors")
 
     def _counter(self, leaf: object) -> int | None:
         if isinstance(leaf, StoredArray) and leaf.shape == () and leaf.dtype in ("int32", "int64"):
@@ -181,7 +181,7 @@ class _Walk:
         extent = Extent(self._cursor.position, data_length)
         self._cursor.skip(data_length)
         self._expect_end(end)
-        return StoredArray(shape, dtype, (extent,))
+        return StoredArray(self._file, shape, dtype, (extent,))
 
     def _chunked_array(self) -> StoredArray:
         self._cursor.value()
@@ -204,7 +204,7 @@ class _Walk:
         if elements != math.prod(shape) or len({chunk.dtype for chunk in ordered}) != 1:
             raise Malformed(f"the chunks do not add up to one array of shape {list(shape)}")
         extents = tuple(chunk.extents[0] for chunk in ordered)
-        return StoredArray(shape, ordered[0].dtype, extents)
+        return StoredArray(self._file, shape, ordered[0].dtype, extents)
 
 
 def _checked_shape(shape: object) -> tuple[int, ...]:

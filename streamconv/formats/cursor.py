@@ -18,11 +18,11 @@ _WINDOW = 256
 # A key or a shape of more than this is past the limits on keys and rank anyway.
 _LONGEST_VALUE = 2048
 
-_BIN_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
-_EXT_LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}
-_FIXEXT_LENGTHS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
+BIN_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+EXT_LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}
+FIXEXT_LENGTHS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 MAP_TAGS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
-EXT_TAGS = frozenset((*_EXT_LENGTH_BYTES, *_FIXEXT_LENGTHS))
+EXT_TAGS = frozenset((*EXT_LENGTH_BYTES, *FIXEXT_LENGTHS))
 
 
 class CutShort(Exception):
@@ -93,14 +93,14 @@ class Cursor:
 
     def bin_header(self) -> int:
         tag = self._integer(1)
-        if tag not in _BIN_LENGTH_BYTES:
+        if tag not in BIN_LENGTH_BYTES:
             raise Malformed("binary data was expected")
-        return self._integer(_BIN_LENGTH_BYTES[tag])
+        return self._integer(BIN_LENGTH_BYTES[tag])
 
     def ext_header(self) -> tuple[int, int]:
         """The ext's type and the length of its body."""
         tag = self._integer(1)
         if tag not in EXT_TAGS:
             raise Malformed("an array was expected")
-        length = _FIXEXT_LENGTHS.get(tag) or self._integer(_EXT_LENGTH_BYTES[tag])
+        length = FIXEXT_LENGTHS.get(tag) or self._integer(EXT_LENGTH_BYTES[tag])
         return self._integer(1), length

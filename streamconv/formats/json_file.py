@@ -7,9 +7,12 @@ from typing import Any
 
 from streamconv.errors import InputError
 from streamconv.formats.signatures import bad_download
+from streamconv.memory import Budget
 from streamconv.sizes import MIB
+from streamconv.storage import File
 
-MAX_JSON_BYTES = 1 * MIB  # For all but tokenizers. The index of a 405B model is 94 KB.
+MAX_JSON_BYTES = 4 * MIB  # For all but tokenizers. The index of 2,000 layers is 1.6 MB.
+_BYTES_PER_VALUE = 200  # In Python, with its key and its place in a dict.
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -21,10 +24,18 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return document
 
 
-def parse_object(content: bytes, name: str) -> dict[str, Any]:
+def read_object(file: File, budget: Budget) -> dict[str, Any]:
+    return parse_object(file.read_whole(MAX_JSON_BYTES, "such a file"), file.name, budget)
+
+
+def parse_object(content: bytes, name: str, budget: Budget) -> dict[str, Any]:
     kind = bad_download(content)
     if kind:
         raise InputError(f"{name} is {kind}")
+    # A few bytes of JSON can make a large object, and one wide character makes every other take four bytes.
+    parsed_size = _BYTES_PER_VALUE * sum(map(content.count, b",[{")) + 8 * len(content)
+    if parsed_size > MIB:
+        budget.require(parsed_size, f"reading {name}")
     try:
         document = json.loads(content, object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:

@@ -1,16 +1,18 @@
 """The plain data in a pickle, without running it.
 
 pickletools decodes the opcodes and states what each does to the stack. Dicts, lists and scalars
-are rebuilt, and every other object becomes `OPAQUE`. An Unpickler with inert classes would run
-nothing either, but a few bad bytes can make it allocate gigabytes or overflow the C stack.
+are rebuilt. A class or function becomes its `Name`, a call of one a `Call`, and the rest `OPAQUE`.
+An Unpickler with inert classes would run nothing either, but a few bad bytes can make it allocate
+gigabytes or overflow the C stack.
 """
 
 from __future__ import annotations
 
 import pickletools
+from dataclasses import dataclass
 from typing import Any
 
-MAX_OPCODES = 200_000  # EasyLM's metadata has about 2,000.
+MAX_OPCODES = 200_000  # EasyLM's metadata has about 2,000, and PyTorch takes 40 for a tensor.
 
 
 class _Opaque:
@@ -20,9 +22,21 @@ class _Opaque:
 
 OPAQUE = _Opaque()
 
+
+@dataclass(frozen=True)
+class Name:
+    dotted: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Call(_Opaque):
+    function: str
+    arguments: list[Any]
+
+
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _SEQUENCES = {"EMPTY_LIST", "EMPTY_TUPLE", "LIST", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
-_NAMES_OF_OBJECTS = {"GLOBAL", "INST", "PERSID", "EXT1", "EXT2", "EXT4"}
+_NAMES_OF_OBJECTS = {"INST", "PERSID", "EXT1", "EXT2", "EXT4"}
 
 
 def read_pickle(content: bytes) -> Any:
@@ -74,8 +88,15 @@ def _result(name: str, argument: object, operands: list[Any]) -> Any:
     if name in ("APPEND", "APPENDS") and isinstance(operands[0], list):
         operands[0].extend(operands[1:])
         return operands[0]
-    if name == "DUP":
+    if name in ("DUP", "BINPERSID") or (name == "BUILD" and isinstance(operands[0], dict)):
         return operands[0]
+    if name == "GLOBAL":
+        return Name(str(argument).replace(" ", "."))
+    if name == "STACK_GLOBAL" and all(isinstance(part, str) and len(part) < 200 for part in operands):
+        return Name(".".join(operands))
+    if name == "REDUCE" and isinstance(operands[0], Name) and isinstance(operands[1], list):
+        is_dict = operands[0].dotted == "collections.OrderedDict" and not operands[1]
+        return {} if is_dict else Call(operands[0].dotted, operands[1])
     if name == "BUILD" and isinstance(operands[1], dict):
         return operands[1].get("_fields", operands[1])  # An ml_collections ConfigDict keeps its items there.
     if name in _NAMES_OF_OBJECTS or (isinstance(argument, int) and argument.bit_length() > 64):

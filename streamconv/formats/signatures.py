@@ -7,7 +7,7 @@ import re
 SIGNATURE_BYTES = 512
 
 _UNPACK = "streamconv has to seek in it, so unpack it first"
-_ONLY_EASYLM = "streamconv reads only checkpoints saved by EasyLM or flax"
+_ONLY_EASYLM = "Give a checkpoint that EasyLM or flax saved, or the whole of a Hugging Face folder"
 
 # What a download gone wrong leaves in place of any file.
 _BAD_DOWNLOADS = (
@@ -33,7 +33,7 @@ _BAD_DOWNLOADS = (
 _OTHER_FORMATS = (
     (
         rb"PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
-        f"a PyTorch file. {_ONLY_EASYLM}; transformers converts PyTorch weights",
+        f"a PyTorch file. {_ONLY_EASYLM}",
     ),
     (rb"PK\x03\x04", f"a compressed zip archive. {_UNPACK}"),
     (rb"GGUF", f"a GGUF file, which llama.cpp loads as it is. {_ONLY_EASYLM}"),

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import os
-from contextlib import closing
 from importlib.util import find_spec
 
 from streamconv.errors import NotFoundError, UsageError
-from streamconv.storage.interfaces import Array, File, Folder
+from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
 from streamconv.storage.locations import scheme_of
 
 __all__ = [
-    "Array",
     "File",
     "Folder",
+    "OutputFile",
+    "WritableFolder",
     "is_folder",
     "open_file",
     "open_folder",
-    "read_if_present",
-    "read_whole",
+    "open_if_present",
+    "open_writable_folder",
+    "require_extra",
 ]
 
 # Scheme: the extra that serves it, and the module which that extra adds to fsspec and aiohttp.
@@ -35,9 +36,14 @@ _EXTRAS = {
 
 
 def _is_remote(location: str) -> bool:
-    scheme = scheme_of(location)
-    if scheme is None:
+    if scheme_of(location) is None:
         return False
+    require_extra(location)
+    return True
+
+
+def require_extra(location: str) -> None:
+    scheme = scheme_of(location)
     if scheme not in _EXTRAS:
         raise UsageError(f"{location}: {scheme}:// is not supported; use a path, https, gs, s3 or hf")
     extra, module = _EXTRAS[scheme]
@@ -46,7 +52,6 @@ def _is_remote(location: str) -> bool:
             f"{scheme}:// needs the extra streamconv[{extra}]. In a clone of streamconv, run: "
             f"pip install '.[{extra}]'"
         )
-    return True
 
 
 def open_file(location: str) -> File:
@@ -57,11 +62,28 @@ def open_file(location: str) -> File:
     return LocalFile(location)
 
 
+def open_if_present(location: str) -> File | None:
+    try:
+        return open_file(location)
+    except NotFoundError:
+        return None
+
+
 def open_folder(location: str) -> Folder:
     if _is_remote(location):
         from streamconv.storage.remote.folder import RemoteFolder
 
         return RemoteFolder(location)
+    return LocalFolder(location)
+
+
+def open_writable_folder(location: str) -> WritableFolder:
+    if scheme_of(location) in ("http", "https", "hf"):
+        raise UsageError(f"cannot write to {location}; give a local path, or an s3:// or gs:// URL")
+    if _is_remote(location):
+        from streamconv.storage.remote.folder import BucketFolder
+
+        return BucketFolder(location)
     return LocalFolder(location)
 
 
@@ -71,15 +93,3 @@ def is_folder(location: str) -> bool:
 
         return is_remote_folder(location)
     return os.path.isdir(location)
-
-
-def read_whole(location: str, limit: int, kind: str) -> bytes:
-    with closing(open_file(location)) as file:
-        return file.read_whole(limit, kind)
-
-
-def read_if_present(location: str, limit: int, kind: str) -> bytes | None:
-    try:
-        return read_whole(location, limit, kind)
-    except NotFoundError:
-        return None

@@ -3,68 +3,78 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 
 import numpy as np
-from numpy.typing import NDArray
 
+from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array
 from streamconv.errors import InputError
 from streamconv.sizes import format_size
-from streamconv.storage.output_file import OutputFile
-
-Array = NDArray[Any]
+from streamconv.storage.disk import DiskFile
 
 
 class File(ABC):
-    """One version of a file, read at offsets from any number of threads."""
+    """One version of a file, read at offsets by any thread. It holds nothing open, and can be pickled."""
 
-    location: str  # Opens it again in another process. May hold secrets.
+    location: str  # May hold secrets.
     name: str  # For messages.
     size: int
-    version: str | None  # None if the storage cannot tell one version from the next.
-    is_remote: bool
+    version: str | None = None  # Changes with the content, and maybe without. None if there is no telling.
+    is_remote = False
     read_memory = 0  # What reading may take, beyond the caller's buffers.
 
     @abstractmethod
-    def read_rows(self, offset: int, stride: int, rows: Array) -> None:
-        """Fill row i of a two-dimensional byte array from `offset + i * stride`."""
+    def read_span(self, offset: int, length: int, buffer: Array) -> Array:
+        """The bytes, as a part of `buffer`, which is aligned and has `READ_MARGIN` to spare."""
 
-    @abstractmethod
-    def check_unchanged(self) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def prefetch(self, offset: int, length: int) -> None:  # noqa: B027
-        """Hint that these bytes are needed soon. May block until they have arrived."""
-
-    def release(self, offset: int, length: int) -> None:  # noqa: B027
-        """Hint that these bytes are not needed again."""
-
-    def read_uncached(self, offset: int, content: Array) -> None:
-        """Fill a flat byte array with bytes that are not needed again."""
-        self.read_rows(offset, content.size, content[None])
+    def current_version(self) -> str | None:
+        """Raises SourceChangedError if the file has plainly been rewritten since it was opened."""
+        return self.version
 
     def read(self, offset: int, length: int) -> bytes:
         """Return fewer bytes than asked for only at the end of the file."""
-        row = np.empty((1, max(0, min(length, self.size - offset))), np.uint8)
-        if row.size:
-            self.read_rows(offset, row.size, row)
-        return row.tobytes()
+        length = min(length, self.size - offset)
+        if length <= 0:
+            return b""
+        buffer = np.empty(length + READ_MARGIN + ALIGNMENT, np.uint8)
+        return self.read_span(offset, length, buffer[-buffer.ctypes.data % ALIGNMENT :]).tobytes()
 
-    def read_whole(self, limit: int, kind: str) -> bytes:
+    def refuse_over(self, limit: int, kind: str) -> None:
         if self.size > limit:
             raise InputError(
                 f"{self.name} is {format_size(self.size)}, over the limit of {format_size(limit)} "
                 f"for {kind}; is it the right file?"
             )
+
+    def read_whole(self, limit: int, kind: str) -> bytes:
+        self.refuse_over(limit, kind)
         return self.read(0, self.size)
+
+    def __repr__(self) -> str:
+        return f"<file {self.name}>"
+
+
+class OutputFile(ABC):
+    """Local bytes on their way to their place. Closing it unfinished leaves nothing behind."""
+
+    disk: DiskFile
+    path: str  # Opens the local bytes, for as long as this is open.
+    start = 0  # Where in `disk` they begin.
+
+    @abstractmethod
+    def finish(self) -> object:
+        """Make them durable in their place. Returns whatever publishing needs to know of that."""
+
+    def write(self, offset: int, content: bytes | Array, spare: Array | None = None) -> None:
+        self.disk.write(self.start + offset, np.frombuffer(content, np.uint8), spare)
+
+    def close(self) -> None:
+        self.disk.close()
 
 
 class Folder(ABC):
-    """A directory or a bucket prefix. Paths are relative to it and use forward slashes."""
+    """A directory, a bucket prefix or a repository. Paths are relative to it and use forward slashes."""
 
     location: str
     name: str
@@ -81,10 +91,8 @@ class Folder(ABC):
     @abstractmethod
     def open(self, path: str) -> File: ...
 
-    @abstractmethod
-    def local_copies(self, paths: Sequence[str]) -> AbstractContextManager[Iterator[dict[str, File]]]:
-        """These files, open for many short reads, in groups. A group closes when the next is taken."""
 
+class WritableFolder(Folder):
     @abstractmethod
     def create(self, path: str, size: int) -> OutputFile:
         """A file that appears at `path`, whole and durable, when it is finished."""
@@ -100,8 +108,7 @@ class Folder(ABC):
     def remove(self, path: str) -> None: ...
 
     @abstractmethod
-    def remove_subfolder(self, path: str) -> None:
-        """Remove it with its files."""
+    def remove_if_empty(self, subfolder: str) -> None: ...
 
     @abstractmethod
     def sync(self) -> None:
@@ -111,7 +118,14 @@ class Folder(ABC):
     def lock(self, subfolder: str) -> AbstractContextManager[Callable[[], None]]:
         """Exclude other runs, with a file in `subfolder`. Yields a check that the lock still holds."""
 
+    def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
+        """Drop what killed runs left of their uploads to these paths, where a service keeps that."""
+
+    def join(self, parts: Sequence[str], path: str) -> None:
+        """Make `path`, in one step, of these files end to end. Only a bucket can do so without copying."""
+        raise NotImplementedError
+
     def write(self, path: str, content: bytes) -> None:
-        with self.create(path, len(content)) as file:
+        with closing(self.create(path, len(content))) as file:
             file.write(0, content)
             file.finish()

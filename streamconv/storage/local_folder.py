@@ -5,16 +5,16 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from streamconv.errors import StorageError, safe_text
-from streamconv.storage.interfaces import File, Folder
+from streamconv.errors import InputError, StorageError, safe_text
+from streamconv.storage.disk import DiskFile, sync_to_disk
+from streamconv.storage.interfaces import File, OutputFile, WritableFolder
 from streamconv.storage.local_file import LocalFile
-from streamconv.storage.output_file import OutputFile, sync_to_disk
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
 
 def _sync_directory(path: Path) -> None:
@@ -28,15 +28,28 @@ def _sync_directory(path: Path) -> None:
         os.close(descriptor)
 
 
+def _refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise InputError(
+            f"{path} is a symbolic link. streamconv keeps unfinished work there, and will not write or "
+            "delete behind a link; remove the link"
+        )
+
+
 class _RenamedWhenFinished(OutputFile):
     def __init__(self, destination: Path, size: int) -> None:
         self._destination = destination
         # A name of its own, since a scheduler may run the same task twice at once.
-        path = f"{destination}.{uuid.uuid4().hex}"
-        super().__init__(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), path, size)
+        self.path = f"{destination}.{os.urandom(8).hex()}"
+        self.disk = DiskFile(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        try:
+            self.disk.reserve(size)
+        except BaseException:
+            self.close()
+            raise
 
     def finish(self) -> None:
-        sync_to_disk(self._descriptor)
+        self.disk.sync()
         os.replace(self.path, self._destination)
         _sync_directory(self._destination.parent)
 
@@ -46,7 +59,7 @@ class _RenamedWhenFinished(OutputFile):
             os.unlink(self.path)
 
 
-class LocalFolder(Folder):
+class LocalFolder(WritableFolder):
     is_remote = False
 
     def __init__(self, path: str) -> None:
@@ -63,19 +76,18 @@ class LocalFolder(Folder):
             return []
 
     def files(self, path: str = "") -> dict[str, int]:
-        entries = (entry for entry in self._entries(path) if not entry.is_dir())
-        return {entry.name: entry.stat(follow_symlinks=entry.is_file()).st_size for entry in entries}
+        sizes = {}
+        for entry in self._entries(path):
+            if not os.path.isdir(entry):
+                with suppress(FileNotFoundError):  # A trainer may delete old checkpoints at any time.
+                    sizes[entry.name] = entry.stat(follow_symlinks=os.path.isfile(entry)).st_size
+        return sizes
 
     def subfolders(self, path: str = "") -> list[str]:
-        return [entry.name for entry in self._entries(path) if entry.is_dir()]
+        return [entry.name for entry in self._entries(path) if os.path.isdir(entry)]
 
     def open(self, path: str) -> File:
         return LocalFile(str(self._root / path))
-
-    @contextmanager
-    def local_copies(self, paths: Sequence[str]) -> Iterator[Iterator[dict[str, File]]]:
-        with ExitStack() as stack:
-            yield iter([{path: stack.enter_context(closing(self.open(path))) for path in paths}])
 
     def create(self, path: str, size: int) -> OutputFile:
         return _RenamedWhenFinished(self._root / path, size)
@@ -90,8 +102,9 @@ class LocalFolder(Folder):
     def remove(self, path: str) -> None:
         os.unlink(self._root / path)
 
-    def remove_subfolder(self, path: str) -> None:
-        shutil.rmtree(self._root / path)
+    def remove_if_empty(self, subfolder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self._root / subfolder)
 
     def sync(self) -> None:
         _sync_directory(self._root)
@@ -99,30 +112,47 @@ class LocalFolder(Folder):
     @contextmanager
     def lock(self, subfolder: str) -> Iterator[Callable[[], None]]:
         path = self._root / subfolder / "lock"
+        _refuse_link(path.parent)
+        for entry in self._entries(subfolder):
+            _refuse_link(Path(entry))
         created = [folder for folder in (self._root, *self._root.parents) if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
 
             def check_held() -> None:
                 if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
-                    raise StorageError(f"the lock on {self.name} was removed or taken by another run")
+                    raise StorageError(
+                        f"the lock on {self.name} was removed or taken by another run", retry=True
+                    )
 
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StorageError(
-                    f"another streamconv run is writing to {self.name}; wait for it or stop it"
-                ) from None
-            check_held()  # The last holder may have unlinked the file since we opened it.
-            try:
+                self._flock(file.fileno())
+                check_held()  # The last holder may have unlinked the file since we opened it.
                 for folder in (path.parent, *created):
                     _sync_directory(folder.parent)
                 yield check_held
+            except BlockingIOError:
+                raise StorageError(
+                    f"another streamconv run is writing to {self.name}; wait for it or stop it", retry=True
+                ) from None
             finally:
                 # A run that leaves no files leaves no folders either.
                 with suppress(OSError, StorageError):
+                    with suppress(StorageError):  # Where there are no locks, there is no other holder.
+                        self._flock(file.fileno())
                     check_held()
                     path.unlink()
                     file.close()  # NFS keeps an open file's name in the folder.
                     for folder in (path.parent, *created):
                         folder.rmdir()
+
+    def _flock(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            raise StorageError(
+                f"the file system of {self.name} does not support flock, so two runs could not be kept "
+                "apart. Mount it with locking (on Lustre, -o flock), or write to another disk"
+            ) from None

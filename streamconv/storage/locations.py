@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from urllib.parse import quote, unquote
 
 Location = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+# What follows the colon is no port, so it is a password, which may hold the characters that end a host.
+_PASSWORD = re.compile(r"(?<=://)([^/?#@:\[]*:)(?!\d*(?:[/?#]|$))(.*)(?=@)")
 
 
 def scheme_of(location: str) -> str | None:
@@ -23,6 +26,7 @@ def normalize(location: Location) -> str:
     if scheme == "file":
         return unquote(text[len("file://") :])
     if is_web(text):  # Escapes that are already there stay, since a signature covers them.
+        text = _PASSWORD.sub(lambda found: found[1] + quote(found[2], "%", errors="replace"), text, count=1)
         text = quote(text.strip(), safe="%/:?#[]@!$&'()*+,;=", errors="surrogateescape")
     return scheme + text[len(scheme) :] if scheme else os.path.expanduser(text)
 
@@ -37,7 +41,8 @@ def _split_query(location: str) -> tuple[str, str]:
 
 
 def base_name(location: str) -> str:
-    return os.path.basename(_split_query(location)[0].rstrip("/"))
+    name = os.path.basename(_split_query(location)[0].rstrip("/"))
+    return unquote(name) if is_web(location) else name
 
 
 def parent(location: str) -> str:
@@ -54,3 +59,10 @@ def child(location: str, name: str) -> str:
 def canonical(location: str) -> str:
     """The same for every spelling of a path and every signature of a URL."""
     return _split_query(location)[0].rstrip("/") if scheme_of(location) else os.path.realpath(location)
+
+
+def is_same_file(first: str, second: str) -> bool:
+    """Also sees through a file system that ignores letter case."""
+    with suppress(OSError):
+        return os.path.samefile(first, second)
+    return canonical(first) == canonical(second)

@@ -13,11 +13,10 @@ import base64
 import re
 import unicodedata
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from streamconv.tokenizer.charsmap import Node, read_charsmap
-from streamconv.tokenizer.patterns import longest_of, one_of, replace, replace_matches
+from streamconv.tokenizer.patterns import literal, longest_of, one_of, replace, replace_matches
 from streamconv.tokenizer.spm_model import Kind, SpmModel
 
 SPACE = "\u2581"
@@ -32,9 +31,19 @@ _MOST_EXCEPTIONS = 100
 Step = dict[str, Any]
 
 
-def normalizer_steps(model: SpmModel) -> list[Step]:
-    """Raises ValueError, with the reason, if no steps are exact."""
+def normalizer_steps(model: SpmModel, seen_tokens: Sequence[str], prefix_after_tokens: bool) -> list[Step]:
+    """Raises ValueError, with the reason, if no steps are exact.
+
+    The library cuts a text at each added token and normalizes the stretches one by one, so each gets the
+    dummy prefix. `seen_tokens` are those at which it cuts only afterwards, so that the steps can decide.
+    """
     steps = [{"type": "Prepend", "prepend": " "}] if model.dummy_prefix else []
+    if seen_tokens:
+        token = f"(?:{longest_of(seen_tokens)})"
+        steps.append(replace_matches(f"\\A (?={token})", ""))
+        if prefix_after_tokens:  # But "[INST] Hi" must not get a second space.
+            opening = one_of(text[0] for text in seen_tokens)
+            steps.append(replace_matches(f"(?={opening}){token}\\K(?=[^ ])(?!{token})", " "))
     if model.charsmap:
         steps += _charsmap_steps(model.charsmap, tuple(model.texts(Kind.USER_DEFINED)))
     if model.remove_extra_whitespace:
@@ -47,24 +56,27 @@ def normalizer_steps(model: SpmModel) -> list[Step]:
     return steps
 
 
-@lru_cache(maxsize=4)
 def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[Step]:
     root = read_charsmap(charsmap)
     mapped = {character: node.result for character, node in root.children.items() if node.result is not None}
     followers, exceptions = _check_rules(root, mapped)
     stand_ins = _stand_ins(symbols, root)
 
+    # A gap goes wherever a character could join the next, and wherever a match could end. The gap after each
+    # match then becomes a fence. Marking the matches directly would take empty ones, on which releases
+    # differ.
+    gap = literal(_GAP)
+    gap_before = one_of([*mapped, *followers], also=_COMPOSING)
+    gap_after = one_of([*mapped, *followers, *(symbol[-1] for symbol in symbols)])
     # A user's symbol is matched before any rule, and left as it is.
-    matches = [longest_of(symbols)] if symbols else []
+    matches = [longest_of(symbols, between=f"{gap}?")] if symbols else []
     if followers:
-        matches.append(f"(?=[\\s\\S]{one_of(followers)}){_longer_rules(root, {})}")
-    matches.append("[\\s\\S](?=" + one_of([*mapped, *followers], also=_COMPOSING) + ")")
-    gaps = [f"(?<={one_of(mapped)})"] if mapped else []
-    gaps += [f"(?={one_of(followers)})"] if followers else []
+        matches.append(f"(?=[\\s\\S]{gap}{one_of(followers)}){_longer_rules(root, {})}")
+    matches.append(f"[^{gap}]")
     return [
-        replace_matches(f"(?:{'|'.join(matches)})\\K", _FENCE),
+        replace_matches(f"(?!\\A)(?:(?<={gap_after})|(?={gap_before}))", _GAP),
+        replace_matches(f"(?:{'|'.join(matches)})\\K{gap}", _FENCE),
         *(replace(symbol, stand_in) for symbol, stand_in in stand_ins.items()),
-        replace_matches(f"(?!\\A)(?:{'|'.join(gaps)})", _GAP),
         {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()},
         replace(_GAP, ""),
         *(replace(text, result) for text, result in exceptions.items()),
@@ -117,7 +129,8 @@ def _longer_rules(node: Node, known: dict[Node, str]) -> str:
             branches.setdefault(rest + "?" * optional, []).append(character)
         elif not at_root:
             branches.setdefault("", []).append(character)
-    known[node] = f"(?:{'|'.join(one_of(characters) + rest for rest, characters in branches.items())})"
+    gap = "" if at_root else literal(_GAP)
+    known[node] = f"(?:{'|'.join(gap + one_of(characters) + rest for rest, characters in branches.items())})"
     return known[node]
 
 

@@ -18,13 +18,13 @@ def one_of(characters: Iterable[str], also: str = "") -> str:
     return f"[{''.join(spans)}{also}]"
 
 
-def literal(text: str) -> str:
-    return "".join(_escaped(ord(character)) for character in text)
+def literal(text: str, between: str = "") -> str:
+    return between.join(_escaped(ord(character)) for character in text)
 
 
-def longest_of(texts: Iterable[str]) -> str:
+def longest_of(texts: Iterable[str], between: str = "") -> str:
     ordered = sorted(texts, key=lambda text: (-len(text), text))
-    return "|".join(map(literal, ordered))
+    return "|".join(literal(text, between) for text in ordered)
 
 
 def replace(text: str, content: str) -> dict[str, Any]:

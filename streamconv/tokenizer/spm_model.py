@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 import struct
+from array import array
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from streamconv.errors import InputError
 from streamconv.formats.protobuf import fields
 from streamconv.formats.signatures import bad_download
+from streamconv.memory import Budget
 from streamconv.sizes import MIB
 
 MAX_MODEL_BYTES = 8 * MIB  # LLaMA's is 0.5 MB, and one with 256,000 pieces is 4 MB.
 MAX_FIELDS = 300_000  # Nearly all of them are pieces.
 MAX_PIECE_LENGTH = 512  # The most that sentencepiece's trainer allows.
 
+_BYTES_PER_PIECE = 280  # With the tables that are built of the pieces.
 _ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 
 T = TypeVar("T", int, bytes)
@@ -31,15 +34,13 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-class Piece(NamedTuple):
-    text: str
-    score: float
-    kind: Kind
-
-
 @dataclass(frozen=True)
 class SpmModel:
-    pieces: list[Piece]
+    file_size: int
+    # Three columns take a third of the memory of an object for each piece.
+    pieces: list[str]
+    scores: array[float]
+    kinds: bytes
     algorithm: str
     byte_fallback: bool
     whitespace_as_suffix: bool
@@ -52,11 +53,8 @@ class SpmModel:
     eos: int | None
     pad: int | None
 
-    def scores(self) -> dict[str, float]:
-        return {piece.text: piece.score for piece in self.pieces if piece.kind is Kind.NORMAL}
-
-    def texts(self, kind: Kind) -> list[str]:
-        return [piece.text for piece in self.pieces if piece.kind is kind]
+    def texts(self, *kinds: Kind) -> list[str]:
+        return [text for text, kind in zip(self.pieces, self.kinds, strict=True) if kind in kinds]
 
 
 def _get(message: dict[int, int | bytes], number: int, default: T) -> T:
@@ -66,7 +64,7 @@ def _get(message: dict[int, int | bytes], number: int, default: T) -> T:
     return value
 
 
-def _piece(message: int | bytes) -> Piece:
+def _piece(message: int | bytes) -> tuple[str, float, Kind]:
     if not isinstance(message, bytes):
         raise ValueError("a piece has the wrong type")
     piece = dict(fields(message))
@@ -74,7 +72,7 @@ def _piece(message: int | bytes) -> Piece:
     text = _get(piece, 1, b"").decode()
     if len(text) > MAX_PIECE_LENGTH or math.isnan(score):
         raise ValueError(f"a piece has no score or is over the limit of {MAX_PIECE_LENGTH} characters")
-    return Piece(text, score, Kind(_get(piece, 3, Kind.NORMAL.value)))
+    return text, score, Kind(_get(piece, 3, Kind.NORMAL.value))
 
 
 def load_processor(content: bytes, name: str) -> Any:
@@ -86,17 +84,24 @@ def load_processor(content: bytes, name: str) -> Any:
         raise InputError(f"{name} is damaged: sentencepiece cannot load it") from None
 
 
-def parse_spm_model(content: bytes, name: str) -> SpmModel:
+def parse_spm_model(content: bytes, name: str, budget: Budget) -> SpmModel:
     kind = bad_download(content)
     if kind:
         raise InputError(f"{name} is {kind}")
+    # Each piece opens with the byte of a line feed, and so does its text.
+    budget.require(
+        _BYTES_PER_PIECE * min(content.count(b"\n") // 2, MAX_FIELDS) + 5 * len(content), f"reading {name}"
+    )
     try:
-        pieces, sections = [], {}
+        pieces, scores, kinds, sections = [], array("f"), bytearray(), {}
         for count, (number, value) in enumerate(fields(content)):
             if count > MAX_FIELDS:
                 raise ValueError(f"it is over the limit of {MAX_FIELDS:,} pieces")
             if number == 1:
-                pieces.append(_piece(value))
+                text, score, piece_kind = _piece(value)
+                pieces.append(text)
+                scores.append(score)
+                kinds.append(piece_kind)
             else:
                 sections[number] = value
         if not pieces or not {2, 3} <= sections.keys():
@@ -105,9 +110,12 @@ def parse_spm_model(content: bytes, name: str) -> SpmModel:
             dict(fields(_get(sections, number, b""))) for number in (2, 3, 5)
         )
         # BOS, EOS and padding are the control pieces that have these names.
-        controls = {piece.text.encode(): id for id, piece in enumerate(pieces) if piece.kind is Kind.CONTROL}
+        controls = {text.encode(): id for id, text in enumerate(pieces) if kinds[id] == Kind.CONTROL}
         return SpmModel(
+            len(content),
             pieces,
+            scores,
+            bytes(kinds),
             algorithm=_ALGORITHMS.get(_get(trainer, 3, 1), "unknown"),
             byte_fallback=bool(_get(trainer, 35, 0)),
             whitespace_as_suffix=bool(_get(trainer, 24, 0)),

@@ -14,22 +14,36 @@ from typing import Any
 from streamconv.tokenizer.patterns import literal, longest_of
 from streamconv.tokenizer.spm_model import Kind, SpmModel
 
+MAX_PATTERN_CHARACTERS = 200_000
+_MOST_CUTS = 16
 
-def pre_tokenizer(model: SpmModel) -> dict[str, Any]:
-    scores = model.scores()
-    texts = (piece.text for piece in model.pieces if piece.kind is not Kind.USER_DEFINED)
-    cuts = {text: len(_first_token(text, scores)) for text in texts}
-    unreachable = {text: cut for text, cut in cuts.items() if cut < len(text)}
+
+def symbol_steps(model: SpmModel) -> list[dict[str, Any]]:
+    symbols = model.texts(Kind.USER_DEFINED)
+    if not symbols:
+        return []
+    scores = {
+        text: model.scores[id] for id, text in enumerate(model.pieces) if model.kinds[id] == Kind.NORMAL
+    }
+    texts = (text for text, kind in zip(model.pieces, model.kinds, strict=True) if kind != Kind.USER_DEFINED)
+    unreachable = {text: cut for text in texts if (cut := len(_first_token(text, scores))) < len(text)}
+    if sum(map(len, (*symbols, *unreachable))) > MAX_PATTERN_CHARACTERS:
+        raise ValueError(
+            f"its user symbols and unreachable pieces are over the limit of {MAX_PATTERN_CHARACTERS:,} "
+            "characters"
+        )
     heads = (f"{literal(text[:cut])}(?={literal(text[cut:])}\\z)" for text, cut in unreachable.items())
     steps, cut_once = (
-        [_isolate(longest_of(model.texts(Kind.USER_DEFINED)))],
+        [_isolate(longest_of(symbols))],
         _isolate(f"\\A(?:{'|'.join(heads)})"),
     )
     left = set(unreachable)
     while left:  # What remains after a cut may be another such piece.
+        if len(steps) > _MOST_CUTS:
+            raise ValueError("its unreachable pieces nest too deeply")
         steps.append(cut_once)
         left = {text[unreachable[text] :] for text in left} & unreachable.keys()
-    return {"type": "Sequence", "pretokenizers": steps}
+    return steps
 
 
 def _isolate(pattern: str) -> dict[str, Any]:

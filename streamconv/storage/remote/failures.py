@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+
 from streamconv.errors import NotFoundError, StorageError, StreamconvError
 
 _CREDENTIALS = "Check the credentials or the token, and that a signed URL has not expired"
@@ -17,12 +20,44 @@ _TRANSIENT_TYPES = {
     "TransportError",
 }
 _HOPELESS_TYPES = {"ClientSSLError", "SSLError", "TooManyRedirects"}
+# Raised by botocore and google-auth when a login can no longer be renewed.
+_EXPIRED_LOGIN_TYPES = {
+    "RefreshError",
+    "SSOTokenLoadError",
+    "TokenRetrievalError",
+    "UnauthorizedSSOTokenError",
+}
+_NOT_IMPLEMENTED = 501
 
 
 class BadStatus(Exception):
-    def __init__(self, status: int, retry_after: str = "") -> None:
-        self.code = status
-        self.pause = float(retry_after) if retry_after.isdecimal() else 0.0
+    def __init__(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        super().__init__(body)
+        self.code, self.headers = status, headers
+
+
+class Corrupted(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__(0, "what arrives has another size or checksum than what was sent")
+
+
+class Vanished(ConnectionError):
+    """A 404 for a file that was there. Caches and load balancers give stray ones."""
+
+    def __init__(self) -> None:
+        super().__init__(0, "it was there, but now gets HTTP 404")
+
+
+def pause_asked_for(error: Exception) -> float:
+    """The seconds in a reply's Retry-After, or in the RateLimit header of the Hub."""
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    rate_limit = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    asked = headers.get("Retry-After", "") or (rate_limit[1] if rate_limit else "")
+    return float(asked) if asked.isdecimal() else 0.0
+
+
+def _types_of(error: Exception) -> set[str]:
+    return {kind.__name__ for cause in filter(None, (error, error.__cause__)) for kind in type(cause).__mro__}
 
 
 def status_of(error: BaseException) -> int | None:
@@ -45,12 +80,9 @@ def status_of(error: BaseException) -> int | None:
 
 
 def is_transient(error: Exception) -> bool:
-    status = status_of(error)
+    status, types = status_of(error), _types_of(error)
     if status is not None:
-        return status in (408, 429) or status >= 500
-    types = {
-        kind.__name__ for cause in filter(None, (error, error.__cause__)) for kind in type(cause).__mro__
-    }
+        return status in (408, 429) or (status >= 500 and status != _NOT_IMPLEMENTED)
     return bool(types & _TRANSIENT_TYPES) and not types & _HOPELESS_TYPES
 
 
@@ -58,6 +90,12 @@ def explain(error: Exception, name: str) -> StreamconvError:
     status = status_of(error)
     if status == 404:
         return NotFoundError(f"{name} does not exist (HTTP 404)")
+    says_expired = status in (None, 400, 401, 403) and "expired" in f"{error} {error.__cause__}".lower()
+    if _types_of(error) & _EXPIRED_LOGIN_TYPES or (says_expired and not _types_of(error) & _HOPELESS_TYPES):
+        return StorageError(
+            f"the credentials or the signature for {name} have expired. Log in or sign the URL again, and "
+            "then run the same command"
+        )
     if status == 401:
         return StorageError(f"{name} needs valid credentials (HTTP 401). {_CREDENTIALS}")
     if status == 403:
@@ -71,5 +109,7 @@ def explain(error: Exception, name: str) -> StreamconvError:
     if isinstance(error, OSError) and error.strerror and not status:
         reason = error.strerror
     if is_transient(error):
-        return StorageError(f"{name} keeps failing ({reason}), so streamconv gave up. Run it again to go on")
+        return StorageError(
+            f"{name} keeps failing ({reason}), so streamconv gave up. Run it again to go on", retry=True
+        )
     return StorageError(f"the request for {name} failed ({reason}); check the URL and the endpoint")

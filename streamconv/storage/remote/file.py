@@ -2,108 +2,125 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterator
-from contextlib import aclosing
+import hashlib
+import zlib
+from contextlib import aclosing, suppress
+from typing import Any
 
 import numpy as np
 
-from streamconv.errors import NotFoundError, SourceChangedError, safe_text
-from streamconv.sizes import MIB
-from streamconv.storage.interfaces import Array, File
-from streamconv.storage.remote.failures import status_of
-from streamconv.storage.remote.objects import remote_object
+from streamconv.arrays import Array
+from streamconv.errors import InputError, SourceChangedError, StorageError, safe_text
+from streamconv.sizes import MIB, format_size
+from streamconv.storage.interfaces import File
+from streamconv.storage.remote.failures import Vanished, status_of
+from streamconv.storage.remote.objects import Stat, remote_object
 from streamconv.storage.remote.retries import call, run, with_retries
 
-# Layers stacked on axis 1 scatter each layer's rows, which then take a request each.
-_SCATTERED_REQUESTS = 8
-# Their norms are columns of single values, and fetching the gaps is far cheaper than a request a value.
-_SINGLE_VALUE = 8
-_LONGEST_SPAN_WITH_GAPS = 1 * MIB
-# The object is gone, no longer matches, or has shrunk.
-_STATUSES_OF_CHANGE = (404, 412, 416)
+_WHOLE_READS = 3
+
+
+def _matches(content: bytes, checksum: tuple[str, str] | None) -> bool:
+    if checksum is None:
+        return True
+    kind, expected = checksum
+    digest = (
+        hashlib.sha1(b"blob %d\0" % len(content))
+        if kind == "git"
+        else hashlib.new(kind, usedforsecurity=False)
+    )
+    digest.update(content)
+    return digest.hexdigest() == expected
 
 
 class RemoteFile(File):
     is_remote = True
     read_memory = 16 * MIB  # Socket and TLS buffers, and chunks on their way to the caller.
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, pinned: Stat | None = None) -> None:
         self.location = location
         self.name = safe_text(location)
         self._object = remote_object(location)
-        self._pinned = call(self.name, self._object.stat)
-        self.size, self.version = self._pinned
+        self._pinned = pinned or call(self.name, self._object.stat)
+        self.size, self.version = self._pinned.size, self._pinned.version
 
-    def read_rows(self, offset: int, stride: int, rows: Array) -> None:
-        width = rows.shape[1]
-        if stride == width or len(rows) == 1:
-            run(self._fetch(offset, rows))
-        elif width <= _SINGLE_VALUE:
-            step = max(1, _LONGEST_SPAN_WITH_GAPS // stride)
-            for first in range(0, len(rows), step):
-                part = rows[first : first + step]
-                span = self.read(offset + first * stride, (len(part) - 1) * stride + width)
-                part[...] = np.ndarray(part.shape, np.uint8, span, strides=(stride, 1))
-        else:
-            run(self._fetch_scattered(offset, stride, rows))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.location, self._pinned)
 
-    async def _fetch_scattered(self, offset: int, stride: int, rows: Array) -> None:
-        async def fetch_each(indices: Iterator[int]) -> None:
-            for index in indices:
-                await self._fetch(offset + index * stride, rows[index : index + 1])
+    def read_span(self, offset: int, length: int, buffer: Array) -> Array:
+        if self._pinned.gzipped:
+            raise InputError(
+                f"{self.name} is stored with gzip encoding, so it cannot be read in parts. Upload it again "
+                "without compression"
+            )
+        run(self._fetch(offset, buffer[:length]))
+        return buffer[:length]
 
-        shared = iter(range(len(rows)))
-        tasks = [asyncio.ensure_future(fetch_each(shared)) for _ in range(_SCATTERED_REQUESTS)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    def read_whole(self, limit: int, kind: str) -> bytes:
+        self.refuse_over(limit, kind)
+        for _ in range(_WHOLE_READS):
+            buffer = np.empty(self.size, np.uint8)
+            if self.size:
+                run(self._fetch(0, buffer))
+            content = buffer.tobytes()
+            if _matches(content, self._pinned.checksum):
+                return self._unpacked(content, limit, kind) if self._pinned.gzipped else content
+        raise StorageError(
+            f"{self.name} keeps arriving with another checksum than its server states", retry=True
+        )
 
-    async def _fetch(self, offset: int, rows: Array) -> None:
-        """Fill `rows` from one range. A retry goes on from the byte where the last reply stopped."""
+    def _unpacked(self, content: bytes, limit: int, kind: str) -> bytes:
+        stream = zlib.decompressobj(wbits=31)
+        with suppress(zlib.error):
+            content = stream.decompress(content, limit)
+        if not stream.eof or stream.unused_data:
+            raise InputError(
+                f"{self.name} is stored with gzip encoding, and is damaged or unpacks to over the limit of "
+                f"{format_size(limit)} for {kind}"
+            )
+        return content
+
+    async def _fetch(self, offset: int, out: Array) -> None:
+        """Fill `out` from one range. A retry goes on from the byte where the last reply stopped."""
         filled = 0
 
         async def attempt() -> None:
             nonlocal filled
+            if self._pinned.gzipped:
+                filled = 0
             try:
                 async with aclosing(
-                    self._object.stream(offset + filled, offset + rows.size, self._pinned)
+                    self._object.stream(offset + filled, offset + out.size, self._pinned)
                 ) as reply:
                     async for chunk in reply:
-                        wanted = rows.size - filled
-                        filled += _copy_into(rows, filled, memoryview(chunk)[:wanted])
-                        if len(chunk) > wanted:
+                        wanted = np.frombuffer(chunk, np.uint8)[: out.size - filled]
+                        out[filled : filled + wanted.size] = wanted
+                        filled += wanted.size
+                        if len(chunk) > wanted.size:
                             break
             except Exception as error:
-                if status_of(error) in _STATUSES_OF_CHANGE:
+                if status_of(error) == 416:  # It has shrunk.
                     raise SourceChangedError.of(self.name) from None
-                if filled < rows.size:
+                if status_of(error) == 404:  # On GCS, so is a generation that has been replaced.
+                    await self._check_unchanged()
+                    raise Vanished from None
+                if filled < out.size:
                     raise
-            if filled < rows.size:
+            if filled < out.size:
                 raise ConnectionError(0, "its replies stop short")
 
-        await with_retries(self.name, attempt, lambda: filled)
+        await with_retries(self.name, attempt, int if self._pinned.gzipped else lambda: filled)
 
-    def check_unchanged(self) -> None:
+    async def _check_unchanged(self) -> None:
         try:
-            if call(self.name, self._object.stat) == self._pinned:
-                return
-        except NotFoundError:
-            pass
-        raise SourceChangedError.of(self.name)
+            now = await self._object.stat()
+        except Exception as error:
+            if status_of(error) == 404:
+                raise Vanished from None
+            raise
+        if (now.size, now.version) != (self.size, self.version):
+            raise SourceChangedError.of(self.name)
 
-    def close(self) -> None:
-        """The connections belong to fsspec's shared session."""
-
-
-def _copy_into(rows: Array, position: int, chunk: memoryview) -> int:
-    """The rows need not be adjacent in memory. Returns the chunk's length."""
-    left = np.frombuffer(chunk, np.uint8)
-    row, column = divmod(position, rows.shape[1])
-    while left.size:
-        count = min(left.size, rows.shape[1] - column)
-        rows[row, column : column + count] = left[:count]
-        left, row, column = left[count:], row + 1, 0
-    return len(chunk)
+    def current_version(self) -> str | None:
+        call(self.name, self._check_unchanged)
+        return self.version

@@ -6,6 +6,7 @@ same. No clocks are compared.
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import time
 import uuid
@@ -20,8 +21,10 @@ from streamconv.workers import Workers, raise_if_stopping
 
 RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.
 STALE_SECONDS = 20.0
+SETTLE_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _ALREADY_EXISTS = (409, 412)
+_NO_CONDITIONAL_WRITES = 501
 
 
 class _Lease:
@@ -43,7 +46,11 @@ class _Lease:
         try:
             await self._filesystem._pipe_file(self._url, self._token, mode="create")
         except Exception as error:
-            if status_of(error) not in _ALREADY_EXISTS:
+            if status_of(error) == _NO_CONDITIONAL_WRITES:
+                # Of two runs that start together, only the later writer then finds its own token.
+                await self._filesystem._pipe_file(self._url, self._token)
+                await asyncio.sleep(SETTLE_SECONDS)
+            elif status_of(error) not in _ALREADY_EXISTS:
                 raise
 
     def remove(self) -> None:
@@ -52,7 +59,7 @@ class _Lease:
 
     def acquire(self) -> None:
         busy = StorageError(
-            f"another streamconv run is writing to {self._folder_name}; wait for it or stop it"
+            f"another streamconv run is writing to {self._folder_name}; wait for it or stop it", retry=True
         )
         first = current = self._read()
         deadline = time.monotonic() + STALE_SECONDS
@@ -70,7 +77,9 @@ class _Lease:
 
     def check(self) -> None:
         if not self._is_ours():
-            raise StorageError(f"the lock on {self._folder_name} was removed or taken by another run")
+            raise StorageError(
+                f"the lock on {self._folder_name} was removed or taken by another run", retry=True
+            )
 
     def renew_until_stopped(self) -> None:
         for beat in itertools.count():

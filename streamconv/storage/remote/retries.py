@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from fsspec.asyn import get_loop
 
 from streamconv.errors import StreamconvError
-from streamconv.storage.remote.failures import BadStatus, explain, is_transient
+from streamconv.storage.remote.failures import explain, is_transient, pause_asked_for
 from streamconv.workers import raise_if_stopping
 
 T = TypeVar("T")
@@ -22,6 +22,7 @@ MOST_ATTEMPTS = 8
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 # The storage libraries retry too, so the count alone would not bound the wait.
 PATIENCE_SECONDS = 180.0
+LONGEST_ASKED_PAUSE = 600.0  # The Hub counts requests in windows of five minutes.
 
 
 def run(request: Coroutine[Any, Any, T]) -> T:
@@ -55,8 +56,9 @@ async def with_retries(
             if failures >= MOST_ATTEMPTS or time.monotonic() - since > PATIENCE_SECONDS:
                 raise explain(error, name) from None
             pause = FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1)
-            asked = error.pause if isinstance(error, BadStatus) else 0.0
-        await asyncio.sleep(min(max(pause, asked), LONGEST_PAUSE))
+            asked = min(pause_asked_for(error), LONGEST_ASKED_PAUSE)
+        since += asked  # Waiting as told does not use up our patience.
+        await asyncio.sleep(max(min(pause, LONGEST_PAUSE), asked))
 
 
 def call(name: str, attempt: Callable[[], Awaitable[T]]) -> T:

@@ -1,0 +1,64 @@
+"""A checksum of each row of a matrix, which comes out the same whichever way round the matrix is stored.
+
+Every 16 bits of a row are multiplied by a random whole number that belongs to their column, and
+summed. So two files can be compared in one pass over each, in its own order, with nothing transposed.
+
+The sums are exact in float64. One changed value always changes them. Several can cancel only by
+chance, and the numbers are drawn anew for each tensor: with two sums of 17-bit numbers, the least that
+the limit on an axis allows, that chance is 2**-34, and at 65B's widths it is 2**-44.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+
+import numpy as np
+
+from streamconv.arrays import Array, split
+
+TILE_VALUES = 2**17
+_SUMS = 2
+_WIDEST_TILE = 8192
+
+
+def draw_multipliers(columns: int) -> Array:
+    bits = min(53 - 16 - (columns - 1).bit_length(), 31)
+    drawn = np.frombuffer(os.urandom(4 * _SUMS * columns), np.uint32) >> (32 - bits)
+    return drawn.reshape(_SUMS, columns) + 1.0
+
+
+def checksum_bytes(rows: int, columns: int, itemsize: int) -> int:
+    """What the multipliers and the checksums of both sides take."""
+    return 8 * _SUMS * (2 * columns + 3 * rows * itemsize // 2)
+
+
+def tiles(rows: int, columns: int) -> list[tuple[slice, slice]]:
+    width = -(-columns // -(-columns // _WIDEST_TILE))
+    return [
+        np.s_[down.start : down.stop, across.start : across.stop]
+        for down in split(rows, max(TILE_VALUES // width, 1))
+        for across in split(columns, width)
+    ]
+
+
+class RowChecksums:
+    def __init__(self, rows: int, itemsize: int, multipliers: Array, transposed: bool) -> None:
+        """With `transposed`, what is added has these rows as its columns."""
+        self.sums = np.zeros((itemsize // 2, _SUMS, rows))
+        self._multipliers, self._transposed, self._lock = multipliers, transposed, threading.Lock()
+
+    def add(self, bits: Array, top: int, left: int, tile: Array) -> None:
+        """`bits` is one of `tiles`, whose corner is at (top, left) of the stored matrix."""
+        down, across = slice(top, top + len(bits)), slice(left, left + bits.shape[1])
+        values = tile.view(np.float64)[: bits.size].reshape(bits.shape)
+        halves = (bits if bits.strides[1] == bits.itemsize else bits.copy()).view("<u2")
+        for half, sums in enumerate(self.sums):
+            values[...] = halves[:, half :: len(self.sums)]
+            # As two products with a vector, which is several times as fast as one with a thin matrix.
+            if self._transposed:
+                rows, part = across, (self._multipliers[:, None, down] @ values)[:, 0]
+            else:
+                rows, part = down, (values @ self._multipliers[:, across, None])[:, :, 0]
+            with self._lock:
+                sums[:, rows] += part

@@ -1,0 +1,52 @@
+"""--step all: a command for each checkpoint of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from streamconv.commands.runs import LATEST, find_checkpoint, list_run, without_prefix
+from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported
+from streamconv.storage import is_folder, locations
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class StepsResult(Generic[R]):
+    steps: dict[int, R] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
+
+
+def output_of_step(output: str, step: int) -> str:
+    if locations.scheme_of(output) != "hf":
+        return locations.child(output, f"step-{step}")
+    if "@" in output:
+        raise UsageError("with --step all each step gets a branch of its own, so give OUTPUT without @BRANCH")
+    return f"{output.rstrip('/')}@step-{step}"
+
+
+def for_each_step(source: str, output: str, command: Callable[[str, str], R]) -> StepsResult[R]:
+    """Goes on past a step that fails, and raises at the end, with what was done as the error's `result`."""
+    location = without_prefix(source)
+    with os_errors_reported(location):
+        if not is_folder(location) or not (run := list_run(location)).checkpoints:
+            find_checkpoint(location, LATEST)  # This says what is wrong.
+            raise InputError(f"{location} holds no checkpoints")
+    run.refuse_unknown_steps()
+    outputs = {step: output_of_step(output, step) for step in run.steps}
+    result, errors = StepsResult[R](), []
+    for step, step_output in outputs.items():
+        try:
+            result.steps[step] = command(run.pick(step), step_output)
+        except StreamconvError as error:
+            result.failures[step] = str(error)
+            errors.append(error)
+    if errors:
+        failure, first = errors[0], next(iter(result.failures))
+        told = f"{len(errors)} of {len(outputs)} steps failed ({', '.join(map(str, result.failures))})"
+        failure.args = (f"{told}. Step {first}: {failure}",)
+        failure.retry, failure.result = any(error.retry for error in errors), result
+        raise failure
+    return result

@@ -1,0 +1,98 @@
+"""GPT-J, as EasyLM trained it until 2023."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from streamconv.errors import InputError
+from streamconv.families import family as f
+from streamconv.families import values
+from streamconv.families.family import Computation, Model, Rule, Values, preset, setting
+
+_LAYER = f"transformer/h/{f.LAYER}"
+_END_OF_TEXT = 50_256
+
+
+def _rule(role: str, easylm: str, *axes: str) -> Rule:
+    module, _, last = easylm.rpartition("/")
+    return Rule(role, easylm, f"{module.replace('/', '.')}.{'bias' if last == 'bias' else 'weight'}", axes)
+
+
+def _with_bias(role: str, easylm: str, *axes: str) -> tuple[Rule, Rule]:
+    return _rule(role, easylm, *axes), _rule(role + f.BIAS, f"{easylm.rpartition('/')[0]}/bias", axes[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptJ(Model):
+    title = "GPT-J"
+    model_type = "gptj"
+    class_prefix = "GPTJ"
+    trainer = "EasyLM 2023"
+    rules = (
+        _rule(f.EMBEDDING, "transformer/wte/embedding", "vocab", "hidden"),
+        *_with_bias(f.FINAL_NORM, "transformer/ln_f/scale", "hidden"),
+        *_with_bias(f.ATTENTION_NORM, f"{_LAYER}/ln_1/scale", "hidden"),
+        _rule(f.QUERY, f"{_LAYER}/attn/q_proj/kernel", "hidden", "hidden"),
+        _rule(f.KEY, f"{_LAYER}/attn/k_proj/kernel", "hidden", "hidden"),
+        _rule(f.VALUE, f"{_LAYER}/attn/v_proj/kernel", "hidden", "hidden"),
+        _rule(f.ATTENTION_OUT, f"{_LAYER}/attn/out_proj/kernel", "hidden", "hidden"),
+        *_with_bias(f.UP, f"{_LAYER}/mlp/fc_in/kernel", "hidden", "ffn"),
+        *_with_bias(f.DOWN, f"{_LAYER}/mlp/fc_out/kernel", "ffn", "hidden"),
+        *_with_bias(f.LM_HEAD, "lm_head/kernel", "hidden", "vocab"),  # The Flax model cannot run tied.
+    )
+    config_names: ClassVar[Mapping[str, str | None]] = {
+        "hidden_size": "n_embd",
+        "intermediate_size": "n_inner",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+        "num_key_value_heads": None,
+        "head_dim": None,
+    }
+    config_defaults: ClassVar[Values] = {
+        "rotary_dim": 64,
+        "layer_norm_epsilon": 1e-5,
+        "activation_function": "gelu_new",
+    }
+    presets: ClassVar[Mapping[str, Values]] = {"6b": preset(50_400, 4096, 16384, 28, 16, **config_defaults)}
+    constants: ClassVar[Values] = {"scale_attn_weights": True}
+    rotary_pairs_neighbours = True
+    hf_buffers = (".attn.bias", ".attn.masked_bias")  # The causal mask.
+
+    rotary_dim: int = setting(values.count)
+    layer_norm_epsilon: float = setting(values.positive)
+    activation_function: str = setting(values.one_of("gelu_new", "gelu_pytorch_tanh", "gelu", "relu", "silu"))
+
+    def __post_init__(self) -> None:
+        if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
+            raise InputError(f"rotary_dim is {self.rotary_dim}, but must be even and at most {self.head_dim}")
+
+    @classmethod
+    def usual_tokens(cls, vocab: int) -> Values:
+        return {"bos_token_id": _END_OF_TEXT, "eos_token_id": _END_OF_TEXT} if vocab > _END_OF_TEXT else {}
+
+    @classmethod
+    def read_config(cls, config: Values) -> dict[str, Any]:
+        found = super().read_config(config)
+        hidden, heads = found.get("hidden_size"), found.get("num_attention_heads")
+        # 0 and null mean the whole head, and null crashes transformers.
+        if (
+            not config.get("rotary_dim", True)
+            and isinstance(hidden, int)
+            and isinstance(heads, int)
+            and heads
+        ):
+            found["rotary_dim"] = hidden // heads
+        return found
+
+    def computation(self) -> Computation:
+        return Computation(
+            self.layer_norm_epsilon,
+            10_000.0,
+            self.activation_function,
+            rotary_width=self.rotary_dim,
+            norm_subtracts_mean=True,
+            parallel_block=True,
+        )

@@ -1,0 +1,110 @@
+"""Checks of a setting's value, as people and programs spell it.
+
+Each returns the value in its one proper form, or raises ValueError with what the value must be.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Check = Callable[[Any], Any]
+
+_LARGEST_COUNT = 2**31 - 1
+_LARGEST_FLOAT32 = 3.4e38
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, str)):
+        raise ValueError("a number")
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        raise ValueError("a number") from None
+
+
+def positive(value: Any) -> float:
+    if not 0 < _number(value) < _LARGEST_FLOAT32:
+        raise ValueError("a positive, finite number")
+    return _number(value)
+
+
+def count(value: Any, least: int = 1) -> int:
+    number = _number(value)
+    if not (least <= number <= _LARGEST_COUNT and number.is_integer()):
+        raise ValueError(f"a whole number from {least} to {_LARGEST_COUNT}")
+    return int(number)
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower() if isinstance(value, (int, str)) else None
+    if word not in ("true", "1", "yes", "false", "0", "no"):
+        raise ValueError("true or false")
+    return word in ("true", "1", "yes")
+
+
+def token(value: Any) -> int | None:
+    return None if value is None else count(value, least=0)
+
+
+def tokens(value: Any) -> int | list[int] | None:
+    return [count(item, least=0) for item in value] if value and isinstance(value, list) else token(value)
+
+
+def padding_token(value: Any) -> int | None:
+    return None if value in (-1, "-1") else token(value)  # Early LLaMA configs wrote -1 for "none".
+
+
+_SCALING_FIELDS: dict[str, dict[str, Check]] = {
+    "linear": {"factor": positive},
+    "dynamic": {"factor": positive},
+    "llama3": {
+        "factor": positive,
+        "low_freq_factor": positive,
+        "high_freq_factor": positive,
+        "original_max_position_embeddings": count,
+    },
+}
+
+
+def rope_scaling(value: Any) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise ValueError("null or a JSON object")
+    fields = {name: part for name, part in value.items() if name != "finetuned"}  # A note from some trainers.
+    kind = fields.pop("rope_type", fields.pop("type", "default"))
+    if kind == "default" and not fields:
+        return None
+    if not isinstance(kind, str) or kind not in _SCALING_FIELDS:
+        raise ValueError(f"of a rope_type among {', '.join(_SCALING_FIELDS)}")
+    if set(fields) != set(_SCALING_FIELDS[kind]):
+        raise ValueError(f"an object with exactly rope_type, {', '.join(_SCALING_FIELDS[kind])}")
+    checked = {name: check(fields[name]) for name, check in _SCALING_FIELDS[kind].items()}
+    if kind == "llama3" and checked["high_freq_factor"] <= checked["low_freq_factor"]:
+        raise ValueError("an object whose high_freq_factor is above its low_freq_factor")
+    # Releases of transformers that predate llama3 scaling know only the key "type".
+    return {"rope_type" if kind == "llama3" else "type": kind, **checked}
+
+
+def optional(check: Check) -> Check:
+    return lambda value: None if value is None else check(value)
+
+
+def one_of(*choices: object) -> Check:
+    def check(value: Any) -> Any:
+        if isinstance(value, (int, float, str, type(None))):
+            for choice in choices:
+                if value == choice or str(value).strip().lower() == str(choice).lower():
+                    return choice
+        raise ValueError(" or ".join(map(json.dumps, choices)))
+
+    return check
+
+
+def class_names(value: Any) -> list[str]:
+    name = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if not isinstance(name, str):
+        raise ValueError("the name of one class of transformers")
+    return [name.strip()]

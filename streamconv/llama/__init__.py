@@ -1,1 +1,0 @@
-"""The model: its weights, its settings and its forward pass."""

@@ -1,0 +1,64 @@
+"""Files with no name on the disk, so that a kill leaves nothing behind."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+
+from streamconv.arrays import Array, allocate
+from streamconv.errors import StorageError, os_errors_reported
+from streamconv.storage.disk import DiskFile
+from streamconv.storage.interfaces import File, OutputFile
+
+PREFIX = "streamconv-scratch-"
+
+
+class MemoryFile(File):
+    location = name = "memory"
+
+    def __init__(self, size: int) -> None:
+        self.content, self.size = allocate(size), size
+
+    def read_span(self, offset: int, length: int, buffer: Array) -> Array:
+        return self.content[offset : offset + length]
+
+
+class TemporaryFile(File):
+    def __init__(self, folder: str, size: int, syncs_early: bool = False) -> None:
+        self.location = self.name = folder
+        self.size = size
+        with os_errors_reported(folder):
+            descriptor, path = tempfile.mkstemp(prefix=PREFIX, dir=folder)
+            os.close(descriptor)
+            try:
+                self.disk = DiskFile(path, os.O_RDWR)
+            finally:
+                os.unlink(path)
+            self.disk.syncs_early = syncs_early
+            try:
+                self.disk.reserve(size)
+            except BaseException:
+                self.close()
+                raise
+
+    def read_span(self, offset: int, length: int, buffer: Array) -> Array:
+        span = self.disk.read_span(offset, length, buffer)
+        if len(span) < length:
+            raise StorageError(f"a temporary file in {self.name} has lost its end", retry=True)
+        return span
+
+    def write(self, offset: int, data: Array) -> None:
+        self.disk.write(offset, data)
+
+    def close(self) -> None:
+        self.disk.close()
+
+
+class UploadedWhenFinished(OutputFile):
+    def __init__(self, size: int, upload: Callable[[File], object]) -> None:
+        self._file, self._upload = TemporaryFile(tempfile.gettempdir(), size), upload
+        self.disk, self.path = self._file.disk, f"/dev/fd/{self._file.disk.descriptor}"
+
+    def finish(self) -> object:
+        return self._upload(self._file)
