@@ -4,7 +4,7 @@
 ensure_venv() {
     local folder=$1 wanted
     shift
-    wanted=$({ echo "$PWD $*"; cat pyproject.toml tests/requirements.txt; } | cksum)
+    wanted=$({ echo "$PWD $*"; cat pyproject.toml tests/requirements.txt tests/full/requirements.txt; } | cksum)
     if [ "$(cat "$folder/.installed" 2>/dev/null)" != "$wanted" ]; then
         echo "Setting up $folder" >&2
         "${PYTHON:-python3}" -m venv --clear "$folder"
@@ -14,5 +14,5 @@ ensure_venv() {
 }
 
 ensure_dev_venv() {
-    ensure_venv .venv-dev -r tests/requirements.txt -e '.[http,gcs,s3,hub,text]'
+    ensure_venv .venv-dev -r tests/full/requirements.txt -e '.[http,gcs,s3,hub,text]'
 }

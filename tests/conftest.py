@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import pytest
 
-from streamconv.cli import dropin, main
+from streamconv.cli import main
 from tests.support import DATA
 
-os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("full") and not os.environ.get("STREAMCONV_FULL_TESTS"):
-        pytest.skip("run scripts/install-test-tools and set STREAMCONV_FULL_TESTS=1")
+os.environ.update(
+    JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", NO_GCE_CHECK="true"
+)
 
 
 class Outcome(NamedTuple):
@@ -45,7 +42,12 @@ def cli(capsys):
 
 @pytest.fixture
 def drop_in(capsys):
-    return _runner(dropin.main, capsys)
+    return _runner(main.easylm_to_hf, capsys)
+
+
+@pytest.fixture
+def drop_in_back(capsys):
+    return _runner(main.hf_to_easylm, capsys)
 
 
 @pytest.fixture

@@ -2,32 +2,36 @@
 
 import os
 
-import msgpack
 import numpy as np
 import pytest
-from flax import serialization
 
 import streamconv
 from benchmarks.full_size import check_shard
 from benchmarks.synthetic import Checkpoint
-from streamconv.llama.tensors import Sizes
-from tests.support.checkpoints import record
+from streamconv.families.family import Sizes
+from tests.support import checkpoints
+from tests.support.checkpoints import EPS_AND_THETA, record
 
-SIZES = Sizes(vocab=700, hidden=64, ffn=90, layers=2, query=64, key=32)
+SIZES = Sizes(vocab=700, hidden=64, ffn=90, layers=2, query_width=64, kv_width=32)
+
+
+def whole(values):
+    return (
+        values.source_rows(0, values.rows)
+        .view({2: "bfloat16", 4: "f4"}[values.itemsize])
+        .reshape(values.shape)
+    )
 
 
 @pytest.mark.parametrize(
     "options",
     [{}, {"itemsize": 4}, {"stack_axis": 0}, {"stack_axis": 1}, {"optimizer_moments": 1}, {"row_step": 5}],
 )
-def test_flax_reads_it_and_would_write_the_same_bytes(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 10_000)
+def test_it_is_what_the_serializer_would_write(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 10_000)
     checkpoint = Checkpoint(SIZES, chunk_bytes=10_000, **options)
     path = checkpoint.write(tmp_path / "model")
-    with path.open("rb") as file:
-        params = {
-            "/".join(key): serialization.from_bytes(None, value) for key, value in msgpack.Unpacker(file)
-        }
+    params = {name: whole(values) for name, values in checkpoint.arrays.items()}
     assert path.read_bytes() == b"".join(map(record, params, params.values()))
     assert path.read_bytes()[77:50_001] == b"".join(checkpoint.pieces(77, 50_001))
     head = next(value for name, value in params.items() if "lm_head" in name).astype(np.float32)
@@ -41,7 +45,7 @@ def test_the_checker_accepts_only_a_right_conversion(tmp_path, out, row_step):
     source = checkpoint.write(tmp_path / "model")
 
     def check(**options):
-        streamconv.convert(source, out, settings={"head_dim": 16}, overwrite=True, **options)
+        streamconv.convert(source, out, settings={"head_dim": 16, **EPS_AND_THETA}, overwrite=True, **options)
         return sum(
             check_shard(os.open(path, os.O_RDWR), checkpoint, 16) for path in out.glob("*.safetensors")
         )

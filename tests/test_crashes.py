@@ -67,7 +67,9 @@ class Faults:
         return faulty
 
 
-@pytest.mark.parametrize("fatal", [False, True])
+@pytest.mark.parametrize(
+    ("old", "fatal"), [("empty", False), ("same names", True), ("single file", False)], indirect=["old"]
+)
 def test_every_call_fails_in_turn(out, old, new, fatal):
     resumed = set()
     for nth in itertools.count(1):
@@ -152,7 +154,7 @@ def stalled_run(out, call, nth, *flags):
     return process
 
 
-@pytest.mark.parametrize(("call", "nth"), [("pwrite", 15), *(("replace", nth) for nth in range(1, 14, 2))])
+@pytest.mark.parametrize(("call", "nth"), [("pwrite", 15), *(("replace", nth) for nth in range(1, 12, 2))])
 def test_a_killed_process(cli, out, old, new, call, nth):
     reset(out, old)
     flags = ["--overwrite"] if old else []

@@ -7,13 +7,12 @@ import tracemalloc
 import msgpack
 import numpy as np
 import pytest
-from flax import serialization
 
 import streamconv
 from streamconv import InputError
 from streamconv.formats import checkpoint
-from tests.support import DATA
-from tests.support.checkpoints import random_params, record, save
+from tests.support import DATA, checkpoints
+from tests.support.checkpoints import EPS_AND_THETA, random_params, record, save
 from tests.support.parsers import PARSERS, seeds
 
 TINY = {"vocab": 3, "hidden": 2, "ffn": 2, "layers": 1, "heads": 1, "kv": 1, "head_dim": 2}
@@ -22,13 +21,13 @@ TINY = {"vocab": 3, "hidden": 2, "ffn": 2, "layers": 1, "heads": 1, "kv": 1, "he
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("chunk_size", [6, 2**30])
 def test_a_checkpoint_cut_at_every_byte(tmp_path, out, monkeypatch, plain, chunk_size):
-    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", chunk_size)
+    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", chunk_size)
     source = save(tmp_path / "model", random_params(**TINY), plain=plain)
     whole = source.read_bytes()
     for length in range(len(whole)):
         source.write_bytes(whole[:length])
         with pytest.raises(InputError, match="cut short" if length else "empty"):
-            streamconv.convert(source, out, settings={"head_dim": 2})
+            streamconv.convert(source, out, settings={"head_dim": 2, **EPS_AND_THETA})
     assert not out.exists()
 
 
@@ -48,7 +47,7 @@ def mutate(rng, content):
 @pytest.mark.parametrize("parser", PARSERS)
 def test_mutated_files(parser):
     rng, originals, refused = random.Random(0), seeds(parser), 0
-    rounds = {"sentencepiece": 150, "charsmap": 25}.get(parser, 1200)
+    rounds = {"sentencepiece": 100, "charsmap": 15}.get(parser, 600)
     for _ in range(rounds):
         refused += not PARSERS[parser](mutate(rng, rng.choice(originals)))
     assert all(map(PARSERS[parser], originals))

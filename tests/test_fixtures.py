@@ -1,15 +1,15 @@
-"""Checkpoints written by EasyLM itself, against the logits of its Flax model."""
+"""Checkpoints written by EasyLM and its forks, against the logits of their Flax models."""
 
 import json
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
-import torch
-import transformers
 
 import streamconv
-from tests.support import COMMAND, DATA, FIXTURES, ROOT, TOOLS, arguments, config_of, contents, expected
+from tests.support import COMMAND, DATA, FIXTURES, arguments, config_of, contents, expected, flax_logits
+from tests.support.checkpoints import FLAGS, assert_same_tensors, load_tensors
 
 
 def convert_fixture(cli, fixture, out):
@@ -17,62 +17,53 @@ def convert_fixture(cli, fixture, out):
     assert cli("convert", source, out, *flags).code == 0
 
 
-def test_there_are_twelve():
-    assert len(FIXTURES) == 12
-
-
 @pytest.mark.parametrize("fixture", FIXTURES)
-def test_logits_match_flax_in_transformers_and_in_score(cli, out, fixture):
+def test_the_config_and_the_logits_are_those_of_flax(cli, out, fixture):
     convert_fixture(cli, fixture, out)
-    wanted, flax = expected(fixture)["config"], np.load(DATA / fixture / "logits.npz")
-    found = config_of(out)
+    wanted, found, flax = expected(fixture)["config"], config_of(out), flax_logits(fixture)
     assert {key: (found[key], type(found[key])) for key in wanted} == {
         key: (value, type(value)) for key, value in wanted.items()
     }
-    model, report = getattr(transformers, wanted["architectures"][0]).from_pretrained(
-        out, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values())
-    with torch.no_grad():
-        logits = model(torch.tensor(flax["ids"])).logits.numpy()
-    assert np.abs(logits - flax["logits"]).max() < 1e-4
-
     ours = streamconv.score(out, ids=flax["ids"][0], keep_logits=True).logits
-    assert np.abs((ours[-1] if fixture == "reward" else ours) - flax["logits"][0]).max() < 1e-4
+    assert np.abs((ours[-1] if flax["logits"].ndim == 2 else ours) - flax["logits"][0]).max() < 1e-4
 
 
 @pytest.mark.parametrize("fixture", FIXTURES)
 def test_verify_accepts_it_with_and_without_the_settings(cli, out, fixture):
     convert_fixture(cli, fixture, out)
     source, flags = arguments(fixture)
-    with_flags = cli("verify", source, out, *flags, "--json")
-    assert json.loads(with_flags.out)["unchecked_settings"] == []
-    bare = cli("verify", source, out, *(flags[-2:] if fixture == "diff" else ()), "--json")
-    assert bool(json.loads(bare.out)["unchecked_settings"]) == ("--set" in flags)
+    assert json.loads(cli("verify", source, out, *flags, "--json").out)["unchecked_settings"] == []
+    base = flags[flags.index("--base") :][:2] if "--base" in flags else ()
+    unchecked = json.loads(cli("verify", source, out, *base, "--json").out)["unchecked_settings"]
+    assert ("rope_theta" in unchecked) == ("--set" in flags or "--config" in flags)
 
 
-@pytest.mark.parametrize(
-    ("fixture", "advice"),
-    [
-        ("chunked_fp32", "--set num_attention_heads=N"),
-        ("flax_fp16", "--set num_attention_heads=N"),
-        ("diff", "--base CHECKPOINT"),
-        ("theta_conflict", "--set rope_theta=10000 for upstream or --set rope_theta=500000"),
-    ],
-)
-def test_refused_without_its_arguments(cli, out, fixture, advice):
-    assert expected(fixture)["refused_without_args"]
-    cli("convert", arguments(fixture)[0], out).refused(advice)
+ADVICE = {
+    "chunked_fp32": "--set num_attention_heads=N --set rms_norm_eps=VALUE --set rope_theta=VALUE",
+    "flax_fp16": "--set num_attention_heads=N",
+    "diff": "--base CHECKPOINT",
+    "lora_adapter": "is a LoRA adapter. Give the model that it was trained on with --base",
+    "lwm_vision": "--text-only",
+    "theta_conflict": "--set rope_theta=10000 for upstream or --set rope_theta=500000",
+    "tulu_ppo_value_other": "describes only PPO's policy",
+}
+
+
+@pytest.mark.parametrize("fixture", [name for name in FIXTURES if expected(name).get("refused_without_args")])
+def test_refused_without_its_arguments(cli, out, fixture):
+    cli("convert", arguments(fixture)[0], out).refused(ADVICE[fixture])
     assert not out.exists()
 
 
-def test_the_sample_speaks_finnish(cli, out):
-    convert_fixture(cli, "sample", out)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
-    model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
-    prompt = tokenizer("The grey wolf sleeps by the lake. In Finnish:", return_tensors="pt")
-    answer = model.generate(**prompt, max_new_tokens=30, do_sample=False)[0]
-    assert tokenizer.decode(answer, skip_special_tokens=True) == expected("sample")["text"]
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_the_round_trip_is_bit_for_bit(cli, tmp_path, out, fixture):
+    convert_fixture(cli, fixture, out)
+    tied = {"tie_word_embeddings": config_of(out)["tie_word_embeddings"]}
+    back = streamconv.to_easylm(out, tmp_path / "model.easylm", settings=tied)
+    streamconv.verify(back.output, out)
+    streamconv.convert(back.output, tmp_path / "again", config=back.config)
+    assert_same_tensors(load_tensors(tmp_path / "again"), load_tensors(out))
+    assert config_of(tmp_path / "again") == config_of(out)
 
 
 def test_every_run_writes_the_same_bytes(cli, tmp_path):
@@ -82,12 +73,20 @@ def test_every_run_writes_the_same_bytes(cli, tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
-@pytest.mark.full
-def test_logits_match_in_transformers_4(cli, tmp_path):
-    for fixture in FIXTURES:
-        convert_fixture(cli, fixture, tmp_path / fixture)
-    probe = [TOOLS / "transformers4/bin/python", ROOT / "tests/support/probe_logits.py", DATA, tmp_path]
-    errors = json.loads(subprocess.run(probe, check=True, stdout=subprocess.PIPE).stdout)
-    assert errors.pop("version").startswith("4.57.")
-    assert sorted(errors) == FIXTURES
-    assert max(errors.values()) < 1e-4
+@pytest.mark.parametrize(("fixture", "flags"), [("flax_fp16", FLAGS), ("tied", [])])
+def test_a_folder_from_0_1_0_verifies_scores_and_is_overwritten(cli, out, fixture, flags):
+    shutil.copytree(DATA / "released/0.1.0" / fixture, out)
+    flax = flax_logits(fixture)
+    assert cli("verify", DATA / fixture, out).code == 0
+    assert (
+        np.abs(streamconv.score(out, ids=flax["ids"][0], keep_logits=True).logits - flax["logits"][0]).max()
+        < 1e-3
+    )
+    if fixture == "tied":
+        assert cli("verify", DATA / fixture, out, "--dtype=fp16", "--tokenizer", DATA / "sample").code == 0
+    (out / "model.safetensors").write_text("old")
+    cli("verify", DATA / fixture, out).refused("model.safetensors")
+    before = load_tensors(DATA / "released/0.1.0" / fixture)
+    cli("convert", DATA / fixture, out, *flags).refused("--overwrite")
+    assert cli("convert", DATA / fixture, out, *flags, "--dtype=fp16", "--overwrite").code == 0
+    assert_same_tensors(load_tensors(out), before)

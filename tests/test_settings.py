@@ -2,103 +2,20 @@
 
 import json
 import os
-import pickle
 
 import numpy as np
 import pytest
-import torch
-import transformers
-from ml_collections import ConfigDict
 
 import streamconv
-from streamconv import InputError, Setting
-from streamconv.formats.pickle_data import read_pickle
-from streamconv.llama.claims import Claim
-from streamconv.llama.metadata import interpret_metadata
-from streamconv.llama.presets import PRESETS
-from streamconv.llama.resolve import Evidence, resolve_settings
-from tests.support import DATA, config_of, contents
-from tests.support.checkpoints import HEADS, random_params, save, save_metadata
-from tests.support.shapes import preset_plan, preset_weights
+from streamconv import Setting
+from tests.support import CASES, DATA, config_of, fill, model_files
+from tests.support.checkpoints import FLAGS, SETTINGS, load, random_params, save, save_metadata
+from tests.support.hollow import hollow_checkpoint
 
 
 @pytest.fixture
 def bare(tmp_path):
     return save(tmp_path / "bare" / "streaming_params", random_params())
-
-
-def resolve(name, vocab=None, preset=None, metadata=None, **user):
-    metadata = metadata and interpret_metadata({"llama_config": metadata}, "metadata.pkl")
-    evidence = Evidence([Claim("--set", user)], preset=preset, metadata=metadata)
-    return resolve_settings(preset_weights(name, vocab), evidence)
-
-
-def test_set_beats_config_which_beats_metadata(tmp_path):
-    (tmp_path / "c.json").write_text('{"rms_norm_eps": 0.002, "rope_theta": 3}')
-    found = streamconv.inspect(DATA / "gqa", config=tmp_path / "c.json", settings={"rope_theta": 4}).settings
-    assert found["rope_theta"] == Setting(4.0, "--set")
-    assert found["rms_norm_eps"] == Setting(0.002, "--config")
-    assert found["max_position_embeddings"] == Setting(4096, "metadata.pkl")
-    assert found["bos_token_id"] == Setting(1, "default")
-
-
-def test_metadata_beats_a_named_preset_which_fills_the_rest():
-    found = resolve("llama_7b", preset="llama2_7b", metadata={"rms_norm_eps": 0.5})
-    assert found["rms_norm_eps"] == Setting(0.5, "metadata.pkl")
-    assert found["max_position_embeddings"] == Setting(4096, "--preset llama2_7b")
-
-
-@pytest.mark.parametrize("name", PRESETS)
-def test_every_preset_fits_its_own_shapes_at_any_vocabulary(name):
-    found = resolve(name, vocab=130_001, preset=name)
-    assert {key: found[key].value for key in PRESETS[name]} == PRESETS[name] | {"vocab_size": 130_001}
-
-
-def test_the_65b_plan_has_the_published_size():
-    plan = preset_plan("65b")
-    assert (len(plan.tensors), len(plan.shards), round(plan.size / 1e9, 1)) == (723, 81, 131.6)
-
-
-def test_a_preset_that_alone_matches_is_used():
-    found = resolve("3b")
-    assert found["head_dim"] == Setting(100, "matching preset 3b")
-
-
-def test_matching_presets_that_disagree_are_listed_until_settled():
-    with pytest.raises(InputError, match=r"llama_7b has .*1e-06; llama2_7b has .*1e-05"):
-        resolve("llama_7b")
-    with pytest.raises(InputError, match=r"llama_7b has max_position_embeddings 2048; llama2_7b has"):
-        resolve("llama_7b", rms_norm_eps=1e-5)
-    assert (
-        resolve("llama_7b", rms_norm_eps=1e-5, max_position_embeddings=99)["num_attention_heads"].value == 32
-    )
-    with pytest.raises(InputError, match="llama31_8b"):
-        resolve("llama3_8b", max_position_embeddings=8192)
-
-
-def test_a_preset_that_does_not_fit_names_those_that_do():
-    with pytest.raises(InputError, match=r"13b does not fit.*would fit: 7b, llama_7b, llama2_7b"):
-        resolve("7b", preset="13b")
-
-
-def test_llama_3_has_its_own_bos_and_eos():
-    found = resolve("llama3_8b", preset="llama3_8b", metadata={"bos_token_id": 0, "eos_token_id": 1})
-    assert (found["bos_token_id"].value, found["eos_token_id"].value) == (128000, 128001)
-
-
-def test_gemmas_vocabulary_is_refused_unless_the_user_insists():
-    with pytest.raises(InputError, match=r"Gemma.*--set model_type=llama"):
-        resolve("7b", vocab=256_000, preset="7b")
-    assert resolve("7b", vocab=256_000, preset="7b", model_type="llama")["vocab_size"].value == 256_000
-
-
-def test_defaults_are_reported_as_such(cli, bare, out):
-    lines = cli("convert", bare, out, "--set", "num_attention_heads=4").err.splitlines()
-    rows = {line.split()[0]: line.split()[1:] for line in lines}
-    assert rows["rope_theta"] == ["10000.0", "default"]
-    assert rows["rms_norm_eps"] == ["1e-06", "default"]
-    assert rows["max_position_embeddings"] == ["2048", "default"]
-    assert rows["num_key_value_heads"] == ["2", "--set"]
 
 
 @pytest.mark.parametrize(
@@ -137,6 +54,7 @@ def test_bad_settings_are_usage_errors(cli, bare, out, assignment, message):
 def test_settings_as_people_type_them(cli, bare, out):
     typed = [
         "Num_Attention_Heads = 4",
+        "RMS_NORM_EPS=1E-5",
         "rope_theta=5e5",
         "max_position_embeddings=4096.0",
         "rope_scaling=None",
@@ -154,83 +72,64 @@ def test_settings_as_people_type_them(cli, bare, out):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_our_own_config_reads_back_however_it_was_saved(bare, tmp_path, encoding):
-    streamconv.convert(bare, tmp_path / "a", settings={**HEADS, "rope_theta": 77})
+    streamconv.convert(bare, tmp_path / "a", settings={**SETTINGS, "rope_theta": 77})
     saved = tmp_path / "saved.json"
     saved.write_text((tmp_path / "a/config.json").read_text(), encoding=encoding, newline="\r\n")
     streamconv.convert(bare, tmp_path / "b", config=saved)
-    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert model_files(tmp_path / "a") == model_files(tmp_path / "b")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"max_sequence_length": 5}', "unknown setting 'max_sequence_length'"),
+        ('{"rope_thetta": 5}', "did you mean rope_theta"),
+        ('{"attention_bias": true}', "attention_bias"),
+        ('{"partial_rotary_factor": 0.5}', "changes the computation"),
+        ('{"rope_scaling": {"type": "yarn", "factor": 4}}', "rope_scaling"),
+        ('{"quantization_config": {"bits": 4}}', "quantized"),
+        ('{"auto_map": {"AutoModelForCausalLM": "own.Model"}}', "auto_map"),
         ('{"rope_theta": 1, "rope_theta": 2}', "twice"),
         ('{"rope_theta": 1, "rope_parameters": {"rope_theta": 2}}', "disagree"),
-        ('{"model_type": "gemma"}', "llama"),
         ("[1]", "JSON object"),
         ('{"a": ', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
-        (" " * 2**20 + "{}", "over the limit"),
+        (" " * 2**22 + "{}", "over the limit"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_bad_config_files(cli, bare, tmp_path, out, text, message):
     (tmp_path / "c.json").write_text(text)
     cli("convert", bare, out, "--config", tmp_path / "c.json").refused("c.json", message)
 
 
-@pytest.mark.parametrize("through", ["metadata", "config"])
-def test_llama_31_rope_scaling_reaches_transformers_and_score(bare, tmp_path, out, through):
-    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    rope |= {"original_max_position_embeddings": 8192, "rope_theta": 500000.0}
-    params = random_params(head_dim=32, dtype="f4")
-    save(bare, {name: value * 8 if value.ndim == 2 else value for name, value in params.items()})
-    if through == "metadata":
-        save_metadata(bare.parent, num_attention_heads=4, use_scaled_rope=True, rope_theta=500000)
-        streamconv.convert(bare, out)
-    else:
-        sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
-        sizes |= {"num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 131072}
-        transformers.LlamaConfig(**sizes, **HEADS, rope_parameters=rope).save_pretrained(tmp_path)
-        streamconv.convert(bare, out, config=tmp_path / "config.json")
-    model = transformers.AutoModelForCausalLM.from_pretrained(out)
-    assert (model.config.rope_parameters, model.config.max_position_embeddings) == (rope, 131072)
-    ids = np.random.default_rng(0).integers(50, size=200)
-    wanted = model(torch.tensor(ids[None])).logits[0].detach().numpy()
-    assert np.abs(streamconv.score(out, ids=ids, keep_logits=True).logits - wanted).max() < 1e-3
-    unscaled = streamconv.score(out, ids=ids, keep_logits=True, settings={"rope_scaling": None})
-    assert np.abs(unscaled.logits - wanted).max() > 0.02
-
-
 def test_a_missing_head_is_tied_only_on_evidence(cli, bare, out):
     save(bare, {name: value for name, value in random_params().items() if "lm_head" not in name})
-    save_metadata(bare.parent, **HEADS, base_model="debug", tie_word_embeddings=True)
+    save_metadata(bare.parent, **SETTINGS, base_model="debug", tie_word_embeddings=True)
     cli("convert", bare, out).refused("lm_head/kernel", "cut short", "--set tie_word_embeddings=true")
     assert cli("convert", bare, out, "--set", "tie_word_embeddings=true").code == 0
     assert config_of(out)["tie_word_embeddings"] is True
 
 
 def test_a_head_in_a_model_said_to_be_tied(cli, bare, out):
-    save_metadata(bare.parent, **HEADS, tie_word_embeddings=True)
+    save_metadata(bare.parent, **SETTINGS, tie_word_embeddings=True)
     cli("convert", bare, out).refused("--set tie_word_embeddings=false")
     assert cli("convert", bare, out, "--set", "tie_word_embeddings=false").code == 0
 
 
 def test_two_heads_need_a_choice(cli, bare, out):
     save(bare, random_params() | {"score/kernel": np.ones((16, 1), "f2")})
-    cli("convert", bare, out, "--set=head_dim=4").refused("--set architectures=")
-    settings = {**HEADS, "architectures": "LlamaForSequenceClassification"}
+    cli("convert", bare, out, *FLAGS).refused("--set architectures=")
+    settings = {**SETTINGS, "architectures": "LlamaForSequenceClassification"}
     assert streamconv.inspect(bare, settings=settings).skipped == {"lm_head/kernel": 1600}
 
 
 def test_rope_layout_stands_in_for_metadata(tmp_path):
-    settings = {**HEADS, "rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "rope_theta": 5e6}
+    settings = {**SETTINGS, "rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "rope_theta": 5e6}
     streamconv.convert(DATA / "half_rope", tmp_path / "a")
     streamconv.convert(
         DATA / "half_rope", tmp_path / "b", no_metadata=True, rope_layout="half", settings=settings
     )
-    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert model_files(tmp_path / "a") == model_files(tmp_path / "b")
 
 
 def test_metadata_from_another_model(cli, run_folder, out):
@@ -250,13 +149,157 @@ def test_metadata_runs_no_code(bare, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    save_metadata(bare.parent, **HEADS, extra=Trap())
+    save_metadata(bare.parent, **SETTINGS, extra=Trap())
     assert streamconv.inspect(bare).problem is None
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("protocol", range(6))
-def test_plain_data_reads_as_pickle_reads_it(protocol):
-    shared = {"n": [1, -70000, 2**40, 1e-6, None, True, False, "ä"]}
-    document = {"a": shared, "b": shared, "c": {}, "config": ConfigDict({"x": 3})}
-    assert read_pickle(pickle.dumps(document, protocol)) == document | {"config": {"x": 3}}
+def test_set_overrides_and_a_base_model_fills_in(tmp_path):
+    fill(tmp_path, {"c.json": {"max_position_embeddings": 9, "rope_theta": 3, "eos_token_id": 7}})
+    found = streamconv.inspect(DATA / "gqa", config=tmp_path / "c.json", settings={"rope_theta": 4}).settings
+    assert found["rope_theta"] == Setting(4.0, "--set")
+    assert found["max_position_embeddings"] == Setting(4096, "metadata.pkl")
+    assert (found["bos_token_id"], found["eos_token_id"]) == (Setting(1, "default"), Setting(7, "--config"))
+
+
+@pytest.mark.parametrize(
+    ("config", "told"),
+    [
+        ({"rms_norm_eps": 0.002}, "rms_norm_eps is 1e-05 (metadata.pkl) or 0.002 (--config)"),
+        ({"head_dim": 12}, "num_attention_heads is 4 (metadata.pkl) or 2"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling is null (fixed in the trainer) or"),
+        ({"model_type": "mistral"}, "model_type is llama (metadata.pkl) or mistral (--config)"),
+    ],
+)
+def test_a_base_that_disagrees_with_the_run_stops_it(cli, tmp_path, out, config, told):
+    cli("convert", DATA / "gqa", out, "--config", fill(tmp_path, {"config.json": config})).refused(
+        told, "--set"
+    )
+
+
+def test_only_set_answers_the_theta_question(cli, tmp_path, out):
+    base = fill(tmp_path, {"config.json": {"rope_theta": 500_000}})
+    cli("convert", DATA / "theta_conflict", out, "--config", base).refused("for upstream")
+
+
+def test_a_lora_rank_of_zero_settles_theta(bare):
+    save_metadata(bare.parent, **SETTINGS | {"rope_theta": 5e5}, base_model="llama3_8b", lora_rank=0)
+    assert streamconv.inspect(bare).settings["rope_theta"] == Setting(5e5, "metadata.pkl")
+
+
+def test_every_origin_is_true():
+    found = streamconv.inspect(DATA / "sample").settings
+    from_metadata = {key for key, setting in found.items() if setting.origin == "metadata.pkl"}
+    assert from_metadata == {
+        "model_type",
+        "num_attention_heads",
+        "rms_norm_eps",
+        "max_position_embeddings",
+        "bos_token_id",
+        "eos_token_id",
+    }
+    assert found["rope_theta"] == Setting(10_000, "fixed in the trainer")
+    assert found["head_dim"] == Setting(20, "follows from num_attention_heads")
+
+
+def test_the_head_count_alone_is_not_enough(cli, bare, out):
+    outcome = cli("convert", bare, out, "--set=num_attention_heads=4")
+    outcome.refused("Pass --set rms_norm_eps=VALUE --set rope_theta=VALUE.")
+
+
+def test_a_preset_is_suggested_with_what_it_would_set_and_never_taken(tmp_path):
+    problem = streamconv.inspect(hollow_checkpoint(tmp_path / "7b", "llama_7b")).problem
+    assert (
+        "--preset llama_7b would set num_attention_heads 32, rms_norm_eps 1e-06, rope_theta 10000.0"
+        in problem
+    )
+    assert "--preset llama2_7b would set num_attention_heads 32, rms_norm_eps 1e-05" in problem
+    assert "--preset 3b would set" in streamconv.inspect(hollow_checkpoint(tmp_path / "3b", "3b")).problem
+
+
+@pytest.mark.parametrize("unlike", [{"vocab": 32_016}, {"stack_axis": 0}], ids=["CodeLlama", "LWM"])
+def test_no_preset_is_suggested_for_another_vocabulary_or_a_stacked_file(tmp_path, unlike):
+    source = hollow_checkpoint(tmp_path / "model", "llama2_7b", **unlike)
+    for problem in (streamconv.inspect(source).problem, streamconv.inspect(source, preset="13b").problem):
+        assert "--set" in problem
+        assert "7b" not in problem
+
+
+def test_llama_3s_shapes_leave_its_scaling_open(tmp_path):
+    source = hollow_checkpoint(tmp_path / "model", "llama3_8b")
+    assert (
+        "--set rope_scaling="
+        in streamconv.inspect(source, settings=SETTINGS | {"num_attention_heads": 32}).problem
+    )
+    assert streamconv.inspect(source, preset="8b31").settings["rope_scaling"].value["factor"] == 8
+
+
+def test_a_padded_llama_3_vocabulary_keeps_its_own_bos_and_eos(tmp_path):
+    source = hollow_checkpoint(tmp_path / "model", "llama3_8b", vocab=128_264)
+    save_metadata(tmp_path, bos_token_id=1, eos_token_id=2, rope_theta=5e5)
+    found = streamconv.inspect(source, preset="8b3").settings
+    assert (found["bos_token_id"].value, found["eos_token_id"].value) == (128000, 128001)
+
+
+def test_the_65b_preset_has_the_published_size(tmp_path):
+    found = streamconv.inspect(hollow_checkpoint(tmp_path / "model", "65b"), preset="65b")
+    assert (found.tensors, len(found.shards), round(found.output_bytes / 1e9, 1)) == (723, 81, 131.6)
+
+
+@pytest.mark.parametrize(("name", "eps", "context"), [("llama1", 1e-6, 2048), ("llama2", 1e-5, 4096)])
+def test_published_configs_as_they_are_with_a_few_more_tokens(tmp_path, name, eps, context):
+    source = hollow_checkpoint(tmp_path / "model", "llama_7b", vocab=32_008)
+    found = streamconv.inspect(source, config=CASES / f"published_configs/{name}.json")
+    assert found.problem is None
+    assert [
+        found.settings[key].value for key in ("rms_norm_eps", "max_position_embeddings", "rope_theta")
+    ] == [eps, context, 10_000]
+
+
+def test_a_base_folder_with_another_head_gives_its_generation_config(tmp_path, out):
+    base = {
+        "architectures": ["LlamaForCausalLM"],
+        "tie_word_embeddings": True,
+        "vocab_size": 400,
+        "unheard_of": 1,
+    }
+    generation = {"do_sample": True, "temperature": 0.6, "eos_token_id": [2, 9]}
+    fill(tmp_path, {"base/config.json": base, "base/generation_config.json": generation})
+    streamconv.convert(DATA / "reward", out, config=tmp_path / "base")
+    assert config_of(out)["architectures"] == ["LlamaForSequenceClassification"]
+    assert config_of(out, "generation_config.json") == generation | {"bos_token_id": 1}
+    streamconv.verify(DATA / "reward", out)
+    streamconv.verify(DATA / "reward", out, config=tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    "wrong", [["--set=num_attention_heads=2"], ["--set=num_attention_heads=8"], ["--rope-layout=half"]]
+)
+def test_trained_weights_contradict_wrong_settings(cli, out, wrong):
+    cli("convert", DATA / "sample", out, *wrong).refused(
+        "--set num_attention_heads=4 --rope-layout interleaved", "--no-weight-check"
+    )
+    assert cli("convert", DATA / "sample", out, *wrong, "--no-weight-check").code == 0
+    assert cli("verify", DATA / "sample", out).code == 0
+
+
+def test_trained_weights_suggest_the_head_count_and_show_the_half_layout(cli, tmp_path, out):
+    cli("convert", DATA / "sample", out, "--no-metadata").refused(
+        "repeat every 20, which fits --set num_attention_heads=4"
+    )
+    params = load(DATA / "sample/streaming_params")
+    for name in filter(lambda name: "/wq/" in name or "/wk/" in name, params):
+        params[name] = params[name].reshape(80, 4, 10, 2).swapaxes(2, 3).reshape(80, 80)
+    source = save(tmp_path / "half", params)
+    cli("convert", source, out, *FLAGS).refused("--set num_attention_heads=4 --rope-layout half")
+    assert streamconv.inspect(source, settings=SETTINGS, rope_layout="half").rotary_period == 10
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_heads_that_differ_only_in_scale_show_no_period(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    heads, layers = int(rng.choice([2, 4, 8])), int(rng.choice([1, 2, 9]))
+    params = random_params(seed, hidden=64, heads=heads, kv=heads, head_dim=16, layers=layers, dtype="f4")
+    for name in filter(lambda name: "/wq/" in name, params):
+        params[name] *= np.repeat(rng.lognormal(0, 0.5, heads), 16).astype("f4")
+    assert streamconv.inspect(save(tmp_path / "model", params)).rotary_period is None

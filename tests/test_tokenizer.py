@@ -1,104 +1,42 @@
-"""Tokenizers, against sentencepiece and through AutoTokenizer."""
+"""Tokenizers, against sentencepiece and the tokenizers library. The full tests add transformers."""
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import sentencepiece
-import tokenizers
-import transformers
-from sentencepiece import sentencepiece_model_pb2
 
 import streamconv
-from streamconv.tokenizer.charsmap import read_charsmap
-from streamconv.tokenizer.spm_model import parse_spm_model
-from tests.support import DATA, ROOT, TOOLS, config_of, contents
-from tests.support.checkpoints import HEADS, random_params, save
+from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
+from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
+from tests.support.probe_tokenizers import ids_of
 from tests.support.spm import KINDS, hard_texts, train
 
-SAMPLE = DATA / "sample/tokenizer.model"
-TEXTS = hard_texts(3000)
-TEMPLATE = "{% for m in messages %}[INST] {{ m.content }} ä\n[/INST]{% endfor %}"
+GQA, SAMPLE = DATA / "gqa", DATA / "sample/tokenizer.model"
+BYTES = contents(CASES / "pad_token")
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return save(tmp_path_factory.mktemp("source") / "model", random_params(vocab=33_000, hidden=4, layers=1))
+    return save(tmp_path_factory.mktemp("source") / "model", random_params(vocab=1216, hidden=4, layers=1))
 
 
-def convert_with(source, model, folder):
-    folder.mkdir()
-    (folder / "tokenizer.model").write_bytes(model)
-    streamconv.convert(source, folder, tokenizer=folder / "tokenizer.model", settings=HEADS)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def folders(source, tmp_path_factory):
-    root = tmp_path_factory.mktemp("tokenizers")
-    models = {kind: train(kind) for kind in KINDS} | {"sample": SAMPLE.read_bytes()}
-    return [convert_with(source, model, root / kind) for kind, model in models.items()]
-
-
-def assert_exact(python, folders):
-    command = [python, ROOT / "tests/support/probe_tokenizer.py", *folders]
-    report = json.loads(
-        subprocess.run(command, input=json.dumps(TEXTS), text=True, stdout=subprocess.PIPE).stdout
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_are_sentencepieces(source, tmp_path, out, kind):
+    streamconv.convert(source, out, tokenizer=fill(tmp_path, {"spm": train(kind)}) / "spm", settings=SETTINGS)
+    processor, texts = sentencepiece.SentencePieceProcessor(model_proto=train(kind)), hard_texts(1000)
+    assert ids_of(out, texts) == processor.encode(texts, add_bos=True)
+    assert (config_of(out)["bos_token_id"], config_of(out)["eos_token_id"]) == (
+        processor.bos_id(),
+        processor.eos_id(),
     )
-    for folder in folders:
-        processor = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
-        controls = [processor.id_to_piece(id) for id in range(20) if processor.is_control(id)]
-        for text, ids, decoded in zip(TEXTS, *report[str(folder)], strict=True):
-            if any(piece in text for piece in controls):  # Chat templates need these to be read from text.
-                continue
-            assert ids == processor.encode(text, add_bos=True), (folder.name, ascii(text))
-            if (
-                processor.unk_id() not in ids
-            ):  # sentencepiece shows a mark for it, where transformers skips it.
-                assert decoded == processor.decode(ids), (folder.name, ascii(text))
-    return report
 
 
-def test_ids_and_decoding_are_sentencepieces(folders):
-    assert_exact(sys.executable, folders)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(("environment", "version"), [("transformers4", "4.57."), ("transformers5", "5.")])
-def test_also_on_real_vocabularies_and_without_protobuf(source, folders, tmp_path, environment, version):
-    real = [
-        convert_with(source, (TOOLS / "mistral/mistral_common/data" / name).read_bytes(), tmp_path / name)
-        for name in ("tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3")
-    ]
-    report = assert_exact(TOOLS / environment / "bin/python", folders + real)
-    assert report["version"].startswith(version)
-    assert not report["has_protobuf"]
-
-
-def test_every_rule_of_the_character_map_normalizes_alike(folders):
-    ours = tokenizers.Tokenizer.from_file(str(folders[-1] / "tokenizer.json")).normalizer
-    processor = sentencepiece.SentencePieceProcessor(str(SAMPLE))
-    rules = [text for text, _ in read_charsmap(parse_spm_model(SAMPLE.read_bytes(), "").charsmap).rules()]
-    assert len(rules) > 200_000
-    for start in range(0, len(rules), 500):
-        text = "".join(rules[start : start + 500])
-        assert ours.normalize_str(text) == processor.normalize(text)
-
-
-def test_our_reader_agrees_with_protobuf():
-    proto = sentencepiece_model_pb2.ModelProto.FromString(SAMPLE.read_bytes())
-    model = parse_spm_model(SAMPLE.read_bytes(), "")
-    assert model.pieces == [(piece.piece, piece.score, piece.type) for piece in proto.pieces]
-    assert model.charsmap == proto.normalizer_spec.precompiled_charsmap
-
-
-def test_bos_and_eos_come_from_the_tokenizer(source, folders):
-    folder = next(folder for folder in folders if folder.name == "other_ids")
-    assert (config_of(folder)["bos_token_id"], config_of(folder)["eos_token_id"]) == (2, 1)
-    assert transformers.AutoTokenizer.from_pretrained(folder).pad_token_id == 0
-    streamconv.verify(source, folder)
+@pytest.mark.parametrize("kind", ["llama", "ahma"])
+def test_a_space_after_a_control_token_is_not_doubled(source, tmp_path, out, kind):
+    streamconv.convert(source, out, tokenizer=fill(tmp_path, {"spm": train(kind)}) / "spm", settings=SETTINGS)
+    wolf = sentencepiece.SentencePieceProcessor(model_proto=train(kind)).encode("The wolf")
+    assert ids_of(out, ["</s> The wolf", "</s>The wolf"]) == [[1, 2, *wolf]] * 2
 
 
 @pytest.mark.parametrize(
@@ -112,94 +50,127 @@ def test_bos_and_eos_come_from_the_tokenizer(source, folders):
 )
 def test_a_kind_that_cannot_be_exact_is_refused(cli, source, tmp_path, out, changes, reason):
     (tmp_path / "spm").write_bytes(train("ahma", **changes))
-    cli("convert", source, out, "--set=head_dim=4", "--tokenizer", tmp_path / "spm").refused(
-        "exactly", reason
-    )
+    cli("convert", source, out, *FLAGS, "--tokenizer", tmp_path / "spm").refused("exactly", reason)
     assert not out.exists()
 
 
 def test_custom_rules_are_refused(cli, source, tmp_path, out):
     (tmp_path / "rules.tsv").write_text("61 62\t63\n")
     (tmp_path / "spm").write_bytes(train("ahma", normalization_rule_tsv=str(tmp_path / "rules.tsv")))
-    cli("convert", source, out, "--set=head_dim=4", "--tokenizer", tmp_path / "spm").refused("rules")
+    cli("convert", source, out, *FLAGS, "--tokenizer", tmp_path / "spm").refused("rules")
 
 
-def test_a_tokenizer_larger_than_the_embedding(cli, folders, out):
-    for tokenizer in (folders[0], folders[0] / "tokenizer.model", folders[0] / "tokenizer.json"):
-        cli("convert", DATA / "gqa", out, "--tokenizer", tokenizer).refused("1,200 tokens", "448 rows")
-    assert not out.exists()
+def test_a_tokenizer_of_the_wrong_size_whether_given_or_staying(cli, tmp_path, out):
+    small, large = (save(tmp_path / str(vocab), random_params(vocab=vocab)) for vocab in (260, 261 + 1025))
+    cli("convert", small, out, *FLAGS, "--tokenizer", CASES / "pad_token").refused("261 tokens", "260 rows")
+    cli("convert", large, out, *FLAGS, "--tokenizer", CASES / "pad_token").refused(
+        "1,025", "--allow-small-tokenizer"
+    )
+    cli("convert", large, fill(out, BYTES), *FLAGS).refused("1,025", "would stay in OUTPUT")
+    assert cli("convert", large, out, *FLAGS, "--allow-small-tokenizer").code == 0
+    assert BYTES.items() < contents(out).items()
+    assert (config_of(out)["bos_token_id"], config_of(out)["eos_token_id"]) == (256, 257)
+    assert cli("verify", large, out).code == 0
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("files", "message"),
     [
-        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "Llama 3"),
-        ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        ("tokenizer.model", SAMPLE.read_bytes()[:5000], "not a sound"),
-        ("tokenizer.json", b'{"model": {}}', "not a sound"),
-        ("tokenizer.json", b'{"model": {"type": "bpe", "vocab": {"a": 0}}}', "not a sound"),
-        (
-            "tokenizer.json",
-            b'{"model": {"vocab": {"a": NaN}}, "added_tokens": [{"content": "a", "id": 0}]}',
-            "not a sound",
-        ),
+        ({"tokenizer.model": b"IQ== 0\nIg== 1\n"}, "Llama 3"),
+        ({"tokenizer.model": SAMPLE.read_bytes()[:5000]}, "not a sound"),
+        ({"tokenizer.json": {"model": {}}}, "not a sound"),
+        ({"tokenizer.json": {"model": {"type": "bpe", "vocab": {"a": 0}}}}, "not a sound"),
+        ({"tokenizer.json": {"model": {"vocab": {"a": 0}, "merges": ["a b"]}}}, "merge"),
+        ({"tokenizer.json": b'{"model": {"vocab": {"a": NaN}}}'}, "not a sound"),
+        (contents(CASES / "lfs_pointer"), "Git LFS"),
+        (BYTES | {"tokenizer.model": b"junk"}, "tokenizer.model"),
+        (BYTES | {"special_tokens_map.json": b"{"}, "special_tokens_map.json"),
+        (BYTES | {"chat_template.jinja": b"\xe4"}, "UTF-8"),
+        (BYTES | {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Class", None]}}}, "auto_map"),
+        (BYTES | {"tokenizer_config.json": {"eos_token": "<absent>"}}, "<absent>"),
+        ({"tekken.json": {}}, "holds no tokenizer.json"),
     ],
-    ids=range(6),
+    ids=range(13),
 )
-def test_wrong_tokenizer_files(cli, tmp_path, out, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    cli("convert", DATA / "gqa", out, "--tokenizer", tmp_path / name).refused(message)
+def test_nothing_unreadable_is_published(cli, tmp_path, out, files, message):
+    cli("convert", GQA, out, "--tokenizer", fill(tmp_path / "tokenizer", files)).refused(message)
+    assert not out.exists()
 
 
-@pytest.fixture
-def llama3_style(tmp_path):
-    backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator(TEXTS[:200], vocab_size=300, show_progress=False)
-    backend.add_special_tokens(["<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend._tokenizer, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>"
+def test_the_tokenizer_outranks_an_early_config_and_lists_every_end(out):
+    streamconv.convert(DATA / "sample", out / "a", tokenizer=SAMPLE, config=CASES / "early_ids/config.json")
+    assert config_of(out / "a", "generation_config.json") == {"bos_token_id": 1, "eos_token_id": 2}
+    streamconv.convert(GQA, out / "b", tokenizer=CASES / "stop_list")
+    assert config_of(out / "b", "generation_config.json") == {
+        "bos_token_id": 256,
+        "eos_token_id": [257, 258, 259],
+    }
+
+
+LOOP = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}<|pad|>{%% endif %%}"
+TURNS = {
+    "<|pad|>{{ m.role }}\n{{ m.content }}<|eot_id|>": [257, 259],
+    "{% set content = '<|pad|>' + m['role'] + m['content'] | trim + '<|eot_id|>' %}{{ content }}": [257, 259],
+    "{% if m.role == 'user' %}{{ m.content }}<|eom_id|>{% else %}{{ m.content }}<|eot_id|>{% endif %}": [
+        257,
+        259,
+    ],
+    "{% if m.role == 'user' %}{{ m.content }}<|eom_id|>{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}": 257,
+    "{% if m.content %}{{ m.content }}{% else %}<|pad|>{% endif %}{# <|eom_id|> #}<|eot_id|>": [257, 259],
+    "<|pad|>{{ m.content }}{% if loop.last and add_generation_prompt %}<|pad|>{% endif %}\n": 257,
+}
+
+
+@pytest.mark.parametrize("turn", TURNS, ids=range(len(TURNS)))
+def test_the_token_that_ends_the_models_turn_stops_generation(tmp_path, turn):
+    template = fill(tmp_path, {"template": LOOP % turn}) / "template"
+    found = streamconv.inspect(GQA, tokenizer=CASES / "pad_token", chat_template=template)
+    assert found.settings["eos_token_id"].value == TURNS[turn]
+
+
+def test_a_chat_template_may_be_in_a_config(cli, tmp_path, out):
+    given = CASES / "stop_list/tokenizer_config.json"
+    streamconv.convert(GQA, out, tokenizer=CASES / "pad_token", chat_template=given)
+    assert (
+        config_of(out, "tokenizer_config.json")["chat_template"]
+        == json.loads(given.read_text())["chat_template"]
     )
-    tokenizer.chat_template = "old"
-    tokenizer.save_pretrained(tmp_path / "llama3")
-    return tmp_path / "llama3"
+    flags = ["--tokenizer", CASES / "pad_token", "--chat-template", CASES / "pad_token/tokenizer_config.json"]
+    cli("convert", GQA, tmp_path / "other", *flags).refused("has no chat_template")
 
 
-@pytest.mark.parametrize("given", ["", "tokenizer.json"])
-def test_a_hugging_face_tokenizer_is_carried_over(llama3_style, out, given):
-    files = contents(llama3_style)
-    (llama3_style / "config.json").write_text("{}")
-    streamconv.convert(DATA / "gqa", out, tokenizer=llama3_style / given)
-    assert files.items() <= contents(out).items()
-    assert (config_of(out)["bos_token_id"], config_of(out)["eos_token_id"]) == (300, 302)
-    scored, theirs = streamconv.score(out, text="hello"), transformers.AutoTokenizer.from_pretrained(out)
-    assert scored.tokens == 1 + len(theirs.encode("hello", add_special_tokens=False))
-    assert all(token.piece == theirs.convert_ids_to_tokens(token.id) for token in scored.next_tokens)
+def test_a_reward_model_never_pads_with_eos(cli, tmp_path, out):
+    def pads(folder):
+        return config_of(folder)["pad_token_id"], config_of(folder, "tokenizer_config.json")["pad_token"]
+
+    streamconv.convert(DATA / "reward", out / "a", tokenizer=SAMPLE, settings={"eos_token_id": 2})
+    assert pads(out / "a") == (0, "<unk>")
+    tokenizer = fill(tmp_path / "tokenizer", BYTES)
+    edit(tokenizer / "tokenizer_config.json", pad_token="<|end_of_text|>")
+    streamconv.convert(DATA / "reward", out / "b", tokenizer=tokenizer)
+    assert pads(out / "b") == (260, "<|pad|>")
+    streamconv.verify(DATA / "reward", out / "b")
+    fill(tokenizer, {"tokenizer.json": BYTES["tokenizer.json"].replace(b"<|pad|>", b"<|spare|>")})
+    flags = [DATA / "reward", out / "c", "--tokenizer", tokenizer]
+    cli("convert", *flags).refused("--set pad_token_id=N")
+    cli("convert", *flags, "--set=pad_token_id=257").refused("not EOS")
+    assert cli("convert", *flags, "--set=pad_token_id=260").code == 0
+    assert pads(out / "c") == (260, "<|spare|>")
 
 
-def test_a_lone_tokenizer_json_with_a_byte_order_mark(llama3_style, tmp_path, out):
-    (tmp_path / "mine.JSON").write_text((llama3_style / "tokenizer.json").read_text(), encoding="utf-8-sig")
-    streamconv.convert(DATA / "gqa", out, tokenizer=tmp_path / "mine.JSON")
-    ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (out, llama3_style))
-    assert ours(TEXTS[:100])["input_ids"] == theirs(TEXTS[:100])["input_ids"]
-    assert (ours.bos_token_id, ours.eos_token_id) == (300, 301) == (300, config_of(out)["eos_token_id"])
-
-
-@pytest.mark.parametrize("carried", [False, True])
-def test_a_chat_template_as_windows_saves_it(llama3_style, tmp_path, out, carried):
-    template = tmp_path / "template"
-    template.write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
-    streamconv.convert(
-        DATA / "gqa", out, tokenizer=llama3_style if carried else SAMPLE, chat_template=template
+def test_score_reads_a_tokenizer_json(out):
+    streamconv.convert(GQA, out, tokenizer=CASES / "pad_token")
+    assert (
+        streamconv.score(out, text="hello").loss
+        == streamconv.score(out, ids=[256, *ids_of(out, ["hello"])[0]]).loss
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
-    assert tokenizer.chat_template == TEMPLATE
-    assert tokenizer.apply_chat_template([{"content": "hi"}], tokenize=False) == "[INST] hi ä\n[/INST]"
 
 
-def test_a_new_tokenizer_leaves_nothing_of_the_old(llama3_style, tmp_path, out):
-    shutil.copytree(llama3_style, out)
-    with pytest.raises(streamconv.InputError, match="--overwrite"):
-        streamconv.convert(DATA / "gqa", out, tokenizer=SAMPLE)
-    streamconv.convert(DATA / "gqa", out, tokenizer=SAMPLE, overwrite=True)
-    streamconv.convert(DATA / "gqa", tmp_path / "fresh", tokenizer=SAMPLE)
-    assert contents(out) == contents(tmp_path / "fresh")
+def test_a_new_tokenizer_leaves_nothing_of_the_old(cli, tmp_path, out):
+    fill(out, BYTES | {"chat_template.jinja": "old", "additional_chat_templates/tools.jinja": "old"})
+    cli("convert", GQA, out, "--tokenizer", SAMPLE, "--overwrite").refused("additional_chat_templates")
+    shutil.rmtree(out / "additional_chat_templates")
+    cli("convert", GQA, out, "--tokenizer", SAMPLE).refused("--overwrite")
+    streamconv.convert(GQA, out, tokenizer=SAMPLE, overwrite=True)
+    streamconv.convert(GQA, tmp_path / "fresh", tokenizer=SAMPLE)
+    assert model_files(out) == model_files(tmp_path / "fresh")

@@ -5,16 +5,12 @@ import os
 
 import numpy as np
 import pytest
-import torch
-import transformers
 
 import streamconv
 from streamconv import MismatchError
-from streamconv.checking import compare
 from streamconv.engine import kernels
-from streamconv.engine.inputs import Inputs
-from tests.support import DATA, config_of, expected
-from tests.support.checkpoints import HEADS, random_params, save
+from tests.support import DATA, config_of, edit, expected, fill
+from tests.support.checkpoints import SETTINGS, flip_bit, random_params, save
 
 SAMPLE = DATA / "sample"
 TEXT = expected("sample")["text"]
@@ -26,16 +22,6 @@ def converted(out):
     return out
 
 
-def flip_bit(folder, name, position):
-    path = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
-    content = bytearray(path.read_bytes())
-    start = 8 + int.from_bytes(content[:8], "little")
-    tensor = json.loads(content[8:start])[name]
-    content[start + tensor["data_offsets"][0] + 2 * np.ravel_multi_index(position, tensor["shape"])] ^= 1
-    path.write_bytes(content)
-
-
-@pytest.mark.parametrize("as_if_remote", [False, True])
 @pytest.mark.parametrize("dtype", ["keep", "fp16"])
 @pytest.mark.parametrize(
     ("name", "position"),
@@ -48,10 +34,7 @@ def flip_bit(folder, name, position):
         ("lm_head.weight", (0, 0)),
     ],
 )
-def test_a_flipped_bit(cli, out, dtype, name, position, as_if_remote, monkeypatch):
-    monkeypatch.setattr(Inputs, "is_remote", as_if_remote)
-    monkeypatch.setattr(compare, "_TALLEST_BAND", 30)
-    monkeypatch.setattr(compare, "_TALLEST_TILE", 25)
+def test_a_flipped_bit(cli, out, dtype, name, position):
     streamconv.convert(SAMPLE, out, dtype=dtype)
     assert json.loads(cli("verify", SAMPLE, out, "--json").out)["dtype"].startswith(
         "b" if dtype == "keep" else "f"
@@ -60,8 +43,7 @@ def test_a_flipped_bit(cli, out, dtype, name, position, as_if_remote, monkeypatc
     cli("verify", SAMPLE, out).refused(f"{name} differs at {list(position)}")
 
 
-def test_the_first_of_several_differences_is_named(converted, monkeypatch):
-    monkeypatch.setattr(compare, "_TALLEST_BAND", 30)
+def test_the_first_of_several_differences_is_named(converted):
     for position in [(9, 1), (4, 70), (4, 75)]:
         flip_bit(converted, "lm_head.weight", position)
     with pytest.raises(MismatchError) as mismatch:
@@ -81,21 +63,16 @@ def test_swapped_shards(cli, converted):
 
 
 def test_a_converter_that_forgets_the_reorder(cli, out, monkeypatch):
-    transpose = kernels.transpose
-    monkeypatch.setattr(kernels, "transpose", lambda strip, out, _: transpose(strip, out, None))
+    monkeypatch.setattr(kernels, "reorder", lambda *_: None)
     streamconv.convert(SAMPLE, out)
-    cli("verify", SAMPLE, out).refused("model.layers.0.self_attn.q_proj.weight differs at [1, 0]")
+    cli("verify", SAMPLE, out).refused("model.layers.0.self_attn.k_proj.weight differs at [1, 0]")
 
 
 def test_a_converter_that_truncates_in_place_of_rounding(cli, tmp_path, out, monkeypatch):
     monkeypatch.setattr(kernels, "cast", lambda bits, *rest: np.copyto(rest[-1], bits >> 16))
     source = save(tmp_path / "model", random_params(dtype="f4"))
-    streamconv.convert(source, out, dtype="bf16", settings=HEADS)
+    streamconv.convert(source, out, dtype="bf16", settings=SETTINGS)
     cli("verify", source, out).refused("differs at")
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 LAST = "model-00004-of-00004.safetensors"
@@ -110,6 +87,11 @@ DAMAGE = {
     "for rope_parameters": lambda folder: edit(folder / "config.json", rope_parameters={}),
     "7 for eos_token_id": lambda folder: edit(folder / "generation_config.json", eos_token_id=7),
     "nothing for lm_head.weight": lambda folder: edit(folder / "model.safetensors.index.json", weight_map={}),
+    "adapter_config.json": lambda folder: fill(folder, {"adapter_config.json": {}}),
+    "tokenizer.json has changed": lambda folder: edit(folder / "tokenizer.json", normalizer=None),
+    "gained chat_template.jinja": lambda folder: fill(folder, {"chat_template.jinja": "x"}),
+    "streamconv.json is damaged": lambda folder: edit(folder / "streamconv.json", settings=3),
+    "from a later streamconv": lambda folder: edit(folder / "streamconv.json", format_version=2),
     "config.json is empty": lambda folder: os.truncate(folder / "config.json", 0),
 }
 
@@ -131,7 +113,8 @@ def test_a_stated_dtype_and_tokenizer_are_checked(cli, converted):
 
 def test_a_wrong_head_count_is_caught_even_when_taken_from_the_config(cli, tmp_path, out):
     source = save(tmp_path / "model", random_params(head_dim=8))
-    streamconv.convert(source, out, settings=HEADS)
+    streamconv.convert(source, out, settings=SETTINGS)
+    (out / "streamconv.json").unlink()
     edit(out / "config.json", num_attention_heads=2, num_key_value_heads=1, head_dim=16)
     cli("verify", source, out).refused("q_proj.weight differs")
 
@@ -152,28 +135,10 @@ def test_wrong_settings_score_worse(converted, wrong):
     assert config_of(converted)["num_attention_heads"] == 4
 
 
-def test_a_folder_saved_by_transformers_with_many_bands_and_tokens(tmp_path):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 1300, "hidden_size": 32, "intermediate_size": 1100, "num_hidden_layers": 2}
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}
-    config = transformers.LlamaConfig(**sizes, **HEADS, num_key_value_heads=1, rope_parameters=rope)
-    config.initializer_range = 0.2
-    model = transformers.LlamaForCausalLM(config)
-    model.save_pretrained(tmp_path)
-    ids = torch.randint(1300, (1, 150))
-    wanted, found = model(ids, labels=ids), streamconv.score(tmp_path, ids=ids[0].tolist())
-    assert found.loss == pytest.approx(wanted.loss.item(), abs=1e-4)
-    likeliest = wanted.logits[0, -1].softmax(0).topk(5)
-    assert [token.id for token in found.next_tokens] == likeliest.indices.tolist()
-    assert [token.probability for token in found.next_tokens] == pytest.approx(
-        likeliest.values.tolist(), abs=1e-5
-    )
-
-
 def test_what_cannot_be_scored(cli, converted, tmp_path):
     cli("score", converted, "--ids", 1, 448).refused("448 is outside")
     cli("score", converted, "--text", "").refused("1 tokens")
-    cli("score", converted, "--text", "a " * 300).refused("from 2 to 256")
+    cli("score", converted, "--ids", *[1] * 300).refused("from 2 to 256")
     cli("score", converted, "--set", "num_attention_heads=3").refused("does not fit")
     cli("score", SAMPLE).refused("convert the checkpoint first")
     streamconv.convert(SAMPLE, tmp_path / "bare")
@@ -183,5 +148,42 @@ def test_what_cannot_be_scored(cli, converted, tmp_path):
 def test_a_broken_model_does_not_get_a_number(cli, tmp_path, out):
     params = random_params()
     params["transformer/h/0/attention/wo/kernel"][0, 0] = np.nan
-    streamconv.convert(save(tmp_path / "model", params), out, settings=HEADS, allow_nonfinite=True)
+    streamconv.convert(save(tmp_path / "model", params), out, settings=SETTINGS, allow_nonfinite=True)
     cli("score", out, "--ids", 1, 2, "--json").refused("not a working model")
+
+
+def test_changes_that_cancel_in_a_plain_sum(converted):
+    path = converted / "model-00001-of-00004.safetensors"
+    content = bytearray(path.read_bytes())
+    content[5000:5004] = content[5002:5004] + content[5000:5002]
+    path.write_bytes(content)
+    with pytest.raises(MismatchError, match="differs at"):
+        streamconv.verify(SAMPLE, converted)
+
+
+def test_the_record_answers_what_was_typed_and_a_new_answer_is_compared(cli, out):
+    source = DATA / "theta_conflict"
+    streamconv.convert(source, out, settings={"rope_theta": 10_000, "rms_norm_eps": 0.1}, dtype="fp16")
+    assert streamconv.verify(source, out).unchecked_settings == ["rms_norm_eps", "rope_theta"]
+    cli("verify", source, out, "--set=rope_theta=500000").refused("10000.0 for rope_theta")
+
+
+def test_a_long_text_is_cut_to_the_context_and_says_so(cli, converted):
+    outcome = cli("score", converted, "--text", "a " * 300)
+    assert "tokens      256\nnote        the text was cut short" in outcome.out
+    assert "100%" in outcome.err
+    assert streamconv.score(converted, text=TEXT).notes == []
+
+
+def test_a_text_file_as_windows_saves_it_and_the_largest_loss(cli, converted, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8-sig")
+    flags = [converted, "--text-file", tmp_path / "text", "--max-loss"]
+    assert "loss        0.3699" in cli("score", *flags, 0.37).out
+    outcome = cli("score", *flags, 0.36, "--json")
+    outcome.refused("0.3699, above --max-loss 0.36")
+    assert (round(json.loads(outcome.out)["loss"], 4), json.loads(outcome.out)["error"]["retry"]) == (
+        0.3699,
+        False,
+    )
+    (tmp_path / "text").write_text("ä", encoding="latin-1")
+    cli("score", *flags, 1).refused("not UTF-8")

@@ -9,11 +9,10 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
 import streamconv
-from tests.support import DATA
-from tests.support.checkpoints import HEADS, random_params, record, save, save_metadata, stacked
+from tests.support import CASES, DATA
+from tests.support.checkpoints import FLAGS, SETTINGS, random_params, record, save, save_metadata, stacked
 
 GOOD = (DATA / "gqa/streaming_params").read_bytes()
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n"
@@ -21,7 +20,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n"
 
 @pytest.fixture
 def refuses(cli, out):
-    def check(source, *phrases, flags=("--set", "num_attention_heads=4")):
+    def check(source, *phrases, flags=FLAGS):
         cli("convert", source, out, *flags).refused(*phrases)
         assert not out.exists()
 
@@ -51,12 +50,6 @@ def test_files_of_another_kind(refuses, tmp_path, content, cause, next_step):
     refuses(tmp_path / "file", cause, next_step)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_pytorch_file(refuses, tmp_path, zipped):
-    torch.save({"w": torch.ones(3)}, tmp_path / "consolidated.00.pth", _use_new_zipfile_serialization=zipped)
-    refuses(tmp_path / "consolidated.00.pth", "PyTorch")
-
-
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_archive(refuses, tmp_path, kind):
     refuses(shutil.make_archive(tmp_path / "run", kind, DATA / "gqa"), f"{kind} archive", "unpack")
@@ -73,7 +66,7 @@ def test_folders(refuses, tmp_path, run_folder):
     refuses(tmp_path / "absent", "does not exist")
     refuses(DATA / "diff", "several checkpoints", "base, diff")
     shutil.copy(run_folder / "streaming_params", run_folder / "streaming_train_state_9")
-    refuses(run_folder, "several checkpoints", "streaming_params, streaming_train_state_9")
+    refuses(run_folder, "several checkpoints", "--step", "streaming_params, streaming_train_state_9")
     (tmp_path / "_CHECKPOINT_METADATA").write_text("{}")
     refuses(tmp_path, "Orbax")
 
@@ -118,36 +111,27 @@ def test_a_wrong_weight_is_named(refuses, tmp_path, change, phrases):
 
 
 def test_stacked_layers_that_fit_either_axis_need_metadata(refuses, tmp_path):
-    source = save(tmp_path / "model", stacked(random_params(hidden=4, ffn=4, layers=4), 1))
+    source = save(tmp_path / "model", stacked(random_params(hidden=4, ffn=4, layers=4, heads=1, kv=1), 1))
     refuses(source, "which axis", "--metadata")
-    save_metadata(tmp_path, **HEADS, param_scan_axis=1)
+    save_metadata(tmp_path, param_scan_axis=1)
     assert streamconv.inspect(source).stack_axis == 1
 
 
 @pytest.mark.parametrize(
     ("name", "family"),
     [
-        ("transformer/h/0/attention/wq/lora_A/kernel", "a LoRA"),
-        ("transformer/vte/embedding", "a vision"),
-        ("transformer/h/0/mlp/fc_in/kernel", "GPT-J"),
         ("model/decoder/layers/0/fc1/kernel", "OPT"),
         ("roberta/embeddings/word_embeddings/embedding", "RoBERTa"),
-        ("model/layers/0/mlp/up_proj/kernel", "Gemma"),
     ],
 )
 def test_other_families_by_their_weights(refuses, tmp_path, name, family):
     refuses(save(tmp_path / "model", {name: np.ones(2)}, "params/"), f"seems to be {family}")
 
 
-def test_olmo_has_no_norms(refuses, tmp_path):
-    params = {name: value for name, value in random_params().items() if value.ndim == 2}
-    refuses(save(tmp_path / "model", params), "OLMo")
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (pickle.dumps({"gemma_config": {}}), "Gemma"),
+        (pickle.dumps({"opt_config": {}}), "OPT"),
         (pickle.dumps({"llama_config": {"model_type": "olmo"}}), "OLMo"),
         (pickle.dumps({"llama_config": {"rms_norm_eps": "small"}}), "rms_norm_eps"),
         (pickle.dumps([1]), "not EasyLM's metadata"),
@@ -160,26 +144,27 @@ def test_olmo_has_no_norms(refuses, tmp_path):
 def test_metadata_that_cannot_be_used(cli, refuses, run_folder, out, content, cause):
     (run_folder / "metadata.pkl").write_bytes(content)
     refuses(run_folder, cause, "--no-metadata")
-    assert cli("convert", run_folder, out, "--no-metadata", "--set", "head_dim=6").code == 0
+    assert cli("convert", run_folder, out, "--no-metadata", *FLAGS).code == 0
 
 
 def test_diffs_and_bases_that_do_not_belong_together(refuses):
-    diff, base, heads = DATA / "diff/diff", DATA / "diff/base", "--set=num_attention_heads=4"
-    refuses(diff, "not the base", "shapes differ", flags=(heads, "--base", DATA / "sample"))
-    refuses(diff, "a diff itself", flags=(heads, "--base", diff))
-    refuses(base, "whole model, not a diff", flags=(heads, "--base", diff))
+    diff, base = DATA / "diff/diff", DATA / "diff/base"
+    refuses(diff, "not the base", "shapes differ", flags=(*FLAGS, "--base", DATA / "sample"))
+    refuses(diff, "a diff itself", flags=(*FLAGS, "--base", diff))
+    refuses(base, "whole model, not a diff", flags=(*FLAGS, "--base", diff))
+    refuses(diff, "nothing confirms", "--no-diff-check", flags=(*FLAGS, "--base", CASES / "wrong_base/base"))
 
 
 def test_a_false_diff_alarm_can_be_overridden(cli, refuses, out):
     refuses(DATA / "diff/diff", "weight diff", "--no-diff-check")
-    assert cli("convert", DATA / "diff/diff", out, "--set=head_dim=6", "--no-diff-check").code == 0
+    assert cli("convert", DATA / "diff/diff", out, *FLAGS, "--no-diff-check").code == 0
 
 
 def test_a_diff_and_base_that_overflow(refuses, tmp_path):
     diff, base = random_params(dtype="f2"), random_params(dtype="f2")
     diff["transformer/ln_f/kernel"][:] = 0
     diff["lm_head/kernel"][0, 0] = base["lm_head/kernel"][0, 0] = 60000
-    flags = ("--set=head_dim=4", "--allow-nonfinite", "--base", save(tmp_path / "base", base))
+    flags = (*FLAGS, "--allow-nonfinite", "--no-diff-check", "--base", save(tmp_path / "base", base))
     refuses(save(tmp_path / "diff", diff), "lm_head/kernel", "would become infinite", flags=flags)
 
 
@@ -192,3 +177,36 @@ def test_control_characters_in_keys_never_reach_the_terminal(cli, tmp_path, out)
             printed = outcome.out + outcome.err
             assert "x1b]0;owned" in printed
             assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("change", [0.01, 0.1, 0.5])
+@pytest.mark.parametrize(
+    ("tuned", "base", "diff"), [("bfloat16",) * 3, ("bfloat16", "f2", "bfloat16"), ("f2", "f2", "f4")]
+)
+def test_only_the_right_base_is_confirmed(cli, refuses, tmp_path, change, tuned, base, diff):
+    shape, noise = (
+        {"hidden": 64, "head_dim": 16, "dtype": base},
+        random_params(1, hidden=64, head_dim=16, dtype="f4"),
+    )
+    right = random_params(**shape)
+    changes = {
+        name: ((value + change * noise[name] * (value.ndim - 1)).astype(tuned).astype("f4") - value).astype(
+            diff
+        )
+        for name, value in right.items()
+    }
+    source = save(tmp_path / "diff", changes)
+    assert cli("inspect", source, *FLAGS, "--base", save(tmp_path / "right", right)).code == 0
+    refuses(
+        source,
+        "nothing confirms",
+        flags=(*FLAGS, "--base", save(tmp_path / "wrong", random_params(2, **shape))),
+    )
+
+
+def test_a_dangling_link_or_a_pipe_in_a_run_folder_is_passed_over(tmp_path):
+    folder = shutil.copytree(DATA / "flax_fp16", tmp_path / "run")
+    (folder / "a_link").symlink_to("nowhere")
+    (folder / "a_loop").symlink_to("a_loop")
+    os.mkfifo(folder / "a_pipe")
+    assert streamconv.inspect(folder, settings=SETTINGS).problem is None

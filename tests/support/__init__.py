@@ -2,10 +2,13 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 TOOLS = ROOT / ".tools"
-FIXTURES = sorted(path.name for path in DATA.iterdir() if path.is_dir())
+CASES = DATA / "cases"
+FIXTURES = sorted(path.parent.name for path in DATA.glob("*/expected.json"))
 COMMAND = [sys.executable, "-m", "streamconv"]
 
 
@@ -25,5 +28,27 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
+def config_of(folder, name="config.json"):
+    return json.loads((folder / name).read_text())
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def fill(folder, files):
+    """Each file is given as bytes, as text, or as a document for JSON."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, (bytes, str)) else json.dumps(content)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder
+
+
+def model_files(folder):
+    """All but the record, which tells how they were made."""
+    return {name: content for name, content in contents(folder).items() if name != "streamconv.json"}
+
+
+def flax_logits(fixture):
+    return np.load(DATA / fixture / "logits.npz")

@@ -1,15 +1,19 @@
-"""Checkpoints written by flax's own serializer, and a naive conversion to hold ours against."""
+"""Checkpoints written the naive way, which the full tests hold against flax, and a naive conversion."""
 
+import functools
+import json
 import pickle
 
 import msgpack
 import numpy as np
-from flax import serialization, traverse_util
 from ml_dtypes import bfloat16
 from safetensors import deserialize
 
 DTYPES = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
-HEADS = {"num_attention_heads": 4}
+CHUNK_BYTES = 2**30
+EPS_AND_THETA = {"rms_norm_eps": 1e-6, "rope_theta": 10_000}
+SETTINGS = {"num_attention_heads": 4, **EPS_AND_THETA}
+FLAGS = [f"--set={key}={value}" for key, value in SETTINGS.items()]
 LAYER_NAMES = {
     "attention/wq": "self_attn.q_proj",
     "attention/wk": "self_attn.k_proj",
@@ -48,8 +52,41 @@ def stacked(params, axis):
     return result
 
 
+def _leaf(value):
+    if isinstance(value, dict):
+        return {key: _leaf(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.nbytes > CHUNK_BYTES:
+        flat, step = value.reshape(-1), max(CHUNK_BYTES // value.itemsize, 1)
+        chunks = {str(n): _leaf(flat[at : at + step]) for n, at in enumerate(range(0, flat.size, step))}
+        shape = {str(axis): size for axis, size in enumerate(value.shape)}
+        return {"__msgpack_chunked_array__": True, "shape": shape, "chunks": chunks}
+    if isinstance(value, (np.ndarray, np.generic)):
+        body = msgpack.packb((value.shape, value.dtype.name, value.tobytes()))
+        return msgpack.ExtType(1 if isinstance(value, np.ndarray) else 3, body)
+    return value
+
+
 def record(name, value):
-    return msgpack.packb((tuple(name.split("/")), serialization.to_bytes(value)))
+    return msgpack.packb((tuple(name.split("/")), msgpack.packb(_leaf(value))))
+
+
+def nested(params):
+    tree = {}
+    for name, value in params.items():
+        *path, last = name.split("/")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), path, tree)[last] = value
+    return tree
+
+
+def load(path):
+    """The arrays of a streaming checkpoint that has no chunks."""
+    with path.open("rb") as file:
+        records = [("/".join(key), msgpack.unpackb(value)) for key, value in msgpack.Unpacker(file)]
+    bodies = {name.removeprefix("params/"): msgpack.unpackb(leaf.data) for name, leaf in records}
+    return {
+        name: np.frombuffer(data, dtype).reshape(shape).copy()
+        for name, (shape, dtype, data) in bodies.items()
+    }
 
 
 def save(path, params, prefix="", plain=False):
@@ -57,7 +94,7 @@ def save(path, params, prefix="", plain=False):
     params = {prefix + name: value for name, value in params.items()}
     with path.open("wb") as file:
         if plain:
-            file.write(serialization.to_bytes(traverse_util.unflatten_dict(params, sep="/")))
+            file.write(msgpack.packb(_leaf(nested(params))))
         else:
             file.writelines(record(name, value) for name, value in params.items())
     return path
@@ -95,8 +132,35 @@ def load_tensors(folder):
     }
 
 
+def save_folder(folder, tensors, **config):
+    """A Hugging Face folder of one file."""
+    names, header, end = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    for name, value in tensors.items():
+        kind = names.get(value.dtype.type) or {"int8": "I8", "bool": "BOOL"}[value.dtype.name]
+        header[name] = {"dtype": kind, "shape": value.shape, "data_offsets": [end, end := end + value.nbytes]}
+    text = json.dumps(header).encode()
+    data = b"".join(value.tobytes() for value in tensors.values())
+    folder.mkdir(exist_ok=True)
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    usual = {"model_type": "llama", "transformers_version": "4.41.0", **SETTINGS}
+    (folder / "config.json").write_text(json.dumps(usual | config))
+    return folder
+
+
 def assert_same_tensors(found, wanted):
     assert found.keys() == wanted.keys()
     for name, value in wanted.items():
         assert (found[name].dtype, found[name].shape) == (value.dtype, value.shape), name
         assert found[name].tobytes() == value.tobytes(), name
+
+
+def flip_bit(folder, name, position):
+    path = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
+    content = bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(content[:8], "little")
+    tensor = json.loads(content[8:start])[name]
+    itemsize = np.dtype(DTYPES[tensor["dtype"]]).itemsize
+    content[
+        start + tensor["data_offsets"][0] + itemsize * np.ravel_multi_index(position, tensor["shape"])
+    ] ^= 1
+    path.write_bytes(content)

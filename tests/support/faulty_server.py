@@ -1,16 +1,12 @@
-"""A range server whose next replies can be told to go wrong. It also answers as the Hub does."""
+"""A range server whose next replies can be told to go wrong."""
 
 import contextlib
-import hashlib
-import json
 import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
-
-COMMIT = "c0ffee" * 6 + "abcd"
 
 
 class Request(NamedTuple):
@@ -20,7 +16,7 @@ class Request(NamedTuple):
     headers: dict
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -39,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
         }.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def do_GET(self):
@@ -48,10 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = Request(self.path, start, end, dict(self.headers))
         self.server.requests.append(request)
         path = unquote(self.path.partition("?")[0])
-        if path.startswith(("/api/", "/org/")):
-            self._as_the_hub(path)
-        else:
-            self._serve(self.server.files.get(path[1:]), start, end, self.server.fault(request))
+        self._serve(self.server.files.get(path[1:]), start, end, self.server.fault(request))
 
     do_HEAD = do_GET
 
@@ -59,7 +52,14 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int) or content is None:
             self._reply(fault or 404, b"refused", {"Retry-After": "0"})
             return
-        headers = {} if fault == "no etag" else {"ETag": f'"{hashlib.md5(content).hexdigest()}"'}
+        headers = {} if fault == "no etag" else {"ETag": f'"{hash(content)}"'}
+        if fault == "flip":
+            content = content[:-1] + bytes([content[-1] ^ 1])
+        if fault == "weak etag":
+            headers["ETag"] = f"W/{headers['ETag']}"
+        if fault == "expired":
+            self._reply(400, b"<Error><Code>ExpiredToken</Code></Error>")
+            return
         if fault == "ignore range":
             self._reply(200, content, headers)
             return
@@ -71,29 +71,11 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(206, content[start : start + sent], headers, length=end - start)
         self.close_connection = sent < end - start
 
-    def _as_the_hub(self, path):
-        files = self.server.files
-        resolve = re.fullmatch(r"/org/model/resolve/\w+/(.+)", path)
-        if resolve and resolve[1] in files:
-            content = files[resolve[1]]
-            headers = {"X-Linked-Etag": hashlib.md5(content).hexdigest(), "X-Linked-Size": len(content)}
-            headers |= {"X-Repo-Commit": COMMIT, "Location": f"{self.server.cdn.url}/{resolve[1]}?sig=SECRET"}
-            self._reply(302, headers=headers)
-        elif resolve:
-            self._reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
-        elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
-            ]
-            self._reply(200, json.dumps(tree).encode())
-        else:
-            self._reply(200, json.dumps({"id": "org/model", "sha": COMMIT}).encode())
-
 
 @contextlib.contextmanager
-def faulty_server(files):
+def faulty_server(files, handler=Handler):
     """Set `fault` to a function from a Request to None, a status, or one of the words in `_serve`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.files, server.requests, server.fault = files, [], lambda _: None
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -12,21 +12,34 @@ import numpy as np
 
 import streamconv
 from streamconv import InputError
-from streamconv.commands.run_folder import parse_metadata
+from streamconv.commands.record import parse_record
+from streamconv.families.llama import Llama
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
-from streamconv.llama.claims import Claim
-from streamconv.llama.resolve import Evidence, resolve_settings
-from streamconv.llama.settings import check_config_file
-from streamconv.llama.weights import match_weights
-from streamconv.plan import make_plan
+from streamconv.formats.torch_file import read_torch_file
+from streamconv.memory import Budget
+from streamconv.model.claims import Claim
+from streamconv.model.hf_config import parse_config
+from streamconv.model.metadata import parse_metadata
+from streamconv.model.recognize import recognize
+from streamconv.model.resolve import Evidence, resolve_settings
+from streamconv.plan import Ingredients, plan_folder
 from streamconv.storage import File
-from streamconv.tokenizer import from_spm
-from streamconv.tokenizer.carried import carry_over
+from streamconv.tokenizer.assemble import assemble
 from streamconv.tokenizer.charsmap import read_charsmap
-from streamconv.tokenizer.spm_model import load_processor, parse_spm_model
+from streamconv.tokenizer.folder import TokenizerFolder
+from streamconv.tokenizer.spm_model import parse_spm_model
 from tests.support import DATA
+from tests.support.checkpoints import EPS_AND_THETA
+
+
+class Unlimited(Budget):
+    def require(self, amount, step):
+        """Measuring the process for every input would slow the fuzzer."""
+
+
+BUDGET = Unlimited(None)
 
 
 class MemoryFile(File):
@@ -35,15 +48,8 @@ class MemoryFile(File):
     def __init__(self, content):
         self._content, self.size = content, len(content)
 
-    def read_rows(self, offset, stride, rows):
-        for index, row in enumerate(rows):
-            row[:] = np.frombuffer(self._content, np.uint8, len(row), offset + index * stride)
-
-    def check_unchanged(self):
-        pass
-
-    def close(self):
-        pass
+    def read_span(self, offset, length, buffer):
+        return np.frombuffer(self._content, np.uint8, length, offset)
 
 
 def _accepts(parse):
@@ -58,48 +64,55 @@ def _accepts(parse):
 
 
 def _plan(weights, **evidence):
-    settings = resolve_settings(weights, Evidence(**evidence))
-    return make_plan(weights, None, {key: setting.value for key, setting in settings.items()}, None, {})
+    return plan_folder(Ingredients(resolve_settings(weights, Evidence(**evidence)).model, weights), None)
 
 
 @functools.cache
 def _gqa_weights():
-    return match_weights(read_catalog(MemoryFile((DATA / "gqa/streaming_params").read_bytes())).arrays, "gqa")
+    return recognize(
+        read_catalog(MemoryFile((DATA / "gqa/streaming_params").read_bytes()), BUDGET).arrays, "gqa", []
+    )
 
 
 def checkpoint(content):
-    file = MemoryFile(content)
-    catalog = read_catalog(file)
+    catalog = read_catalog(MemoryFile(content), BUDGET)
     if catalog.damage:
         return False
-    plan = _plan(match_weights(catalog.arrays, "file"), user=[Claim("--set", {"head_dim": 2})])
-    return all(tensor.source.read(file, range(tensor.source.rows)).size for tensor in plan.tensors)
+    plan = _plan(
+        recognize(catalog.arrays, "file", []), overrides=[Claim("--set", {"head_dim": 2, **EPS_AND_THETA})]
+    )
+    return all(tensor.terms[0].view.read().size for tensor in plan.tensors)
 
 
 def metadata(content):
-    return _plan(_gqa_weights(), metadata=parse_metadata(content, "metadata.pkl"))
+    facts = parse_metadata(content, "metadata.pkl").facts(Llama)
+    return _plan(_gqa_weights(), run=[Claim("stated", facts.stated), Claim("implied", facts.implied)])
 
 
 def config(content):
-    document = parse_object(content, "config.json")
-    try:
-        values = check_config_file(document)
-    except ValueError:
-        return False
-    return _plan(_gqa_weights(), user=[Claim("--config", values)])
+    claims = parse_config(parse_object(content, "config.json", BUDGET), "config.json", "--config").claims(
+        Llama
+    )
+    return _plan(_gqa_weights(), base=claims)
 
 
 def safetensors(content):
-    return read_header(MemoryFile(content))
+    return read_header(MemoryFile(content), BUDGET)
+
+
+def pytorch(content):
+    arrays = read_torch_file(MemoryFile(content), BUDGET).values()
+    assert all(
+        0 <= offset <= offset + length <= len(content) for array in arrays for offset, length in array.extents
+    )
+
+
+def record(content):
+    return parse_record(parse_object(content, "streamconv.json", BUDGET))
 
 
 def sentencepiece(content):
-    model = parse_spm_model(content, "model")
-    load_processor(content, "model")
-    try:
-        return from_spm.tokenizer_document(model), from_spm.config_document(model)
-    except ValueError:
-        return False
+    return assemble(TokenizerFolder("model", BUDGET, {"tokenizer.model": content}), stays=False)
 
 
 def charsmap(content):
@@ -111,12 +124,25 @@ def charsmap(content):
 
 def hf_tokenizer(content):
     names = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-    return carry_over(dict(zip(names, content.split(b"\n"), strict=False)), "folder").files(10, "template")
+    found = assemble(
+        TokenizerFolder("folder", BUDGET, dict(zip(names, content.split(b"\n"), strict=False))), stays=False
+    )
+    return found.turn_ends, found.files(10)
 
 
 PARSERS = {
     parse.__name__: _accepts(parse)
-    for parse in (checkpoint, metadata, config, safetensors, sentencepiece, charsmap, hf_tokenizer)
+    for parse in (
+        checkpoint,
+        metadata,
+        config,
+        safetensors,
+        pytorch,
+        record,
+        sentencepiece,
+        charsmap,
+        hf_tokenizer,
+    )
 }
 
 
@@ -134,7 +160,7 @@ def _tiny_checkpoints():
     params = random_params(vocab=3, hidden=2, ffn=3, layers=1, heads=1, kv=1, head_dim=2)
     with tempfile.TemporaryDirectory() as folder:
         yield save(Path(folder, "a"), params | {"step": np.int32(3), "opt_state/0": {}}).read_bytes()
-        with mock.patch("flax.serialization.MAX_CHUNK_SIZE", 10):
+        with mock.patch("tests.support.checkpoints.CHUNK_BYTES", 10):
             yield save(Path(folder, "a"), stacked(params, 1), plain=True).read_bytes()
 
 
@@ -147,17 +173,28 @@ def seeds(parser):
     if parser == "metadata":
         return [(DATA / name / "metadata.pkl").read_bytes() for name in ("gqa", "half_rope")]
     if parser == "config":
-        scaled = b'{"head_dim": 6, "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 9}}'
+        scaled = b'{"head_dim": 6, "rms_norm_eps": 1, "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 9}}'
         return [_converted_gqa("config.json"), scaled]
     if parser == "safetensors":
         return [_converted_gqa("model-00001-of-00004.safetensors")]
+    if parser == "pytorch":
+        return [(DATA / "pytorch/odd_tensors.bin").read_bytes()]
+    if parser == "record":
+        return [_converted_gqa("streamconv.json")]
     if parser == "sentencepiece":
         return [train("llama", vocab_size=700, character_coverage=0.98, user_defined_symbols="[INST]")]
     if parser == "charsmap":
-        return [parse_spm_model((DATA / "sample/tokenizer.model").read_bytes(), "sample").charsmap]
+        return [parse_spm_model((DATA / "sample/tokenizer.model").read_bytes(), "sample", BUDGET).charsmap]
     documents = [
-        {"added_tokens": [{"id": 2, "content": "</s>"}], "model": {"vocab": {"a": 0, "<s>": 1}}},
-        {"bos_token": "<s>", "added_tokens_decoder": {"3": {"content": "x"}}},
+        {
+            "added_tokens": [{"id": 2, "content": "</s>"}],
+            "model": {"vocab": {"a": 0, "<s>": 1}, "merges": ["a a"]},
+        },
+        {
+            "bos_token": "<s>",
+            "added_tokens_decoder": {"3": {"content": "x"}},
+            "chat_template": "{% for m in x %}{% if a %}{{ m.content }}{% endif %}<s>{% endfor %}",
+        },
         {"eos_token": {"content": "</s>"}},
     ]
     return ["\n".join(map(json.dumps, documents)).encode()]

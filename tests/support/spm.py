@@ -2,6 +2,7 @@
 
 import io
 import random
+import struct
 import unicodedata
 from functools import cache
 
@@ -97,3 +98,34 @@ def train(kind, **changes):
         **KINDS[kind] | changes,
     )
     return model.getvalue()
+
+
+def model_of(texts):
+    """A plain BPE model of these pieces, written as protobuf would."""
+
+    def field(number, content):
+        length = (
+            bytes([len(content)])
+            if len(content) < 128
+            else bytes([len(content) % 128 + 128, len(content) // 128])
+        )
+        return bytes([number << 3 | 2]) + length + content
+
+    pieces = [("<unk>", 2), ("<s>", 3), ("</s>", 3), *((text, 1) for text in texts)]
+    body = b"".join(
+        field(1, field(1, text.encode()) + b"\x15" + struct.pack("<f", -rank) + bytes([0x18, kind]))
+        for rank, (text, kind) in enumerate(pieces)
+    )
+    return body + field(2, b"\x18\x02") + field(3, field(1, b"identity") + b"\x20\x00")
+
+
+def many_pieces(count):
+    """With about as many bytes and merges for each piece as real models have."""
+    rng, pieces = random.Random(0), list("▁abcdefghijklmnopqrstuvwxyz")
+    known = set(pieces)
+    while len(pieces) < count - 3:
+        text = rng.choice(pieces) + pieces[int(rng.random() ** 12 * len(pieces))]
+        if len(text) <= 10 and text not in known:
+            known.add(text)
+            pieces.append(text)
+    return pieces

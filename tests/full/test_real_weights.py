@@ -8,15 +8,15 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import streamconv
-from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load_tensors, save
+from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load, load_tensors, save
 
-pytestmark = pytest.mark.full
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def published():
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "special*.json"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    return Path(snapshot_download(NAME, allow_patterns=files))
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +37,13 @@ def checkpoint(published, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def converted(checkpoint, published):
-    streamconv.convert(
-        checkpoint, checkpoint.parent / "hf", config=published / "config.json", tokenizer=published
-    )
+    streamconv.convert(checkpoint, checkpoint.parent / "hf", config=published, tokenizer=published)
     return checkpoint.parent / "hf"
 
 
 def test_the_published_tensors_come_back(checkpoint, converted, published):
     assert_same_tensors(load_tensors(converted), load_tensors(published))
-    assert (
-        streamconv.verify(checkpoint, converted, config=published / "config.json").parameters == 134_515_008
-    )
+    assert streamconv.verify(checkpoint, converted).parameters == 134_515_008
 
 
 def test_the_same_greedy_text(converted, published):
@@ -66,6 +62,8 @@ def test_the_same_greedy_text(converted, published):
 def test_wrong_settings_score_clearly_worse(checkpoint, converted, published, tmp_path):
     def loss_when_converted_with(**options):
         options |= {"config": published / "config.json", "tokenizer": published}
+        assert "contradict" in streamconv.inspect(checkpoint, **options).problem
+        options["no_weight_check"] = True
         return streamconv.score(
             streamconv.convert(checkpoint, tmp_path, overwrite=True, **options).output
         ).loss
@@ -82,3 +80,20 @@ def test_wrong_settings_score_clearly_worse(checkpoint, converted, published, tm
     assert wrong.pop("theta 10,000") > right + 0.1
     assert wrong.pop("theta 500,000") > right + 0.02
     assert min(wrong.values()) > right + 2
+
+
+def test_the_way_back_from_the_hub_and_forward_again(checkpoint, published, tmp_path, out):
+    back = streamconv.to_easylm(
+        f"hf://{NAME}", tmp_path / "model.easylm", settings={"tie_word_embeddings": True}
+    )
+    assert_same_tensors(load(tmp_path / "model.easylm"), load(checkpoint))
+    streamconv.verify(back.output, published)
+    streamconv.convert(back.output, out, config=back.config)
+    assert_same_tensors(load_tensors(out), load_tensors(published))
+
+
+def test_the_weights_show_the_head_size_in_both_layouts(checkpoint, published):
+    assert [streamconv.inspect(source).rotary_period for source in (checkpoint, published)] == [64, 32]
+    assert (
+        "fits --set num_attention_heads=9 --rope-layout interleaved" in streamconv.inspect(checkpoint).problem
+    )

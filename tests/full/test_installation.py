@@ -13,8 +13,6 @@ import pytest
 import streamconv
 from tests.support import DATA, FIXTURES, ROOT, TOOLS, arguments, contents, expected
 
-pytestmark = pytest.mark.full
-
 OLDEST = ["numpy==1.26.*", "msgpack==1.0.*", "safetensors==0.4.*", "sentencepiece==0.2.0"]
 NOBODY = 65534
 
@@ -63,23 +61,43 @@ def test_every_fixture_on_every_python(cli, project, wheel, tmp_path, python, or
 
     for fixture in FIXTURES:
         source, flags = arguments(fixture)
-        for dtype in ("keep", "bf16" if fixture == "chunked_fp32" else "fp16"):
+        for dtype in (
+            ("keep", "fp16") if fixture == "sample" else ("bf16" if fixture == "chunked_fp32" else "fp16",)
+        ):
             theirs, ours = tmp_path / f"{fixture}-{dtype}", tmp_path / "ours"
             run(
                 programs / "streamconv",
                 "convert",
                 source,
                 theirs,
+                *flags,
                 "--dtype",
                 dtype,
                 "--quiet",
-                *flags,
                 cwd=tmp_path,
             )
-            cli("convert", source, ours, "--dtype", dtype, *flags)
+            cli("convert", source, ours, *flags, "--dtype", dtype)
             assert contents(theirs) == contents(ours)
             shutil.rmtree(ours)
-        run(programs / "streamconv", "verify", source, theirs, "--quiet", *flags, cwd=tmp_path)
+        run(
+            programs / "streamconv",
+            "verify",
+            source,
+            theirs,
+            "--quiet",
+            *flags,
+            "--dtype",
+            dtype,
+            cwd=tmp_path,
+        )
+    run(
+        programs / "convert_hf_to_easylm",
+        "--hf_model",
+        DATA / "pytorch/reverse_tied",
+        "--output_file=back",
+        cwd=tmp_path,
+    )
+    assert (tmp_path / "back").read_bytes() == (DATA / "reverse_tied/model.easylm").read_bytes()
     text = expected("sample")["text"]
     assert "0.3699" in run(programs / "streamconv", "score", "sample-keep", "--text", text, cwd=tmp_path)
     run(

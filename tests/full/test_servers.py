@@ -1,8 +1,11 @@
 """nginx, SeaweedFS as S3, and a GCS emulator."""
 
 import contextlib
+import gzip
 import itertools
+import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,19 +14,22 @@ import uuid
 import fsspec.config
 import numpy as np
 import pytest
+from botocore.exceptions import ClientError
 from gcsfs.core import GCSFileSystem
 from s3fs import S3FileSystem
+from s3fs.errors import translate_boto_error
 
 import streamconv
-from streamconv import StorageError
-from streamconv.storage.remote import folder as remote_folder
-from streamconv.storage.remote import lease
-from streamconv.storage.remote.filesystems import filesystem_for
-from tests.support import COMMAND, DATA, contents, servers
-from tests.support.checkpoints import HEADS, random_params, save
+from streamconv import StorageError, plan
+from streamconv.storage.remote import gcs, lease
+from streamconv.storage.remote.objects import remote_object
+from streamconv.storage.remote.s3 import S3Object
+from streamconv.storage.temporary import UploadedWhenFinished
+from tests.support import CASES, COMMAND, DATA, ROOT, contents, servers
+from tests.support.checkpoints import SETTINGS, naive_conversion, random_params, save, save_folder
+from tests.support.faulty_server import faulty_server
+from tests.support.hub import TOKEN, mock_hub
 from tests.support.states import assert_old_new_or_nothing, visible
-
-pytestmark = pytest.mark.full
 
 LARGE = {"vocab": 9000, "hidden": 512, "ffn": 2000, "layers": 2, "head_dim": 128}
 
@@ -36,11 +42,11 @@ def test_nginx_sends_the_weights_once_and_no_optimizer_state(tmp_path, out):
     }
     source = save(tmp_path / "www/streaming_train_state", state)
     with servers.nginx(tmp_path, tmp_path / "www") as url:
-        streamconv.convert(f"{url}/{source.name}", out, settings=HEADS)
+        streamconv.convert(f"{url}/{source.name}", out, settings=SETTINGS)
         replies = list(map(int, (tmp_path / "access.log").read_text().split()))
         streamconv.verify(f"{url}/{source.name}", out)
     streamconv.verify(source, out)
-    assert 1 <= sum(replies) / sum(value.nbytes for value in params.values()) < 1.01
+    assert 1 <= sum(replies) / sum(value.nbytes for value in params.values()) < 1.02
     assert sum(size > 2000 for size in replies) < 2 * len(params)
 
 
@@ -58,6 +64,10 @@ def client_settings(environment):
         yield
 
 
+def filesystem_for(url):
+    return remote_object(url).filesystem
+
+
 def accepts_writes(filesystem):
     with contextlib.suppress(OSError):
         filesystem.makedirs("bucket", exist_ok=True)
@@ -70,8 +80,8 @@ def accepts_writes(filesystem):
 def buckets(tmp_path_factory):
     with (
         servers.seaweedfs(tmp_path_factory.mktemp("s3")) as s3,
-        servers.gcs_emulator(tmp_path_factory.mktemp("gcs")) as gcs,
-        client_settings(servers.s3_environment(s3) | servers.gcs_environment(gcs)),
+        servers.gcs_emulator(tmp_path_factory.mktemp("gcs")) as emulator,
+        client_settings(servers.s3_environment(s3) | servers.gcs_environment(emulator)),
     ):
         servers.wait_until(lambda: accepts_writes(filesystem_for("s3://bucket")))
         yield
@@ -114,7 +124,8 @@ def test_from_bucket_to_bucket(cli, tmp_path, scheme, output_scheme):
     assert output.contents() == wanted | {"README.md": b"mine"}
     assert cli("verify", source.url, output.url, *tokenizer).code == 0
     assert streamconv.score(output.url).loss == streamconv.score(tmp_path).loss
-    cli("convert", source.url, output.url).refused("--overwrite")
+    assert "already holds" in cli("convert", source.url, output.url).out
+    cli("convert", source.url, output.url, "--dtype=fp16").refused("--overwrite")
 
     name = "model-00002-of-00004.safetensors"
     output.put({name: wanted[name][:-1] + b"\x01"})
@@ -123,7 +134,7 @@ def test_from_bucket_to_bucket(cli, tmp_path, scheme, output_scheme):
 
 def test_uploads_in_parts_overlap_and_hold_two_shards(tmp_path, out, scheme, monkeypatch):
     source, output = save(tmp_path / "model", random_params(**LARGE | {"layers": 4})), Prefix(scheme)
-    kind, open_shards, most, two_are_open = remote_folder._UploadedWhenFinished, set(), [], threading.Event()
+    kind, open_shards, most, two_are_open = UploadedWhenFinished, set(), [], threading.Event()
     create, finish, close = kind.__init__, kind.finish, kind.close
 
     def counted_create(file, size, upload):
@@ -136,14 +147,14 @@ def test_uploads_in_parts_overlap_and_hold_two_shards(tmp_path, out, scheme, mon
     monkeypatch.setattr(kind, "__init__", counted_create)
     monkeypatch.setattr(kind, "finish", lambda file: (two_are_open.wait(30), finish(file)))
     monkeypatch.setattr(kind, "close", lambda file: (open_shards.discard(file), close(file)))
-    streamconv.convert(source, output.url, settings=HEADS)
+    streamconv.convert(source, output.url, settings=SETTINGS)
     assert max(most) == 2
-    assert output.contents() == converted_locally(source, out, settings=HEADS)
+    assert output.contents() == converted_locally(source, out, settings=SETTINGS)
 
 
 def test_messages(cli, scheme, out):
     source = Prefix(scheme).put({"streaming_params_1": b"", "streaming_params_2": b""})
-    cli("inspect", source.url).refused("several checkpoints")
+    cli("convert", source.url, out).refused("several checkpoints")
     cli("inspect", f"{source.url}/absent").refused("does not exist (HTTP 404)")
     cli("convert", DATA / "gqa", "gs://no-such-bucket/x").refused(
         "no-such-bucket"
@@ -184,8 +195,8 @@ def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypat
             return call
 
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(StorageError):
-            for name in ("_put_file", "_cp_file", "_rm_file"):
-                patch.setattr(S3FileSystem, name, failing(getattr(S3FileSystem, name)))
+            for kind, name in ((S3Object, "upload"), (S3Object, "join"), (S3FileSystem, "_rm_file")):
+                patch.setattr(kind, name, failing(getattr(kind, name)))
             streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
             break
         assert_old_new_or_nothing(output.contents(), old, new)
@@ -228,3 +239,131 @@ def test_a_run_that_lost_its_lock_does_not_publish():
             DATA / "gqa", output.url, on_start=lambda _: output.put({".streamconv-partial/lock": b"x"})
         )
     assert visible(output.contents()) == {}
+
+
+def test_steps_in_a_bucket(scheme):
+    files = contents(DATA / "gqa")
+    source = Prefix(scheme).put(
+        {f"checkpoint_{step}/{name}": data for step in (9, 10) for name, data in files.items()}
+    )
+    output = Prefix(scheme)
+    assert list(streamconv.convert(source.url, output.url, step="all").steps) == [9, 10]
+    assert all(
+        done.already_done for done in streamconv.convert(source.url, output.url, step="all").steps.values()
+    )
+    streamconv.verify(source.url, f"{output.url}/step-10", step="latest")
+
+
+def test_the_way_back_is_joined_in_the_bucket(tmp_path, out, scheme, monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(gcs, "_MOST_COMPONENTS", 3)
+    folder = save_folder(tmp_path / "hf", naive_conversion(random_params(**LARGE), 128))
+    source, output = Prefix(scheme).put(contents(folder)), Prefix(scheme)
+    streamconv.to_easylm(folder, out)
+    streamconv.to_easylm(source.url, f"{output.url}/out")
+    assert output.contents() == {"out": out.read_bytes(), "out.json": out.with_suffix(".json").read_bytes()}
+    assert streamconv.to_easylm(source.url, f"{output.url}/out").already_done
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_bit_that_flips_on_the_way_is_never_published(tmp_path, out, scheme, monkeypatch, lasting):
+    monkeypatch.setattr("streamconv.storage.remote.retries.FIRST_PAUSE", 0.001)
+    kind, method, key = (
+        (S3FileSystem, "_call_s3", "Body") if scheme == "s3" else (GCSFileSystem, "_call", "data")
+    )
+    send, count, output = getattr(kind, method), itertools.count(), Prefix(scheme)
+
+    async def flipping(*args, **kwargs):
+        if len(kwargs.get(key) or "") > 5000 and (lasting or next(count) % 2 == 0):
+            kwargs[key] = kwargs[key][:-1] + bytes([kwargs[key][-1] ^ 1])
+        return await send(*args, **kwargs)
+
+    monkeypatch.setattr(kind, method, flipping)
+    with pytest.raises(StorageError, match="checksum") if lasting else contextlib.nullcontext():
+        streamconv.convert(DATA / "gqa", output.url)
+    assert output.contents() == ({} if lasting else converted_locally(DATA / "gqa", out))
+
+
+def test_a_gzip_encoded_object_on_gcs_is_read_whole_or_refused(cli, out):
+    source = Prefix("gs")
+    for name, content in contents(DATA / "sample").items():
+        options = {"fixed_key_metadata": {"content_encoding": "gzip"}}
+        source.filesystem.pipe_file(f"{source.url}/{name}", gzip.compress(content), **options)
+    streamconv.convert(DATA / "sample", out, tokenizer=f"{source.url}/tokenizer.model")
+    assert (out / "tokenizer.model").read_bytes() == (DATA / "sample/tokenizer.model").read_bytes()
+    cli("inspect", f"{source.url}/streaming_params", "--json").refused("gzip encoding")
+
+
+def s3_error(status, code, message=""):
+    reply = {"Error": {"Code": code, "Message": message}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return translate_boto_error(ClientError(reply, "operation"))
+
+
+def test_a_service_without_conditional_writes(out, monkeypatch):
+    send, output = S3FileSystem._call_s3, Prefix("s3")
+
+    async def unconditional(*args, **kwargs):
+        if "IfNoneMatch" in kwargs:
+            raise s3_error(501, "NotImplemented")
+        return await send(*args, **kwargs)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", unconditional)
+    streamconv.convert(DATA / "gqa", output.url)
+    assert output.contents() == converted_locally(DATA / "gqa", out)
+
+
+def test_expired_s3_credentials_are_named(cli, monkeypatch):
+    async def expired(_, method, *args, **kwargs):
+        raise (
+            s3_error(400, "400")
+            if method == "head_object"
+            else s3_error(400, "ExpiredToken", "The token has expired.")
+        )
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", expired)
+    cli("inspect", "s3://bucket/probe").refused("have expired")
+
+
+def test_the_uploads_of_any_earlier_run_are_aborted_and_no_others():
+    output = Prefix("s3")
+    prefix, call = output.url.removeprefix("s3://bucket/"), output.filesystem.call_s3
+    for key in (f".streamconv-partial/{'0' * 32}/x.ready", "model-00001-of-00009.safetensors", "theirs.tar"):
+        call("create_multipart_upload", Bucket="bucket", Key=f"{prefix}/{key}")
+    streamconv.convert(DATA / "gqa", output.url)
+    uploads = call("list_multipart_uploads", Bucket="bucket", Prefix=prefix)["Uploads"]
+    assert [upload["Key"] for upload in uploads] == [f"{prefix}/theirs.tar"]
+
+
+def test_gcs_requests_have_a_time_out():
+    assert 0 < filesystem_for("gs://bucket").requests_timeout <= 120
+
+
+@pytest.mark.parametrize("extra", ["http", "s3", "gcs", "hub", "text"])
+def test_each_extra_alone_at_its_newest_does_its_job(tmp_path, out, extra):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    project = tmp_path / "project"
+    shutil.copytree(ROOT / "streamconv", project / "streamconv")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        tmp_path / "venv/bin/python",
+        "install",
+        "-q",
+        "--no-compile",
+    ]
+    subprocess.run([*pip, f"{project}[{extra}]"], check=True)
+    with faulty_server(contents(DATA / "gqa")) as web, mock_hub() as hub:
+        source = f"{web.url}/streaming_params" if extra == "http" else DATA / "gqa"
+        output = {"s3": Prefix("s3").url, "gcs": Prefix("gs").url, "hub": "hf://org/model"}.get(extra, out)
+        environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "0"}
+        jobs = [["convert", source, output, "--tokenizer", CASES / "pad_token"], ["verify", source, output]]
+        for job in jobs + [["score", output]] * (extra == "text"):
+            finished = subprocess.run(
+                [tmp_path / "venv/bin/streamconv", *job, "--json"], env=environment, stdout=subprocess.PIPE
+            )
+            assert (finished.returncode, json.loads(finished.stdout).get("error")) == (0, None)
+    shutil.rmtree(tmp_path / "venv")

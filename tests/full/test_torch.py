@@ -1,0 +1,90 @@
+"""The converter's casts, verify's own, and PyTorch's files, each against torch."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import streamconv
+from streamconv.checking.reference import cast_bits
+from streamconv.dtypes import DType
+from streamconv.engine.casts import cast, largest_magnitude
+from tests.support import DATA
+
+TORCH = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
+BF16, F16, F32 = TORCH
+
+
+def engine(bits, source, target):
+    out = np.empty(bits.shape, target.bits)
+    cast(bits, source, target, largest_magnitude(bits, source), out)
+    return out
+
+
+def reference(bits, source, target):
+    return cast_bits(bits, source, target)
+
+
+def patterns(dtype):
+    every = np.arange(2**16, dtype="<u2")
+    if dtype is not F32:
+        return every
+    # At and around every value and every tie of both narrow types.
+    halves = every.view(np.float16).astype(np.float32)
+    with np.errstate(all="ignore"):
+        half_ties = halves[:-1] / 2 + halves[1:] / 2
+    centres = [every.astype("<u4") << 16, (every.astype("<u4") << 16) + 0x8000, halves.view("<u4")]
+    centres += [half_ties.view("<u4"), np.array([65520, -65520], "<f4").view("<u4")]
+    return np.concatenate([bits + np.uint32(step) for bits in centres for step in (0, 1, 2**32 - 1)])
+
+
+def as_torch(bits, dtype):
+    return torch.frombuffer(bytearray(bits.tobytes()), dtype=TORCH[dtype])
+
+
+def assert_matches_torch(result, bits, source, target):
+    found, wanted = as_torch(result, target), as_torch(bits, source).to(TORCH[target])
+    assert torch.equal(found.isnan(), wanted.isnan())
+    numbers = ~wanted.isnan()
+    assert torch.equal(found[numbers].view(torch.uint8), wanted[numbers].view(torch.uint8))
+
+
+@pytest.mark.parametrize("implementation", [engine, reference])
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(TORCH, 2)))
+def test_every_pattern(implementation, source, target):
+    bits = patterns(source)
+    assert_matches_torch(implementation(bits, source, target), bits, source, target)
+
+
+def test_the_fast_path_from_bf16_on_every_pattern_it_takes():
+    bits = patterns(BF16)
+    bits = bits[bits & 0x7FFF <= 0x477F]
+    assert_matches_torch(engine(bits, BF16, F16), bits, BF16, F16)
+
+
+@pytest.mark.parametrize("implementation", [engine, reference])
+def test_float64_is_rounded_once(implementation):
+    tie = 1 + 2.0**-8
+    values = np.array(
+        [tie, tie + 2.0**-40, tie + 2.0**-7 - 2.0**-40, -tie - 2.0**-40, 1e300, 1e-300, 2.0**-133]
+    )
+    result = implementation(values.view("<u8"), DType.F64, BF16)
+    assert result.tolist() == [0x3F80, 0x3F81, 0x3F81, 0xBF81, 0x7F80, 0, 1]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pytorch_file(cli, tmp_path, out, zipped):
+    torch.save({"w": torch.ones(3)}, tmp_path / "consolidated.00.pth", _use_new_zipfile_serialization=zipped)
+    cli("convert", tmp_path / "consolidated.00.pth", out).refused("PyTorch")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_state_dict_that_torch_saved(tmp_path, out, dtype, protocol):
+    model = transformers.AutoModelForCausalLM.from_pretrained(DATA / "reverse_tied/hf", dtype=dtype)
+    model.config.save_pretrained(tmp_path / "hf")
+    torch.save(model.state_dict(), tmp_path / "hf/pytorch_model.bin", pickle_protocol=protocol)
+    streamconv.to_easylm(tmp_path / "hf", out, dtype="bf16")
+    assert out.read_bytes() == (DATA / "reverse_tied/model.easylm").read_bytes()
