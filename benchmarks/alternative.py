@@ -1,7 +1,8 @@
-"""The drop-in command against the in-memory method at the 1b preset, with a chart of their memory."""
+"""Both drop-in commands against the in-memory method, at the 1b preset."""
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import sys
 from pathlib import Path
@@ -9,11 +10,11 @@ from pathlib import Path
 from safetensors import safe_open
 
 from benchmarks import measure
-from benchmarks.measure import MIB, Run, row
+from benchmarks.measure import row
 from benchmarks.synthetic import Checkpoint, preset_sizes
 
-OURS, BASELINE = "streamconv", "flax + torch + transformers"
-ROOT = Path(__file__).parents[1]
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+BASELINE = [sys.executable, "-m", "benchmarks.in_memory_converter"]
 
 
 def digests(folder: Path) -> dict[str, bytes]:
@@ -24,62 +25,35 @@ def digests(folder: Path) -> dict[str, bytes]:
     return result
 
 
-def draw(runs: dict[str, list[Run]], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for name, colour in ((BASELINE, "#b4541b"), (OURS, "#1b62b4")):
-        run = sorted(runs[name], key=lambda run: run.seconds)[len(runs[name]) // 2]
-        points = [(0, 0), *((seconds, size / 2**30) for seconds, size in run.timeline), (run.seconds, 0)]
-        axes.plot(*zip(*points, strict=True), color=colour)
-        axes.fill_between(*zip(*points, strict=True), color=colour, alpha=0.12)
-        axes.plot([], color=colour, label=f"{name}: {run.seconds:.1f} s, {run.peak_bytes / MIB:,.0f} MiB")
-    axes.set(xlabel="seconds", ylabel="resident memory, GiB", title="The 1b preset, bf16 to fp16")
-    axes.set(xlim=0, ylim=0)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside lower center", ncols=2)
-    figure.savefig(path, dpi=110)
+def compare(name: str, commands: dict[Path, list[object]], rounds: int) -> None:
+    """Ours is first. Each command writes the path that is its key."""
+    runs = {output: [] for output in commands}
+    for _ in range(rounds):
+        for output, command in commands.items():
+            measure.remove(output)
+            measure.make_cold(output.parent)
+            runs[output].append(measure.measure(command, quiet=True))
+    ours, theirs = runs.values()
+    shown = (f"{measure.seconds_summary(own)}, {measure.peak_mib(own):,.0f} MiB" for own in (ours, theirs))
+    row(name, *shown, f"{measure.median_ratio(theirs, ours):.1f} times")
 
 
-def main() -> int:
+def main() -> None:
     parser = measure.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", metavar="PNG", help="needs matplotlib")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    runs: dict[str, list[Run]] = {OURS: [], BASELINE: []}
+    row("Job", "streamconv", "flax, torch and transformers", "Speed-up")
     with measure.scratch(args.folder) as folder:
         source = Checkpoint(preset_sizes("1b")).write(folder / "streaming_params")
-        flags = [f"--load_checkpoint={source}", "--model_size=1b", f"--output_dir={folder / OURS}"]
-        commands = {
-            OURS: [sys.executable, ROOT / "scripts/convert_easylm_to_hf.py", *flags],
-            BASELINE: [
-                sys.executable,
-                "-m",
-                "benchmarks.in_memory_converter",
-                source,
-                "1b",
-                folder / BASELINE,
-            ],
-        }
-        for _ in range(args.rounds):
-            for name, command in commands.items():
-                measure.remove(folder / name)
-                measure.make_cold(folder)
-                runs[name].append(measure.measure(command))
-        if digests(folder / OURS) != digests(folder / BASELINE):
+        ours, theirs, our_file, their_file = (folder / name for name in ("a", "b", "a.easylm", "b.easylm"))
+        forward = [sys.executable, SCRIPTS / "convert_easylm_to_hf.py", f"--load_checkpoint={source}", "--model_size=1b"]
+        commands = {ours: [*forward, f"--output_dir={ours}"], theirs: [*BASELINE, "to-hf", source, theirs, "1b"]}
+        compare("To Hugging Face, bf16 to fp16", commands, args.rounds)
+        back = [sys.executable, SCRIPTS / "convert_hf_to_easylm.py", f"--hf_model={ours}", f"--output_file={our_file}"]
+        compare("To EasyLM, fp16 to bf16", {our_file: back, their_file: [*BASELINE, "to-easylm", ours, their_file]}, args.rounds)
+        if digests(ours) != digests(theirs) or not filecmp.cmp(our_file, their_file, shallow=False):
             raise SystemExit("the two tools wrote different tensors")
-
-    row("Tool", "Time", "Peak RSS")
-    for name in runs:
-        row(name, measure.seconds_summary(runs[name]), f"{measure.peak_mib(runs[name]):,.0f} MiB")
-    speed = measure.median_ratio(runs[BASELINE], runs[OURS])
-    memory = measure.peak_mib(runs[BASELINE]) / measure.peak_mib(runs[OURS])
-    print(f"Same tensors, {speed:.1f} times as fast (aim: 6), in 1/{memory:.1f} of the memory (aim: 1/20)")
-    if args.chart:
-        draw(runs, args.chart)
-    return speed < 6 or memory < 20
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

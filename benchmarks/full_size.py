@@ -24,12 +24,11 @@ import numpy as np
 from benchmarks import measure
 from benchmarks.measure import MIB, row
 from benchmarks.synthetic import Checkpoint, preset_sizes
-from streamconv.llama import tensors
+from streamconv.families.llama import Llama
+from streamconv.model.weights import EASYLM
 
 HEAD_DIM = 128
-_ROLES = {
-    role.hf: role for role in (*tensors.LAYER_ROLES, tensors.EMBEDDING, tensors.FINAL_NORM, tensors.LM_HEAD)
-}
+_RULES = {rule.hf: rule for rule in Llama.rules}
 _WITH_A_LARGE_DISK = """
 import shutil, sys, types
 from streamconv.cli.main import main
@@ -77,9 +76,8 @@ def check_shard(descriptor: int, checkpoint: Checkpoint, head_dim: int = HEAD_DI
         header = json.loads(file.read(start - 8))
         del header["__metadata__"]
         for name, entry in header.items():
-            layer, hf = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.*)\.weight", name).groups()
-            role = _ROLES[hf]
-            values = checkpoint.arrays[role.easylm_name(layer)]
+            role = _RULES[re.sub(r"\d+", "{layer}", name)]
+            values = checkpoint.arrays[EASYLM.name(role, "".join(re.findall(r"\d+", name)))]
             order = np.arange(values.columns)
             if role.rotary:
                 order = order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
@@ -110,48 +108,53 @@ def _punch_out(descriptor: int, size: int) -> None:
         raise SystemExit("this file system cannot punch holes")
 
 
-def convert_and_check(source: object, output: Path, checkpoint: Checkpoint) -> tuple[measure.Run, int, int]:
+def convert_and_check(
+    source: object, folder: Path, checkpoint: Checkpoint, budget: str
+) -> tuple[measure.Run, int, int]:
     checks: dict[str, Future[int]] = {}
-    peak_disk = 0
+    peak_disk, output = 0, folder / "output"
     with ThreadPoolExecutor(1) as checker:
 
-        def watch() -> None:
+        def watch() -> int:
+            """A shard's cached pages are the converter's until the checker gets it."""
             nonlocal peak_disk
+            cached = 0
             with suppress(FileNotFoundError):  # A file may be renamed while we look.
                 paths = list(output.rglob("model-*"))
                 peak_disk = max(peak_disk, sum(path.stat().st_blocks * 512 for path in paths))
                 for path in paths:
-                    name = path.name.removesuffix(".ready")
-                    if name.endswith(".safetensors") and name not in checks:
-                        checks[name] = checker.submit(check_shard, os.open(path, os.O_RDWR), checkpoint)
+                    name = path.name.partition(".")[0]
+                    if name not in checks:
+                        cached += measure.cached_bytes(path)
+                        if path.name.endswith((".ready", ".safetensors")):
+                            checks[name] = checker.submit(check_shard, os.open(path, os.O_RDWR), checkpoint)
+            return cached
 
-        command = [sys.executable, "-c", _WITH_A_LARGE_DISK, "convert", source, output, "--quiet"]
-        run = measure.measure([*command, f"--set=head_dim={HEAD_DIM}"], watch)
+        command = [sys.executable, "-c", _WITH_A_LARGE_DISK, "convert", source, output, "--quiet", *SETTINGS]
+        run = measure.measure([*command, f"--max-memory={budget}"], folder / "source", watch)
         watch()
     return run, sum(check.result() for check in checks.values()), peak_disk
 
 
 def main() -> None:
     parser = measure.parser(__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[8, 20, 40, 80])
-    parser.add_argument("--source", choices=["server", "sparse"], default="server")
+    parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--source", choices=["server", "sparse"], default="sparse")
+    parser.add_argument("--max-memory", default="64MiB")
     args = parser.parse_args()
-    row("Layers", "Tensors checked", "Size", "Time", "s/GB", "Peak RSS", "Peak disk", "Fetched")
-    for layers in args.layers:
-        checkpoint, sent = (
-            Checkpoint(preset_sizes("65b", layers), row_step=509 if args.source == "sparse" else 1),
-            [],
-        )
-        with measure.scratch(args.folder) as folder, range_server(checkpoint, sent) as url:
-            source = checkpoint.write(folder / "streaming_params") if args.source == "sparse" else url
-            measure.make_cold(folder)
-            run, checked, disk = convert_and_check(source, folder / "output", checkpoint)
-        if checked != len(checkpoint.arrays):
-            raise SystemExit(f"only {checked} of {len(checkpoint.arrays)} tensors were checked")
-        size = checkpoint.size / 1e9
-        fetched = f"{sum(sent) / checkpoint.size:.5f} times, in {len(sent):,} requests" if sent else ""
-        figures = f"{run.seconds:.0f} s", f"{run.seconds / size:.2f}", f"{run.peak_bytes / MIB:.0f} MiB"
-        row(layers, checked, f"{size:.1f} GB", *figures, f"{disk / 1e9:.1f} GB", fetched)
+    checkpoint, sent = Checkpoint(preset_sizes("65b", args.layers), row_step=509 if args.source == "sparse" else 1), []
+    with measure.scratch(args.folder) as folder, range_server(checkpoint, sent) as url:
+        (folder / "source").mkdir()
+        source = checkpoint.write(folder / "source/streaming_params") if args.source == "sparse" else url
+        measure.make_cold(folder)
+        run, checked, disk = convert_and_check(source, folder, checkpoint, args.max_memory)
+    if checked != len(checkpoint.arrays):
+        raise SystemExit(f"only {checked} of {len(checkpoint.arrays)} tensors were checked")
+    size = checkpoint.size / 1e9
+    fetched = f"{sum(sent) / checkpoint.size:.5f} times, in {len(sent):,} requests" if sent else ""
+    row("Tensors checked", "Size", "Time", "Memory in all", "Calls per GB", "Peak disk", "Fetched")
+    figures = f"{run.seconds:.0f} s", f"{run.peak_bytes / MIB:.1f} MiB", f"{run.calls / size:,.0f}"
+    row(checked, f"{size:.1f} GB", *figures, f"{disk / 1e9:.1f} GB", fetched)
 
 
 if __name__ == "__main__":

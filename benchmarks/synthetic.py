@@ -21,23 +21,25 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from streamconv.llama import tensors
-from streamconv.llama.presets import PRESETS
-from streamconv.llama.tensors import Sizes
+from streamconv.families import Family
+from streamconv.families.family import LM_HEAD, SCORE_HEAD, Sizes
+from streamconv.families.llama import Llama
+from streamconv.model.weights import EASYLM
 
+SETTINGS = ["--set=head_dim=128", "--set=rms_norm_eps=1e-5", "--set=rope_theta=10000"]
 FLAX_CHUNK_BYTES = 2**30
 PIECE_BYTES = 2**21
 
 
-def preset_sizes(name: str, layers: int | None = None) -> Sizes:
-    preset = PRESETS[name]
+def preset_sizes(name: str, layers: int | None = None, family: Family = Llama) -> Sizes:
+    preset = family.presets[name]
     sizes = Sizes(
         vocab=preset["vocab_size"],
         hidden=preset["hidden_size"],
         ffn=preset["intermediate_size"],
         layers=preset["num_hidden_layers"],
-        query=preset["hidden_size"],
-        key=preset["num_key_value_heads"] * preset["head_dim"],
+        query_width=preset["num_attention_heads"] * preset["head_dim"],
+        kv_width=preset["num_key_value_heads"] * preset["head_dim"],
     )
     return replace(sizes, layers=layers or sizes.layers)
 
@@ -138,21 +140,30 @@ class Checkpoint:
         optimizer_moments: int | None = None,
         row_step: int = 1,
         chunk_bytes: int = FLAX_CHUNK_BYTES,
+        family: Family = Llama,
+        lora_rank: int | None = None,
     ) -> None:
-        shapes = {
-            role.easylm: role.shape(sizes)
-            for role in (tensors.EMBEDDING, tensors.FINAL_NORM, tensors.LM_HEAD)
-        }
-        for role in tensors.LAYER_ROLES:
-            shape = role.shape(sizes)
-            if stack_axis is None:
-                shapes |= {role.easylm_name(layer): shape for layer in range(sizes.layers)}
+        """With `lora_rank`, it is an adapter for a model of these sizes."""
+        shapes = {}
+        unused = (SCORE_HEAD, LM_HEAD) if family.tied_unless_stored else (SCORE_HEAD,)
+        for rule in (rule for rule in family.rules if rule.role not in unused):
+            shape = sizes.shape(rule)
+            if not rule.in_layers:
+                shapes[rule.easylm] = shape
+            elif stack_axis is None:
+                shapes |= {EASYLM.name(rule, layer): shape for layer in range(sizes.layers)}
             else:
-                shapes[role.easylm_name("scan_decoder")] = (
+                shapes[EASYLM.name(rule, "scan_decoder")] = (
                     *shape[:stack_axis],
                     sizes.layers,
                     *shape[stack_axis:],
                 )
+        if lora_rank:
+            kernels = {
+                name[: -len("kernel")]: shape for name, shape in shapes.items() if "/h/" in name and shape[1:]
+            }
+            shapes = {f"{name}lora_A": (shape[0], lora_rank) for name, shape in kernels.items()}
+            shapes |= {f"{name}lora_B": (lora_rank, shape[1]) for name, shape in kernels.items()}
         prefixes = [""] if optimizer_moments is None else ["params/params/"]
         prefixes += [f"opt_state/1/0/{moment}/params/" for moment in range(optimizer_moments or 0)]
         self.arrays = {
