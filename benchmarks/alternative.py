@@ -46,11 +46,28 @@ def main() -> None:
     with measure.scratch(args.folder) as folder:
         source = Checkpoint(preset_sizes("1b")).write(folder / "streaming_params")
         ours, theirs, our_file, their_file = (folder / name for name in ("a", "b", "a.easylm", "b.easylm"))
-        forward = [sys.executable, SCRIPTS / "convert_easylm_to_hf.py", f"--load_checkpoint={source}", "--model_size=1b"]
-        commands = {ours: [*forward, f"--output_dir={ours}"], theirs: [*BASELINE, "to-hf", source, theirs, "1b"]}
+        forward = [
+            sys.executable,
+            SCRIPTS / "convert_easylm_to_hf.py",
+            f"--load_checkpoint={source}",
+            "--model_size=1b",
+        ]
+        commands = {
+            ours: [*forward, f"--output_dir={ours}"],
+            theirs: [*BASELINE, "to-hf", source, theirs, "1b"],
+        }
         compare("To Hugging Face, bf16 to fp16", commands, args.rounds)
-        back = [sys.executable, SCRIPTS / "convert_hf_to_easylm.py", f"--hf_model={ours}", f"--output_file={our_file}"]
-        compare("To EasyLM, fp16 to bf16", {our_file: back, their_file: [*BASELINE, "to-easylm", ours, their_file]}, args.rounds)
+        back = [
+            sys.executable,
+            SCRIPTS / "convert_hf_to_easylm.py",
+            f"--hf_model={ours}",
+            f"--output_file={our_file}",
+        ]
+        compare(
+            "To EasyLM, fp16 to bf16",
+            {our_file: back, their_file: [*BASELINE, "to-easylm", ours, their_file]},
+            args.rounds,
+        )
         if digests(ours) != digests(theirs) or not filecmp.cmp(our_file, their_file, shallow=False):
             raise SystemExit("the two tools wrote different tensors")
 

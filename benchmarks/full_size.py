@@ -142,7 +142,10 @@ def main() -> None:
     parser.add_argument("--source", choices=["server", "sparse"], default="sparse")
     parser.add_argument("--max-memory", default="64MiB")
     args = parser.parse_args()
-    checkpoint, sent = Checkpoint(preset_sizes("65b", args.layers), row_step=509 if args.source == "sparse" else 1), []
+    checkpoint, sent = (
+        Checkpoint(preset_sizes("65b", args.layers), row_step=509 if args.source == "sparse" else 1),
+        [],
+    )
     with measure.scratch(args.folder) as folder, range_server(checkpoint, sent) as url:
         (folder / "source").mkdir()
         source = checkpoint.write(folder / "source/streaming_params") if args.source == "sparse" else url

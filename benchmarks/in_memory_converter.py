@@ -24,21 +24,27 @@ from streamconv.model.weights import EASYLM, HF, places
 
 
 def _weights(config: transformers.LlamaConfig) -> list:
-    return [(rule, layer) for rule, layer in places(Llama, config.num_hidden_layers) if rule.role != SCORE_HEAD]
+    return [
+        (rule, layer) for rule, layer in places(Llama, config.num_hidden_layers) if rule.role != SCORE_HEAD
+    ]
 
 
 def to_hf(checkpoint: str, output: str, preset: str) -> None:
     with open(checkpoint, "rb") as file:
         records = msgpack.Unpacker(file, read_size=80 * 2**20, max_buffer_size=0)
         params = {"/".join(key): serialization.from_bytes(None, value) for key, value in records}
-    params = {name: torch.tensor(value.astype(np.float32), dtype=torch.float16) for name, value in params.items()}
+    params = {
+        name: torch.tensor(value.astype(np.float32), dtype=torch.float16) for name, value in params.items()
+    }
 
     config, state = transformers.LlamaConfig(**Llama.presets[preset]), {}
     for rule, layer in _weights(config):
         weight = params.pop(EASYLM.name(rule, layer))
         weight = weight.T if rule.transposed else weight
         if rule.rotary:
-            weight = weight.reshape(-1, config.head_dim // 2, 2, weight.shape[1]).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.reshape(-1, config.head_dim // 2, 2, weight.shape[1]).transpose(1, 2).flatten(0, 2)
+            )
         state[HF.name(rule, layer)] = weight.contiguous()
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
@@ -53,7 +59,11 @@ def to_easylm(folder: str, output: str) -> None:
         for rule, layer in _weights(model.config):
             weight = state[HF.name(rule, layer)]
             if rule.rotary:
-                weight = weight.reshape(-1, 2, model.config.head_dim // 2, weight.shape[1]).transpose(1, 2).flatten(0, 2)
+                weight = (
+                    weight.reshape(-1, 2, model.config.head_dim // 2, weight.shape[1])
+                    .transpose(1, 2)
+                    .flatten(0, 2)
+                )
             value = (weight.T if rule.transposed else weight).numpy().astype(bfloat16)
             file.write(msgpack.packb((EASYLM.name(rule, layer).split("/"), serialization.to_bytes(value))))
 

@@ -17,7 +17,9 @@ ONE_LAYER, FOUR_LAYERS = preset_sizes("65b", 1), preset_sizes("65b", 4)
 
 
 class Case(NamedTuple):
-    write: Callable[[Path], list[object]]  # Makes the input in a folder, and returns the source and its flags.
+    write: Callable[
+        [Path], list[object]
+    ]  # Makes the input in a folder, and returns the source and its flags.
     against: str | None = None
     most_ratio: float | None = None
 
@@ -29,7 +31,13 @@ def _alone(checkpoint: Checkpoint, name: str) -> Callable[[Path], list[object]]:
 def _gemma(folder: Path) -> list[object]:
     (folder / "tokenizer.model").write_bytes(model_of(many_pieces(256_000)))
     source = Checkpoint(preset_sizes("7b", 1, Gemma), family=Gemma).write(folder / "gemma")
-    return [source, "--set=head_dim=256", "--set=rms_norm_eps=1e-6", "--tokenizer", folder / "tokenizer.model"]
+    return [
+        source,
+        "--set=head_dim=256",
+        "--set=rms_norm_eps=1e-6",
+        "--tokenizer",
+        folder / "tokenizer.model",
+    ]
 
 
 def _adapter(folder: Path) -> list[object]:
@@ -45,7 +53,9 @@ GROUPS = [
     },
     {
         "4 layers stacked on axis 0": Case(_alone(Checkpoint(FOUR_LAYERS, stack_axis=0), "axis0")),
-        "4 layers stacked on axis 1": Case(_alone(Checkpoint(FOUR_LAYERS, stack_axis=1), "axis1"), "4 layers stacked on axis 0", 1.5),
+        "4 layers stacked on axis 1": Case(
+            _alone(Checkpoint(FOUR_LAYERS, stack_axis=1), "axis1"), "4 layers stacked on axis 0", 1.5
+        ),
     },
     {
         "Gemma-7B's widths, with 256,000 pieces": Case(_gemma),
@@ -72,13 +82,26 @@ def main() -> int:
                     operands = [source, output, *flags, "--quiet"]
                     runs[name].append(measure.measure([*STREAMCONV, "convert", *operands], folder))
                     if name not in checks:
-                        commands = (["verify", *operands], ["score", output, "--quiet", "--json", "--ids", *range(128)])
-                        checks[name] = [measure.measure([*STREAMCONV, *command], folder, quiet=True) for command in commands]
+                        commands = (
+                            ["verify", *operands],
+                            ["score", output, "--quiet", "--json", "--ids", *range(128)],
+                        )
+                        checks[name] = [
+                            measure.measure([*STREAMCONV, *command], folder, quiet=True)
+                            for command in commands
+                        ]
         for name, case in group.items():
             ratio = measure.median_ratio(runs[name], runs[case.against]) if case.against else None
             shown = (f"{run.seconds:.1f} s, {run.peak_bytes / MIB:.0f} MiB" for run in checks[name])
             peak = f"{measure.peak_mib(runs[name]):.0f} MiB"
-            row(name, measure.seconds_summary(runs[name]), f"{ratio:.2f}" if ratio else "", case.most_ratio or "", peak, *shown)
+            row(
+                name,
+                measure.seconds_summary(runs[name]),
+                f"{ratio:.2f}" if ratio else "",
+                case.most_ratio or "",
+                peak,
+                *shown,
+            )
             if measure.peak_mib(runs[name] + checks[name]) > 256 or (ratio and ratio > case.most_ratio):
                 missed.append(name)
     print("Targets missed: " + ("; ".join(missed) or "none"))

@@ -110,11 +110,18 @@ def _files_held(folder: Path, process: Path) -> Iterator[str]:
         )
 
 
-def measure(command: Sequence[object], folder: Path | None = None, watch: Callable[[], int] = int, quiet: bool = False) -> Run:
-    """`folder` holds the files whose cached pages count. `watch` is called many times a second, and may add more."""
+def measure(
+    command: Sequence[object], folder: Path | None = None, watch: Callable[[], int] = int, quiet: bool = False
+) -> Run:
+    """`folder` holds the files whose cached pages count.
+
+    `watch` is called many times a second, and may add more.
+    """
     peak_cached = 0
     launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-    with subprocess.Popen(launch, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL if quiet else None, text=True) as launcher:
+    with subprocess.Popen(
+        launch, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL if quiet else None, text=True
+    ) as launcher:
         process = Path(f"/proc/{int(launcher.stdout.readline())}")
         while launcher.poll() is None:
             cached = sum(map(cached_bytes, _files_held(folder, process))) if folder else 0

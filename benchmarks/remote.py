@@ -52,7 +52,10 @@ def _jobs(backend: str, stack: ExitStack, source: Path, theirs: Path) -> Iterato
     yield f"convert to {backend}://", ["convert", source, url, *SETTINGS, "--overwrite"]
     yield f"verify against {backend}://", ["verify", source, url]
     back = local if backend == "hf" else f"{url}.easylm"
-    yield f"to-easylm from {backend}://" + " and to it" * (back != local), ["to-easylm", url, back, "--overwrite"]
+    yield (
+        f"to-easylm from {backend}://" + " and to it" * (back != local),
+        ["to-easylm", url, back, "--overwrite"],
+    )
 
 
 def _least_budget(command: list[object]) -> int:
@@ -73,7 +76,11 @@ def main() -> int:
     args, is_missed = parser.parse_args(), False
     row("Job", "In all at 256MiB", "Least budget", "In all at that")
     for backend in args.backends:
-        with measure.scratch(args.folder) as ours, measure.scratch(args.folder) as theirs, ExitStack() as stack:
+        with (
+            measure.scratch(args.folder) as ours,
+            measure.scratch(args.folder) as theirs,
+            ExitStack() as stack,
+        ):
             # The GCS emulator copies an object for each part of it, so it gets a narrower model.
             sizes = replace(preset_sizes("7b" if backend == "gs" else "65b", 1), vocab=2048)
             source = Checkpoint(sizes).write(ours / "streaming_params")
@@ -83,7 +90,10 @@ def main() -> int:
                 command, peaks = [*STREAMCONV, *words], {}
                 for budget in (256, _least_budget(command)):
                     measure.make_cold(ours, pause=0)
-                    peaks[budget] = measure.measure([*command, "--quiet", f"--max-memory={budget}MiB"], ours).peak_bytes / MIB
+                    peaks[budget] = (
+                        measure.measure([*command, "--quiet", f"--max-memory={budget}MiB"], ours).peak_bytes
+                        / MIB
+                    )
                 row(name, f"{peaks[256]:.0f} MiB", f"{budget} MiB", f"{peaks[budget]:.0f} MiB")
                 is_missed |= any(peak > budget for budget, peak in peaks.items())
     return is_missed

@@ -1,4 +1,7 @@
-"""Every command at 65b's widths against a direct disk copy, in alternating rounds. Exits 1 if a target is missed."""
+"""Every command at 65b's widths against a direct disk copy, in alternating rounds.
+
+Exits 1 if a target is missed.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,9 @@ CASES = {
     "convert to fp16": Case("convert", ("--dtype=fp16",), 1.15),
     "verify": Case("verify", (), 1.0),
     "convert, 256MiB": Case("convert", ("--max-memory=256MiB",), 1.5),
-    "convert, 64MiB": Case("convert", ("--max-memory=64MiB", "--allow-small-tokenizer", "--tokenizer"), 2.0, 64),
+    "convert, 64MiB": Case(
+        "convert", ("--max-memory=64MiB", "--allow-small-tokenizer", "--tokenizer"), 2.0, 64
+    ),
     "verify, 64MiB": Case("verify", ("--max-memory=64MiB",), 2.0, 64),
     "to-easylm, 256MiB": Case("to-easylm", ("--max-memory=256MiB",), 1.25),
     "to-easylm, 64MiB": Case("to-easylm", ("--max-memory=64MiB",), None, 64),
@@ -43,10 +48,18 @@ def main() -> int:
     args = parser.parse_args()
     checkpoint, runs = Checkpoint(preset_sizes("65b", args.layers)), defaultdict(list)
     with measure.scratch(args.folder) as folder:
-        source, converted, output = checkpoint.write(folder / "streaming_params"), folder / "hf", folder / "out/model"
+        source, converted, output = (
+            checkpoint.write(folder / "streaming_params"),
+            folder / "hf",
+            folder / "out/model",
+        )
         (folder / "tokenizer.model").write_bytes(model_of(many_pieces(32_000)))
         measure.measure([*STREAMCONV, "convert", source, converted, *SETTINGS, "--quiet"])
-        operands = {"convert": [source, output, *SETTINGS], "verify": [source, converted], "to-easylm": [converted, output]}
+        operands = {
+            "convert": [source, output, *SETTINGS],
+            "verify": [source, converted],
+            "to-easylm": [converted, output],
+        }
         commands = {COPY: measure.direct_copy(source, output)}
         for name in args.cases:
             command, flags = CASES[name][:2]
@@ -67,7 +80,16 @@ def main() -> int:
 
 def _report(size: int, runs: dict[str, list[Run]]) -> list[str]:
     print(f"{size / 1e9:.1f} GB, {len(runs[COPY])} rounds")
-    row("Case", "Time", "Against the copy", "Target", "Memory in all", "Calls per GB", "Bytes read, written", "CPU time")
+    row(
+        "Case",
+        "Time",
+        "Against the copy",
+        "Target",
+        "Memory in all",
+        "Calls per GB",
+        "Bytes read, written",
+        "CPU time",
+    )
     missed = []
     for name, own in runs.items():
         case = CASES.get(name, Case(COPY, (), None))

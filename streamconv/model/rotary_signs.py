@@ -22,8 +22,8 @@ from streamconv.sizes import MIB
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB
 _LONGEST_PERIOD = 512
 _LEAST_REPEATS = 6
-# A period counts if it explains this share of the variance, and stands this many standard errors from 0.
-_LEAST_SHARE, _LEAST_CERTAINTY = 0.04, 5.0
+# A period counts if it explains this share of the variance, and is this many standard errors above chance.
+_LEAST_SHARE, _LEAST_CERTAINTY = 0.04, 6.5
 # A multiple of the true period explains as much as it does, and half of the true period far less.
 _AS_MUCH, _FAR_LESS = 0.8, 0.5
 
@@ -58,27 +58,36 @@ def _log_norms(weights: Weights) -> Array:
     return np.array([row for row in rows if np.isfinite(row).all()])
 
 
-def _periodic_variance(profile: Array, period: int) -> tuple[float, float]:
-    """How alike the stretches of this length are, as a covariance, with its standard error."""
+def _stretches(profile: Array, period: int) -> Array:
     stretches = profile[:, : profile.shape[1] // period * period].reshape(-1, period)
-    stretches = stretches - stretches.mean(axis=1, keepdims=True)  # Heads differ in their overall scale.
-    others = (stretches.sum(axis=0) - stretches) / (len(stretches) - 1)
-    agreement = (stretches * others).mean(axis=1)
-    return float(agreement.mean()), 2 * float(agreement.std()) / len(stretches) ** 0.5
+    centred: Array = stretches - stretches.mean(axis=1, keepdims=True)  # Heads differ in overall scale.
+    return centred
+
+
+def _agreement(stretches: Array) -> float:
+    """The sum of the dot products of all pairs of different stretches."""
+    return float(np.square(stretches.sum(axis=0)).sum() - np.square(stretches).sum())
+
+
+def _is_certain(stretches: Array) -> bool:
+    """Whether the agreement is far above what flipping each stretch's sign at random would give."""
+    all_squared_products = np.square(np.einsum("ij,ik->jk", stretches, stretches)).sum()
+    chance_variance = 2 * (all_squared_products - np.square(np.square(stretches).sum(axis=1)).sum())
+    return bool(_agreement(stretches) ** 2 > _LEAST_CERTAINTY**2 * chance_variance)
 
 
 def read_rotary_signs(weights: Weights) -> RotarySigns | None:
     with np.errstate(all="ignore"):
         profile = _log_norms(weights)
-    if not profile.size:
+    variance = float(profile.var(axis=1).mean()) if profile.size else 0
+    if not variance:
         return None
-    variance = float(profile.var(axis=1).mean())
     shares, certain = {}, []
     for period in range(2, min(profile.shape[1], _LONGEST_PERIOD) + 1):
-        if variance > 0 and weights.sizes.kv_width % period == 0 and profile.size // period >= _LEAST_REPEATS:
-            covariance, error = _periodic_variance(profile, period)
-            shares[period] = covariance / variance
-            if shares[period] >= _LEAST_SHARE and covariance > _LEAST_CERTAINTY * error:
+        if weights.sizes.kv_width % period == 0 and profile.size // period >= _LEAST_REPEATS:
+            stretches = _stretches(profile, period)
+            shares[period] = _agreement(stretches) / stretches.size / (len(stretches) - 1) / variance
+            if shares[period] >= _LEAST_SHARE and _is_certain(stretches):
                 certain.append(period)
     if not certain:
         return None
@@ -86,7 +95,10 @@ def read_rotary_signs(weights: Weights) -> RotarySigns | None:
     period = next(
         period for period in shares if best % period == 0 and shares[period] >= _AS_MUCH * shares[best]
     )
-    return RotarySigns(period, shares) if period in certain else None
+    # Part of a period shows too, and the whole of it may be too long for the outputs that were read.
+    all_were_read = profile.shape[1] == weights.sizes.query_width
+    is_whole = shares[period] >= _AS_MUCH * shares[2 * period] if 2 * period in shares else all_were_read
+    return RotarySigns(period, shares) if period in certain and is_whole else None
 
 
 def _readings(weights: Weights, signs: RotarySigns) -> list[Remedy]:

@@ -99,7 +99,9 @@ class Prefix:
 
     def contents(self):
         paths = self.filesystem.find(self.url)
-        return {path.split("/", 2)[2]: self.filesystem.cat_file(path) for path in paths}
+        return {
+            path.split("/", 2)[2]: self.filesystem.cat_file(path) for path in paths if path.count("/") > 1
+        }
 
 
 @pytest.fixture(params=["s3", "gs"])
