@@ -23,7 +23,7 @@ import numpy as np
 
 from benchmarks import measure
 from benchmarks.measure import MIB, row
-from benchmarks.synthetic import Checkpoint, preset_sizes
+from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes
 from streamconv.families.llama import Llama
 from streamconv.model.weights import EASYLM
 

@@ -6,7 +6,7 @@ import errno
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A password may hold any character, so after a colon everything up to the last @ goes.
 _URL_USER = re.compile(r"(?<=://)(?:[^/\s]*:\S*|[^/\s]*)@")
@@ -33,6 +33,10 @@ class StreamconvError(Exception):
     def __init__(self, message: str, *, retry: bool = False) -> None:
         super().__init__(safe_text(message))
         self.retry = retry  # Whether the same command may work if it is run again.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Executors pickle errors, and the default way would pass the whole message to `__init__` again."""
+        return type(self).__new__, (type(self), *self.args), self.__dict__
 
     def add(self, sentence: str) -> None:
         self.args = (safe_text(f"{self}. {sentence}"),)

@@ -235,7 +235,10 @@ def test_closed_streams_give_no_traceback_and_no_stray_bytes(out, closed, source
 
 INTERRUPTED_AT_NUMPY = """
 import os, signal, sys
-sys.addaudithook(lambda event, args: event == "import" and args[0] == "numpy" and os.kill(os.getpid(), signal.SIGINT))
+def interrupt(event, args):
+    if event == "import" and args[0] == "numpy":
+        os.kill(os.getpid(), signal.SIGINT)
+sys.addaudithook(interrupt)
 from streamconv.cli.main import main
 sys.exit(main())
 """

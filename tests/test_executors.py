@@ -1,6 +1,7 @@
 """Shards as tasks of a caller's executor."""
 
 import multiprocessing
+import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -31,6 +32,14 @@ def test_a_tasks_error_reaches_the_caller_and_nothing_stays(tmp_path, out):
     with ThreadPoolExecutor(2) as executor, pytest.raises(streamconv.InputError, match="h/2/attention/wo"):
         streamconv.convert(save(tmp_path / "model", params), out, settings=SETTINGS, executor=executor)
     assert not out.exists()
+
+
+def test_errors_survive_the_way_back_from_another_process(tmp_path, out):
+    with pytest.raises(streamconv.InputError, match="--set num_attention_heads") as caught:
+        streamconv.convert(save(tmp_path / "model", random_params()), out)
+    for error in caught.value, streamconv.StorageError("busy", retry=True):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), copy.retry) == (type(error), str(error), error.retry)
 
 
 def test_a_worker_with_other_code_is_refused(out, monkeypatch):

@@ -262,6 +262,8 @@ def test_a_base_folder_with_another_head_gives_its_generation_config(tmp_path, o
         "tie_word_embeddings": True,
         "vocab_size": 400,
         "unheard_of": 1,
+        "attention_bias": None,
+        "pad_token_id": 32_000,
     }
     generation = {"do_sample": True, "temperature": 0.6, "eos_token_id": [2, 9]}
     fill(tmp_path, {"base/config.json": base, "base/generation_config.json": generation})

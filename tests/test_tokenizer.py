@@ -115,7 +115,8 @@ TURNS = {
         257,
         259,
     ],
-    "{% if m.role == 'user' %}{{ m.content }}<|eom_id|>{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}": 257,
+    "{% if m.role == 'user' %}{{ m.content }}<|eom_id|>"
+    "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}": 257,
     "{% if m.content %}{{ m.content }}{% else %}<|pad|>{% endif %}{# <|eom_id|> #}<|eot_id|>": [257, 259],
     "<|pad|>{{ m.content }}{% if loop.last and add_generation_prompt %}<|pad|>{% endif %}\n": 257,
 }

@@ -76,8 +76,8 @@ def recall(record: Record, survey: Survey) -> None:
     }
     if model_type and model_type.origin == "--set":
         extra["model_type"] = record.model_type
-    survey.recalled_overrides = typed | extra
-    survey.recalled, survey.recalled_type = (
+    survey.statements.recalled_overrides = typed | extra
+    survey.statements.recalled, survey.statements.recalled_type = (
         [Claim(RECORD, values)],
         Setting(record.model_type, RECORD) if model_type and model_type.origin != "tensor names" else None,
     )
@@ -128,7 +128,7 @@ def check_small_files(survey: Survey, folder: Folder, record: Record) -> None:
     for name, expected in survey.documents(survey.plan).items():
         with damage_is_a_mismatch():
             found = read_object(folder.open(name), survey.budget)
-        if name == hf_folder.GENERATION_CONFIG and not survey.base_generation_config:
+        if name == hf_folder.GENERATION_CONFIG and not survey.statements.generation_config:
             found = {key: found[key] for key in TOKEN_KEYS if key in found}  # Its checksum covers the rest.
         for key, ours, theirs in _differences(expected, found):
             advice = "" if name == hf_folder.INDEX else f". {_SAME_OPTIONS}"

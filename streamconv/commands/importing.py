@@ -9,7 +9,7 @@ from functools import cached_property
 
 from streamconv.checking.compare import Pair, differences
 from streamconv.commands.options import CheckedOptions
-from streamconv.commands.survey import reported, user_claims
+from streamconv.commands.statements import reported, user_claims
 from streamconv.errors import InputError, SourceChangedError, safe_text
 from streamconv.families.family import EMBEDDING, LM_HEAD, Model, Trainer
 from streamconv.formats import json_file

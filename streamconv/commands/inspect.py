@@ -32,7 +32,7 @@ from streamconv.model.rotary_signs import RotarySigns, describe_signs
 from streamconv.model.weights import Weights
 from streamconv.plan import Plan
 from streamconv.storage import is_folder
-from streamconv.storage.locations import Location
+from streamconv.storage.locations import Location, is_web
 from streamconv.views import StoredArray
 
 if TYPE_CHECKING:
@@ -64,7 +64,9 @@ class Description:
     trainers: list[Trainer] = field(default_factory=list)  # For a Hugging Face folder.
     notes: list[str] = field(default_factory=list)
     problem: str | None = None
-    error: StreamconvError | None = field(default=None, repr=False, compare=False)  # The problem itself.
+
+    def __post_init__(self) -> None:
+        self.error: StreamconvError | None = None  # The problem itself. No field, as those are plain data.
 
 
 def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) -> Description:
@@ -72,14 +74,14 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
     checked, step = CheckedOptions(options), checked_step(step)
     budget, location = checked.budget(), without_prefix(checked_location(source, "SOURCE"))
     with os_errors_reported(location):
-        run = list_run(location) if is_folder(location) else None
-        if run and not run.checkpoints and is_model_folder(location):
+        if is_model_folder(location) and (is_web(location) or not list_run(location).checkpoints):
             found = Description(safe_text(location), 0)
             with _problems_noted(found):
                 importing = Import(location, "model.easylm", checked, budget)
                 describe_import(importing, found)
                 _check_budget(importing.plan, budget)
             return found
+        run = list_run(location) if is_folder(location) else None
         if run and run.checkpoints and (step == ALL or (step is None and len(run.policies) > 1)):
             sizes = sum(saved.size for saved in run.checkpoints)
             note = "choose with --step N or --step latest, or convert each with --step all"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from streamconv.errors import InputError, NotFoundError, StorageError, StreamconvError, UsageError, some_of
+from streamconv.errors import InputError, StorageError, StreamconvError, UsageError, some_of
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.formats.signatures import SIGNATURE_BYTES
@@ -108,8 +107,11 @@ def list_run(location: str) -> Run:
 
 
 def _step_in_metadata(folder: str) -> int | None:
-    with suppress(InputError, NotFoundError):  # Converting will report it.
+    try:
         return load_metadata(locations.child(folder, "metadata.pkl")).step
+    except StreamconvError as error:
+        if error.retry:  # Converting reports a lasting fault, unless told to do without the file.
+            raise
     return None
 
 
@@ -159,10 +161,8 @@ def find_checkpoint(given: str, step: Step = None) -> str:
 def _is_checkpoint(folder: Folder, name: str) -> bool:
     try:
         return starts_like_a_checkpoint(folder.open(name).read(0, SIGNATURE_BYTES))
-    except (
-        StreamconvError
-    ) as error:  # A dangling link or a pipe is no checkpoint, but a busy server may hide one.
-        if error.retry:
+    except StreamconvError as error:
+        if error.retry:  # A dangling link or a pipe is no checkpoint, but a busy server may hide one.
             raise
         return False
 

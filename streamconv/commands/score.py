@@ -14,7 +14,7 @@ import numpy as np
 from streamconv.arrays import Array
 from streamconv.commands.default_text import DEFAULT_TEXT
 from streamconv.commands.options import CheckedOptions, check_callbacks, checked_location, expect
-from streamconv.commands.survey import user_claims
+from streamconv.commands.statements import user_claims
 from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
 from streamconv.families.family import EMBEDDING, SCORE_HEAD, Model
 from streamconv.memory import Budget

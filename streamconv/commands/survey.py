@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from streamconv.commands.options import CheckedOptions, flag_of
+from streamconv.commands.options import CheckedOptions
 from streamconv.commands.record import RECORD, Record, digest
 from streamconv.commands.source import Source
-from streamconv.errors import InputError, Remedy, SettingError, SourceChangedError, UsageError
-from streamconv.families import FAMILIES, Family
-from streamconv.families.family import SCORE_HEAD, Question, Values
+from streamconv.commands.statements import Statements, reported
+from streamconv.errors import InputError, SettingError, SourceChangedError, UsageError
+from streamconv.families.family import SCORE_HEAD
 from streamconv.families.values import tokens
 from streamconv.formats import hf_folder, json_file
 from streamconv.memory import Budget
 from streamconv.model import hf_config, lora, presets, rotary_signs
-from streamconv.model.claims import Claim, Setting, check_settings, config_name
-from streamconv.model.hf_config import Config
-from streamconv.model.resolve import Evidence, OpenSettingsError, Resolved, resolve_settings
-from streamconv.model.stored_model import StoredModel
+from streamconv.model.claims import Setting
+from streamconv.model.resolve import OpenHeadCountError, Resolved, resolve_settings
 from streamconv.model.tokens import as_list, check_size, settle_tokens
 from streamconv.model.weights import Weights
 from streamconv.plan import Ingredients, Plan, files_of, plan_folder
-from streamconv.storage import File, is_folder, locations, open_file, open_if_present
+from streamconv.storage import File, locations
 from streamconv.tokenizer import Tokenizer, load_tokenizer
 from streamconv.tokenizer.chat_template import read_templates
 
@@ -33,32 +30,11 @@ _NOT_IN_THE_RECORD = ("settings", "max_memory", "rope_layout")
 _NAMES_IN_THE_RECORD = ("dtype", "preset")  # Of the other options it says only that they were given.
 
 
-def user_claims(family: Family, options: CheckedOptions) -> list[Claim]:
-    given = {
-        "--set": {key: value for key, value in options.settings.items() if key != lora.ALPHA},
-        flag_of("rope_layout"): {"rope_layout": options.given["rope_layout"]}
-        if options.is_set("rope_layout")
-        else {},
-    }
-    try:
-        return [Claim(flag, check_settings(family, values)) for flag, values in given.items()]
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-
-
-def reported(family: Family, settings: dict[str, Setting]) -> dict[str, Setting]:
-    """Under the names in config.json, and in the order of the family's fields."""
-    return {config_name(family, key): settings[key] for key in family.specs() if key in settings}
-
-
 class Survey:
     def __init__(self, checkpoint: str, options: CheckedOptions, budget: Budget) -> None:
         self.source = Source(checkpoint, options, budget)
         self.options, self.budget = options, budget
-        # What a folder that is being verified says of itself: what once overrode other sources, and the rest.
-        self.recalled_overrides: Values = {}
-        self.recalled: Sequence[Claim] = ()
-        self.recalled_type: Setting | None = None
+        self.statements = Statements(self.source, options, budget)
         self.tokenizer_in_output: str | None = None  # A folder whose tokenizer stays there.
 
     @contextmanager
@@ -72,63 +48,15 @@ class Survey:
             raise
 
     @cached_property
-    def _config_files(self) -> tuple[File, File | None] | None:
-        """The base model's config, and its generation config."""
-        given = self.options.location("config")
-        if given and not is_folder(given):
-            return open_file(given), None
-        base = None if given else self.source.base
-        folder = given or (base.files.folder.location if isinstance(base, StoredModel) else None)
-        if folder is None:
-            return None
-        config, generation = (
-            locations.child(folder, name) for name in (hf_folder.CONFIG, hf_folder.GENERATION_CONFIG)
-        )
-        return open_file(config), open_if_present(generation)
-
-    @cached_property
-    def _config(self) -> Config | None:
-        if self._config_files is None:
-            return None
-        file, origin = (
-            self._config_files[0],
-            "--config" if self.options.is_set("config") else "--base's config.json",
-        )
-        return hf_config.parse_config(json_file.read_object(file, self.budget), file.name, origin)
-
-    @cached_property
-    def base_generation_config(self) -> Values:
-        file = self._config_files and self._config_files[1]
-        return json_file.read_object(file, self.budget) if file else {}
-
-    def _model_types(self) -> list[Setting]:
-        """Each statement of the family, the one that counts first."""
-        typed = self.options.settings.get("model_type", self.recalled_overrides.get("model_type"))
-        known = list(dict.fromkeys(family.model_type for family in FAMILIES))
-        if typed is not None:
-            if str(typed).strip().lower() not in known:
-                raise UsageError(f"model_type is {typed!r}, but must be one of {', '.join(known)}")
-            return [Setting(str(typed).strip().lower(), "--set")]
-        metadata, config, preset = self.source.metadata, self._config, self.options.given.get("preset")
-        run = Setting(metadata.model_type, metadata.name) if metadata and metadata.model_type else None
-        base = Setting(config.model_type, config.origin) if config and config.model_type else None
-        if run and base and run.value != base.value:
-            raise SettingError(
-                f"the run and its base model disagree: model_type is {run.value} ({run.origin}) or "
-                f"{base.value[:80]} ({base.origin})",
-                *(Remedy({"model_type": side.value}) for side in (run, base) if side.value in known),
-            )
-        named = Setting(presets.model_type_in(preset), f"--preset {preset}") if preset else None
-        return [stated for stated in (run, base, named, self.recalled_type) if stated and stated.value]
-
-    @cached_property
     def weights(self) -> Weights:
         self.source.factors  # A damaged file is named before its metadata is blamed.  # noqa: B018
-        return self.source.match(self._model_types())
+        return self.source.match(self.statements.model_types())
 
     @cached_property
     def model_type(self) -> Setting:
-        return next(iter(self._model_types()), Setting(self.weights.family.model_type, "tensor names"))
+        return next(
+            iter(self.statements.model_types()), Setting(self.weights.family.model_type, "tensor names")
+        )
 
     @cached_property
     def adapter(self) -> lora.Adapter | None:
@@ -137,7 +65,7 @@ class Survey:
             if given:
                 raise UsageError(f"{lora.ALPHA} is set, but {self.source.file.name} holds no LoRA tensors")
             return None
-        recalled = self.recalled_overrides.get(lora.ALPHA)
+        recalled = self.statements.recalled_overrides.get(lora.ALPHA)
         alpha = Setting(given, "--set") if given else Setting(recalled, RECORD) if recalled else None
         return lora.match_adapter(
             self.source.factors, self.weights, self.source.file.name, self.source.metadata, alpha
@@ -156,53 +84,18 @@ class Survey:
     def trained_weights(self) -> Weights:
         return self._diff_base or self.weights
 
-    def _evidence(self) -> Evidence:
-        family, metadata = self.weights.family, self.source.metadata
-        recalled = {key: value for key, value in self.recalled_overrides.items() if key in family.specs()}
-        evidence = Evidence(
-            overrides=[*user_claims(family, self.options), Claim(RECORD, recalled)],
-            base=self._config.claims(family) if self._config else (),
-            preset=self.options.given.get("preset"),
-            recalled=self.recalled,
-        )
-        if metadata is None or metadata.model_type is None:
-            return evidence
-        # --set model_type may name a relative of the family whose trainer wrote the metadata.
-        related = issubclass(
-            family, tuple(other for other in FAMILIES if other.model_type == metadata.model_type)
-        )
-        writer = next(
-            (other for other in FAMILIES if other.model_type == metadata.model_type and related), family
-        )
-        facts = metadata.facts(family if family.model_type == metadata.model_type else writer)
-        if metadata.value_model_differs and self.weights.has(SCORE_HEAD):
-            unusual = [
-                key
-                for key, spec in family.specs().items()
-                if spec.changes_logits and facts.stated.get(key, spec.default) != spec.default
-            ]
-            why = f"{metadata.name} describes only PPO's policy, whose config is not this value model's"
-            return replace(evidence, also_open=unusual, why_open=why)
-        questions = {
-            key: Question(f"{metadata.name} {asked.problem}", asked.remedies, asked.hint)
-            for key, asked in facts.questions.items()
-        }
-        run = [Claim(metadata.name, facts.stated), Claim("fixed in the trainer", facts.implied)]
-        return replace(evidence, run=run, questions=questions, why_open=f"{metadata.name} does not say")
-
     @cached_property
     def _without_tokenizer(self) -> Resolved:
         try:
-            return resolve_settings(self.weights, self._evidence())
-        except OpenSettingsError as error:
+            return resolve_settings(self.weights, self.statements.evidence(self.weights))
+        except OpenHeadCountError as error:
             signs = None
-            if "num_attention_heads" in error.keys:
-                with suppress(InputError):
-                    signs = self.signs
+            with suppress(InputError):
+                signs = self.signs
             if signs is None:
                 raise
-            hint = rotary_signs.describe_signs(self.trained_weights, signs)
-            raise OpenSettingsError(self.weights, error.keys, error.why, hint) from None
+            hint = f"{rotary_signs.describe_signs(self.trained_weights, signs)}. {error.hint}"
+            raise SettingError(error.problem, *error.remedies, hint=hint) from None
 
     @cached_property
     def _loaded_tokenizer(self) -> Tokenizer | None:
@@ -227,7 +120,7 @@ class Survey:
     def _settled(self) -> tuple[Resolved, Tokenizer | None]:
         resolved = self._without_tokenizer
         try:
-            base_ends = as_list(tokens(self.base_generation_config.get("eos_token_id")))
+            base_ends = as_list(tokens(self.statements.generation_config.get("eos_token_id")))
         except ValueError as rule:
             raise InputError(
                 f"the base model's {hf_folder.GENERATION_CONFIG} has an eos_token_id that is not {rule}"
@@ -262,7 +155,9 @@ class Survey:
         model = self.ingredients.model
         return {
             hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype),
-            hf_folder.GENERATION_CONFIG: hf_config.generation_config(model, self.base_generation_config),
+            hf_folder.GENERATION_CONFIG: hf_config.generation_config(
+                model, self.statements.generation_config
+            ),
             hf_folder.INDEX: plan.index(),
         }
 
@@ -309,7 +204,11 @@ class Survey:
     @property
     def inputs(self) -> list[str]:
         """The location of every file that the user gave."""
-        files = [self.source.file, *files_of(self.plan.tensors), *filter(None, self._config_files or ())]
+        files = [
+            self.source.file,
+            *files_of(self.plan.tensors),
+            *filter(None, self.statements.config_files or ()),
+        ]
         named = [self.options.location(option) for option in ("metadata", "chat_template")]
         return [
             *(file.location for file in files),

@@ -12,21 +12,18 @@ from streamconv.checking.compare import Difference, Pair, differences
 from streamconv.commands import folder_checks
 from streamconv.commands.folder_checks import damage_is_a_mismatch
 from streamconv.commands.options import DTYPES, CheckedOptions, Options, check_callbacks, checked_location
+from streamconv.commands.pairing import FROM_OUTPUT, pairs_by_config, pairs_by_record
 from streamconv.commands.record import RECORD, Record, parse_record
 from streamconv.commands.runs import ALL, Step, checked_step, find_checkpoint
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.commands.survey import Survey
-from streamconv.errors import InputError, MismatchError, NotFoundError, SourceChangedError, os_errors_reported
-from streamconv.families.family import LM_HEAD
-from streamconv.formats.hf_folder import CONFIG, file_names, refuse_adapter
+from streamconv.errors import InputError, NotFoundError, SourceChangedError, os_errors_reported
+from streamconv.formats.hf_folder import file_names, refuse_adapter
 from streamconv.formats.json_file import read_object
-from streamconv.formats.layout import Entry
 from streamconv.memory import Budget
-from streamconv.model.claims import Setting, config_name
+from streamconv.model.claims import config_name
 from streamconv.model.hf_config import Config, parse_config
-from streamconv.model.stored_model import StoredModel
-from streamconv.model.weights import HF
-from streamconv.plan import Tensor, files_of, plan_folder
+from streamconv.plan import files_of
 from streamconv.progress import OnProgress, progress_counter
 from streamconv.storage import File, Folder, locations, open_file, open_folder
 from streamconv.storage.locations import Location
@@ -34,7 +31,6 @@ from streamconv.storage.locations import Location
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_FROM_OUTPUT = f"OUTPUT's {CONFIG}"
 # These only let a conversion pass a check, or choose its metadata, so they hold for its verification too.
 _REMEMBERED_SWITCHES = ("no_diff_check", "no_weight_check", "text_only", "allow_small_tokenizer")
 _MOST_ROUNDS = 3
@@ -113,9 +109,9 @@ def _verify(
         survey = _recalling(record, checkpoint, options, budget)
     with survey.blaming_changes():
         ways = (
-            [_pairs_by_record(survey, folder, record)]
+            [pairs_by_record(survey, folder, record)]
             if record
-            else _pairs_by_config(survey, folder, trainer_config)
+            else pairs_by_config(survey, folder, trainer_config)
         )
         pairs = _compare_while_unchanged(ways, survey, on_progress)
     family, sizes = survey.weights.family, dict[str, int]()
@@ -125,7 +121,7 @@ def _verify(
     unchecked = [
         key
         for key, setting in survey.settings.items()
-        if setting.origin.startswith((RECORD, _FROM_OUTPUT))
+        if setting.origin.startswith((RECORD, FROM_OUTPUT))
         and (key not in specs or not key.endswith("_token_id"))
     ]
     parameters = sum(found.view.rows * found.view.columns for _, found in pairs)
@@ -150,7 +146,7 @@ def _trainer_config_beside(survey: Survey) -> Config | None:
     if not locations.is_web(location):
         with suppress(NotFoundError, InputError):
             file = open_file(f"{location}.json")
-            config = parse_config(read_object(file, survey.budget), file.name, _FROM_OUTPUT)
+            config = parse_config(read_object(file, survey.budget), file.name, FROM_OUTPUT)
             return config if "max_sequence_length" in config.document else None
     return None
 
@@ -169,82 +165,6 @@ def _recalling(record: Record, checkpoint: str, options: CheckedOptions, budget:
     with damage_is_a_mismatch():
         folder_checks.recall(record, survey)
     return survey
-
-
-def _pairs_by_record(survey: Survey, folder: Folder, record: Record) -> list[Pair]:
-    """We wrote this folder from this source, so every file must be as we would write it."""
-    folder_checks.refuse_stale_weights(folder, survey.plan)
-    pairs = [
-        pair
-        for shard in survey.plan.shards
-        for pair in folder_checks.shard_pairs(folder, shard, survey.budget)
-    ]
-    folder_checks.check_small_files(survey, folder, record)
-    return pairs
-
-
-def _pairs_by_config(survey: Survey, folder: Folder, trainer_config: Config | None) -> list[list[Pair]]:
-    """Any folder that transformers loads.
-
-    Gives the pairs for each way in which one may have come from the other.
-    """
-    with damage_is_a_mismatch():
-        stored = StoredModel(folder.location, survey.budget, _FROM_OUTPUT)
-        theirs = stored.resolve().model
-    survey.recalled, survey.recalled_type = stored.claims, Setting(stored.family.model_type, _FROM_OUTPUT)
-    if trainer_config:
-        survey.recalled = [*trainer_config.claims(stored.family), *stored.claims]
-    ingredients = survey.ingredients
-    folder_checks.check_same_model(survey, theirs, stored)
-    with damage_is_a_mismatch():
-        weights = stored.weights_as(ingredients.weights.family, with_tied_head=True)
-    forward, backward = [], []
-    for (rule, layer), tensor in ingredients.tensors(HF, survey.options.dtype).items():
-        found = weights.stored.get((rule.role, layer))
-        if found is None or found.shape != tensor.terms[0].shape:
-            raise MismatchError(
-                f"{folder.name} lacks {tensor.entry.name} of shape {list(tensor.entry.shape)}",
-                tensor.entry.name,
-            )
-        own, dtype = tensor.terms[0], found.view.dtype
-        if (
-            survey.options.is_set("dtype")
-            and dtype is not tensor.entry.dtype
-            and own.view.dtype is not survey.options.dtype
-        ):
-            raise MismatchError(
-                f"{found.name} is {dtype.label}, where {tensor.entry.dtype.label} is expected", found.name
-            )
-        forward.append(
-            Pair(Tensor(Entry(found.name, dtype, tensor.entry.shape), tensor.terms, tensor.product), found)
-        )
-        backward.append(
-            Pair(Tensor(Entry(own.name, own.view.dtype, tensor.entry.shape), (found,), transposed=True), own)
-        )
-    if (
-        ingredients.model.tie_word_embeddings and not stored.is_tied
-    ):  # Then its own head must be the embedding.
-        head = weights.stored[LM_HEAD, None]
-        forward.append(
-            Pair(Tensor(Entry(head.name, head.view.dtype, head.shape), forward[0].tensor.terms), head)
-        )
-    # 0.1.0 wrote no record, and left its folders without a transformers_version.
-    plan = plan_folder(ingredients, None)
-    is_from_checkpoint = not trainer_config and "transformers_version" not in stored.config.document
-    is_from_checkpoint &= any(shard.name in stored.files.names for shard in plan.shards)
-    if is_from_checkpoint:
-        folder_checks.refuse_stale_weights(folder, plan)
-    if (
-        is_from_checkpoint
-        or any(pair.tensor.is_sum for pair in forward)
-        or all(pair.tensor.keeps_bits for pair in forward)
-    ):
-        return [forward]
-    # A cast loses bits in one direction only, so the wider side is the likelier original.
-    is_narrower = sum(pair.found.view.size for pair in backward) < sum(
-        pair.found.view.size for pair in forward
-    )
-    return [backward, forward] if is_narrower or trainer_config else [forward, backward]
 
 
 def _first_difference(

@@ -61,9 +61,8 @@ class Writing:
             missing = [shard for shard in plan.shards if shard.name not in kept]
             self.kept = [shard for shard in plan.shards if shard.name in kept]
 
-            schedule = self._schedule(
-                missing, keeping
-            )  # Nothing is discarded for a run that is then refused.
+            # First, so that nothing is discarded for a run that is then refused.
+            schedule = self._schedule(missing, keeping)
             self._note_discarded(len(outdated), "the source's content has changed since they were made")
             self._note_discarded(
                 destination.clear(keeping),

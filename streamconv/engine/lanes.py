@@ -54,9 +54,8 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     fixed, shared = needs.tile + needs.temporary, needs.shared + read_memory
     spare = budget.spare(shared + strip + block + fixed) - shared
 
-    wanted = max(
-        allowed_cores() + 1, _REMOTE_LANES if read_memory else 0
-    )  # One is always waiting for the disk.
+    # One is always waiting for the disk.
+    wanted = max(allowed_cores() + 1, _REMOTE_LANES if read_memory else 0)
     count = max(min(wanted, _MOST_LANES, spare // (strip + (block and max(block, _USEFUL_BLOCK)) + fixed)), 1)
     room = (spare // count - fixed) // ALIGNMENT * ALIGNMENT
     share = (

@@ -97,9 +97,8 @@ class RunFacts:
     """What a trainer's config says."""
 
     stated: dict[str, Any]
-    implied: dict[str, Any] = field(
-        default_factory=dict
-    )  # Not in the config, but sure from its trainer's code.
+    # Not in the config, but sure from its trainer's code.
+    implied: dict[str, Any] = field(default_factory=dict)
     questions: dict[str, Question] = field(default_factory=dict)
 
 

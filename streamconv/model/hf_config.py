@@ -57,7 +57,9 @@ class Config:
             document = _with_flat_rope(self.document)
             _refuse_other_computation(own, document)
             stated = check_settings(own, own.read_config(document))
-            check_settings(own, {key: document[key] for key in own.constants if key in document})
+            check_settings(
+                own, {key: document[key] for key in own.constants if document.get(key) is not None}
+            )
         except ValueError as error:
             raise InputError(f"{self.name}: {error}") from None
         for key, spec in own.specs().items():

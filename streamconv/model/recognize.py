@@ -44,7 +44,8 @@ def recognize(
     fits = [fit_names(family, EASYLM, arrays, source) for family in FAMILIES]
     exact = [fit.family for fit in fits if not fit.unknown and not fit.missing]
     if not stated and fits[0].layers == 1 and fits[0].missing and not fits[0].unknown:
-        exact = []  # Cut within its first layer, a file may look like a whole model of a family with fewer weights.
+        # Cut within its first layer, a file may look like a whole model of a family with fewer weights.
+        exact = []
     candidates = list(FAMILIES)
     if stated:
         model_type, origin = stated[0].value, stated[0].origin

@@ -48,17 +48,19 @@ class Resolved:
     settings: dict[str, Setting]  # Under the names of the family's fields.
 
 
-class OpenSettingsError(SettingError):
-    def __init__(self, weights: Weights, keys: Sequence[str], why: str, head_hint: str = "") -> None:
-        self.weights, self.keys, self.why = weights, keys, why
-        names = [config_name(weights.family, key) for key in keys]
-        blanks = {name: "N" if name in ("num_attention_heads", "n_head") else "VALUE" for name in names}
-        hints = (head_hint, "Or give the base model's config.json with --config", presets.suggestion(weights))
-        super().__init__(
-            f"the shapes cannot show {', '.join(names)}, and {why}",
-            Remedy(blanks),
-            hint=". ".join(filter(None, hints)),
-        )
+class OpenHeadCountError(SettingError):
+    """Among the open settings is the one that trained weights can hint at."""
+
+
+def _open_settings(weights: Weights, keys: Sequence[str], why: str) -> SettingError:
+    names = [config_name(weights.family, key) for key in keys]
+    blanks = {name: "N" if key in HEAD_KEYS else "VALUE" for key, name in zip(keys, names, strict=True)}
+    hints = ("Or give the base model's config.json with --config", presets.suggestion(weights))
+    return (OpenHeadCountError if "num_attention_heads" in keys else SettingError)(
+        f"the shapes cannot show {', '.join(names)}, and {why}",
+        Remedy(blanks),
+        hint=". ".join(filter(None, hints)),
+    )
 
 
 def settled(weights: Weights, settings: dict[str, Setting]) -> Resolved:
@@ -106,7 +108,7 @@ def resolve_settings(weights: Weights, evidence: Evidence) -> Resolved:
         key for key, spec in specs.items() if spec.changes_logits and key not in (*settings, *HEAD_KEYS[1:])
     ]
     if still_open:
-        raise OpenSettingsError(weights, still_open, evidence.why_open)
+        raise _open_settings(weights, still_open, evidence.why_open)
     settings["architectures"] = _architecture(weights, overrides, recalled)
     head = family.heads()[settings["architectures"].value[0]]
     settings["tie_word_embeddings"] = (
@@ -134,6 +136,8 @@ def _fitted_base(claim: Claim, weights: Weights) -> Claim:
     claim = claim.without(
         ["architectures", *["vocab_size"] * (claim.values.get("vocab_size", vocab) <= vocab)]
     )
+    if (claim.values.get("pad_token_id") or 0) >= vocab:  # Some name a token that was never given a row.
+        claim = claim.without(["pad_token_id"])
     return without_unlikely_tokens(weights.family, vocab, _fitted(claim, weights.sizes))
 
 

@@ -60,10 +60,8 @@ def settle_tokens(
             decide("bos_token_id", tokenizer.roles["bos_token"])
         # A base's ids may be from another vocabulary, in which case they are no special tokens here.
         listed = [*tokenizer.listed_ends, *(id for id in of_base if id in tokenizer.special.values())]
-        mistaken = (
-            settings["bos_token_id"].value,
-            tokenizer.roles.get("unk_token"),
-        )  # Early configs hold those.
+        # Early configs list these two as ends.
+        mistaken = settings["bos_token_id"].value, tokenizer.roles.get("unk_token")
         listed = [id for id in listed if id not in mistaken and 0 <= id < tokenizer.size]
         ends = [*as_list(tokenizer.roles.get("eos_token")), *listed, *tokenizer.turn_ends]
         origin = _FROM_TOKENIZER

@@ -62,7 +62,10 @@ def canonical(location: str) -> str:
 
 
 def is_same_file(first: str, second: str) -> bool:
-    """Also sees through a file system that ignores letter case."""
+    """Sees through symlinks and a file system that ignores letter case. Hard links outlive each other."""
     with suppress(OSError):
-        return os.path.samefile(first, second)
+        one, other = os.path.realpath(first), os.path.realpath(second)
+        return os.path.samefile(one, other) and (
+            os.path.isdir(one) or os.stat(one).st_nlink == 1 or one.lower() == other.lower()
+        )
     return canonical(first) == canonical(second)

@@ -150,11 +150,12 @@ def _assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
     }
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
     special |= {text: ids[text] for text in _named_tokens(config) + list(filter(None, texts.values()))}
+    # The configs beside a tokenizer that stays are the old model's, and may predate it.
     listed = [
         id
         for value in found.end_tokens
         for id in (value if isinstance(value, list) else [value])
-        if type(id) is int
+        if type(id) is int and (not stays or id in special.values())
     ]
     templates = _templates(found, config)
     tokenizer = Tokenizer(

@@ -13,6 +13,7 @@ import base64
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from streamconv.tokenizer.charsmap import Node, read_charsmap
@@ -56,6 +57,7 @@ def normalizer_steps(model: SpmModel, seen_tokens: Sequence[str], prefix_after_t
     return steps
 
 
+@lru_cache(maxsize=1)
 def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[Step]:
     root = read_charsmap(charsmap)
     mapped = {character: node.result for character, node in root.children.items() if node.result is not None}

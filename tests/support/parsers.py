@@ -173,7 +173,8 @@ def seeds(parser):
     if parser == "metadata":
         return [(DATA / name / "metadata.pkl").read_bytes() for name in ("gqa", "half_rope")]
     if parser == "config":
-        scaled = b'{"head_dim": 6, "rms_norm_eps": 1, "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 9}}'
+        rope = b'{"rope_type": "linear", "factor": 2, "rope_theta": 9}'
+        scaled = b'{"head_dim": 6, "rms_norm_eps": 1, "rope_parameters": %s}' % rope
         return [_converted_gqa("config.json"), scaled]
     if parser == "safetensors":
         return [_converted_gqa("model-00001-of-00004.safetensors")]
