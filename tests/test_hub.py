@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 import subprocess
 import time
@@ -12,7 +11,7 @@ import pytest
 import streamconv
 from tests.conftest import Outcome
 from tests.support import COMMAND, DATA, contents
-from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, mock_hub
+from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment, mock_hub
 
 SAMPLE, URL = DATA / "sample", "hf://org/model"
 
@@ -28,15 +27,7 @@ def run(hub, tmp_path):
     """In a process of its own, as the library reads its endpoint when it is imported."""
 
     def command(*args, token=TOKEN):
-        settings = {
-            "HF_ENDPOINT": hub.url,
-            "HF_TOKEN": token,
-            "HF_HOME": str(tmp_path),
-            "NETRC": str(tmp_path / "netrc"),
-        }
-        environment = {
-            name: value for name, value in os.environ.items() if not name.startswith("HF_")
-        } | settings
+        environment = hub_environment(hub, tmp_path, token)
         finished = subprocess.run([*COMMAND, *args], env=environment, capture_output=True, text=True)
         return Outcome(finished.returncode, finished.stdout, finished.stderr)
 

@@ -255,5 +255,6 @@ def test_layers_stacked_on_axis_1_are_fetched_once_in_long_ranges(server, tmp_pa
 
 def test_a_web_folder_goes_back_to_easylm(server, out):
     server.files = contents(DATA / "reverse_gqa/hf")
+    assert streamconv.inspect(f"{server.url}/").problem is None
     streamconv.to_easylm(f"{server.url}/", out)
     assert out.read_bytes() == (DATA / "reverse_gqa/model.easylm").read_bytes()

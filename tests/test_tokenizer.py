@@ -88,9 +88,10 @@ def test_a_tokenizer_of_the_wrong_size_whether_given_or_staying(cli, tmp_path, o
         (BYTES | {"chat_template.jinja": b"\xe4"}, "UTF-8"),
         (BYTES | {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Class", None]}}}, "auto_map"),
         (BYTES | {"tokenizer_config.json": {"eos_token": "<absent>"}}, "<absent>"),
+        (BYTES | {"tokenizer_config.json": {"model_max_length": "256"}}, "model_max_length"),
         ({"tekken.json": {}}, "holds no tokenizer.json"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_nothing_unreadable_is_published(cli, tmp_path, out, files, message):
     cli("convert", GQA, out, "--tokenizer", fill(tmp_path / "tokenizer", files)).refused(message)

@@ -66,6 +66,9 @@ def _stated_config(found: TokenizerFolder) -> dict[str, Any]:
                 f"the {names.TOKENIZER_CONFIG} of {found.name} has {key}, which points to files that "
                 "streamconv cannot check or carry. Give a folder without it"
             )
+    length = config.get("model_max_length")
+    if length is not None and not (isinstance(length, (int, float)) and length > 0):
+        raise ValueError("its model_max_length must be a positive number, without quotes")
     # transformers reads the map of special tokens only for configs that do not list added tokens.
     stated = config if "added_tokens_decoder" in config else config | special
     return stated | {

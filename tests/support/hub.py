@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import json
+import os
 import re
 from urllib.parse import unquote
 
@@ -153,3 +154,9 @@ def mock_hub():
     with faulty_server({}, _Hub) as hub, faulty_server({}) as hub.cdn:
         hub.repositories, hub.uploads, hub.keep = {}, [], bytes
         yield hub
+
+
+def hub_environment(hub, home, token=TOKEN):
+    """For a process that is to see the mock, and nothing of the user's own account."""
+    own = {"HF_ENDPOINT": hub.url, "HF_TOKEN": token, "HF_HOME": str(home), "NETRC": str(home / "netrc")}
+    return {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own
