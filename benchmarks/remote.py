@@ -1,4 +1,4 @@
-"""Memory through each back end on loopback, at 65b's widths. Needs scripts/install-test-tools.
+"""Memory through each back end on loopback. Needs scripts/install-test-tools.
 
 Each job runs at 256MiB, and then at the least budget that the command itself names.
 """
@@ -81,8 +81,8 @@ def main() -> int:
             measure.scratch(args.folder) as theirs,
             ExitStack() as stack,
         ):
-            # The GCS emulator copies an object for each part of it, so it gets a narrower model.
-            sizes = replace(preset_sizes("7b" if backend == "gs" else "65b", 1), vocab=2048)
+            # The stand-ins for buckets are slow, so they get a narrower model.
+            sizes = replace(preset_sizes("7b" if backend in ("s3", "gs") else "65b", 1), vocab=2048)
             source = Checkpoint(sizes).write(ours / "streaming_params")
             for name, words in _jobs(backend, stack, source, theirs):
                 if backend == "http":

@@ -20,7 +20,7 @@ from streamconv.arrays import split
 from streamconv.storage.interfaces import File
 from streamconv.storage.remote import objects
 from streamconv.storage.remote.failures import Corrupted
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat
+from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, read_part
 from streamconv.storage.remote.web import Address, HttpObject
 
 _MOST_COMPONENTS = 32
@@ -79,7 +79,7 @@ class GcsObject(HttpObject, BucketObject):
         )
         md5, reply = hashlib.md5(usedforsecurity=False), b"{}"
         for part in split(file.size, PART_BYTES) or [range(0)]:
-            body = await asyncio.to_thread(file.read, part.start, len(part))
+            body = read_part(file, part)
             await asyncio.to_thread(md5.update, body)
             span = f"{part.start}-{part.stop - 1}" if part else "*"
             headers = {"Content-Type": kind, "Content-Range": f"bytes {span}/{file.size}"}

@@ -34,6 +34,11 @@ _KINDS = {
 }
 
 
+def read_part(file: File, part: range) -> bytes:
+    """Call it on the event loop's own thread. In a pool, glibc would keep a freed part for every thread."""
+    return file.read(part.start, len(part))
+
+
 class Stat(NamedTuple):
     size: int
     version: str | None

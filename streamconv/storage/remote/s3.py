@@ -18,7 +18,7 @@ from streamconv.errors import SourceChangedError
 from streamconv.sizes import GIB, KIB
 from streamconv.storage.interfaces import File
 from streamconv.storage.remote.failures import Corrupted, status_of
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat
+from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, read_part
 from streamconv.storage.remote.retries import with_retries
 
 _READ_SIZE = 256 * KIB
@@ -75,7 +75,7 @@ class S3Object(BucketObject):
 
     async def upload(self, file: File) -> None:
         async def send(method: str, part: range, **parameters: Any) -> str:
-            body = await asyncio.to_thread(file.read, part.start, len(part))
+            body = read_part(file, part)
             md5 = await asyncio.to_thread(partial(hashlib.md5, body, usedforsecurity=False))
             try:
                 reply = await self._request(
