@@ -1,0 +1,96 @@
+"""The README's loop and the recipes, taken from the pages and run as they stand."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import streamconv
+from tests.support import DATA, ROOT, config_of, contents
+from tests.support.checkpoints import assert_same_tensors, load, load_tensors
+from tests.support.hub import Repository, hub_environment, mock_hub
+
+SAMPLE = DATA / "sample"
+LEARNED = "The grey wolf sleeps by the lake. In Finnish: Harmaa susi nukkuu järvellä."
+
+
+def block(page, heading, language="sh"):
+    section = (ROOT / page).read_text(encoding="utf-8").split(f"# {heading}\n", 1)[1]
+    return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
+
+
+@pytest.fixture
+def hub():
+    with mock_hub() as server:
+        yield server
+
+
+@pytest.fixture
+def shell(hub, tmp_path):
+    """In a folder that holds the sample as a run, its tokenizer and a text."""
+    shutil.copytree(SAMPLE, tmp_path / "run")
+    shutil.copy(SAMPLE / "tokenizer.model", tmp_path)
+    (tmp_path / "held-out.txt").write_text(LEARNED, encoding="utf-8")
+
+    def run(script, **variables):
+        path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        environment = hub_environment(hub, tmp_path) | path | variables
+        return subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment).returncode
+
+    return run
+
+
+@pytest.fixture
+def base(tmp_path):
+    streamconv.convert(SAMPLE, tmp_path / "base", tokenizer=SAMPLE / "tokenizer.model")
+    (tmp_path / "base/streamconv.json").unlink()
+    return tmp_path / "base"
+
+
+def test_the_loop(shell, hub, base, tmp_path):
+    hub.repositories["org/base"] = Repository(private=False)
+    hub.repositories["org/base"].commit(
+        "main", {name: hub.keep(data) for name, data in contents(base).items()}
+    )
+    assert shell(block("README.md", "streamconv")) == 0
+    assert_same_tensors(load(tmp_path / "base.easylm"), load(SAMPLE / "streaming_params"))
+    assert hub.repositories["org/tuned"].files().keys() >= contents(tmp_path / "hf").keys()
+
+
+def test_milestones(shell, tmp_path):
+    for step in (1000, 2000):
+        shutil.copy(SAMPLE / "streaming_params", tmp_path / f"run/streaming_params_{step}")
+    assert shell(block("docs/recipes.md", "Milestones")) == 0
+    assert sorted(os.listdir(tmp_path / "models")) == ["step-1000", "step-1200", "step-2000"]
+
+
+def test_a_published_checkpoint(shell, base, tmp_path):
+    shutil.copy(SAMPLE / "streaming_params", tmp_path / "published.easylm")
+    assert shell(block("docs/recipes.md", "A published checkpoint without metadata")) == 0
+    assert config_of(tmp_path / "hf") == config_of(base)
+    assert_same_tensors(load_tensors(tmp_path / "hf"), load_tensors(base))
+
+
+def test_the_ci_job_passes_and_then_fails_on_a_high_loss_or_a_bad_step(shell, hub, tmp_path):
+    job, variables = block("docs/recipes.md", "A CI job"), {"RUN": "run", "MODEL": "hf://org/model@candidate"}
+    assert shell(job, STEP="1200", **variables) == 0
+    assert "config.json" in hub.repositories["org/model"].files("candidate")
+
+    (tmp_path / "held-out.txt").write_text("Quantum chromodynamics is asymptotically free.")
+    assert shell(job, STEP="1200", **variables) == 1
+    assert json.loads((tmp_path / "result.json").read_text())["already_done"] is True
+
+    assert shell(job, STEP="5", **variables) == 1
+    assert json.loads((tmp_path / "result.json").read_text())["error"]["retry"] is False
+
+
+def test_the_python_example(tmp_path, monkeypatch, capsys):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    exec(block("docs/python.md", "Python API", "python"), {})
+    assert capsys.readouterr().out.startswith("304560 fixed in the trainer\n")
