@@ -17,9 +17,8 @@ ONE_LAYER, FOUR_LAYERS = preset_sizes("65b", 1), preset_sizes("65b", 4)
 
 
 class Case(NamedTuple):
-    write: Callable[
-        [Path], list[object]
-    ]  # Makes the input in a folder, and returns the source and its flags.
+    # Makes the input in a folder, and returns the source and its flags.
+    write: Callable[[Path], list[object]]
     against: str | None = None
     most_ratio: float | None = None
 

@@ -53,9 +53,8 @@ def test_an_address_is_resolved_once_without_a_range_and_the_token_stays_on_the_
     holding(hub, contents(SAMPLE))
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password mine")
     count = itertools.count()
-    hub.cdn.fault = lambda request: (
-        403 if next(count) == 20 or "for=any" not in request.path else None
-    )  # It expires once.
+    # It expires once.
+    hub.cdn.fault = lambda request: 403 if next(count) == 20 or "for=any" not in request.path else None
     assert run("convert", URL, out, "--tokenizer", URL).code == 0
     assert contents(out) == contents(tmp_path / "local")
     resolves = [request for request in hub.requests if request.path.endswith("/streaming_params")]

@@ -34,10 +34,7 @@ def pairs_by_record(survey: Survey, folder: Folder, record: Record) -> list[Pair
 
 
 def pairs_by_config(survey: Survey, folder: Folder, trainer_config: Config | None) -> list[list[Pair]]:
-    """Any folder that transformers loads.
-
-    Gives the pairs for each way in which one may have come from the other.
-    """
+    """For a folder without our record: the pairs for each way in which one may have come from the other."""
     with damage_is_a_mismatch():
         stored = StoredModel(folder.location, survey.budget, FROM_OUTPUT)
         theirs = stored.resolve().model

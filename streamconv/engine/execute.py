@@ -1,9 +1,9 @@
 """Writing shards.
 
 Work is a stream of tasks, which the lanes take in order. A task either scatters a band of source rows
-(see spill.py), or makes a band of an output tensor and writes it. One job's bands
-are made while the next job is scattered, so that the cores and the disk are both busy, and a further
-thread syncs or uploads the last shard.
+(see spill.py), or makes a band of an output tensor and writes it. One job's bands are made while the next
+job is scattered, so that the cores and the disk are both busy, and a further thread syncs or uploads the
+last shard.
 """
 
 from __future__ import annotations

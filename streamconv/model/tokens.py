@@ -40,10 +40,7 @@ def check_size(tokenizer: Tokenizer, vocab: int, allow_small: bool) -> None:
 def settle_tokens(
     weights: Weights, resolved: Resolved, tokenizer: Tokenizer | None, base_ends: Sequence[int]
 ) -> tuple[Resolved, Tokenizer | None]:
-    """`base_ends` are the end tokens in the base model's generation config.
-
-    Only --set outranks a tokenizer.
-    """
+    """Only --set outranks a tokenizer. `base_ends` are from the base model's generation config."""
     settings = dict(resolved.settings)
 
     def decide(key: str, value: object, origin: str = _FROM_TOKENIZER) -> None:
@@ -77,10 +74,7 @@ def settle_tokens(
 
 
 def _settle_padding(settings: dict[str, Setting], tokenizer: Tokenizer | None) -> Tokenizer | None:
-    """transformers scores the last token that is not padding.
-
-    So were EOS the padding, it would be skipped.
-    """
+    """transformers scores the last token that is not padding, so EOS must not be the padding."""
     ends, stated = as_list(settings["eos_token_id"].value), settings.pop("pad_token_id", None)
     if stated and stated.origin.startswith("--set"):
         if stated.value in ends or (tokenizer and stated.value not in tokenizer.special.values()):

@@ -36,10 +36,7 @@ class _HubWriter(ShardWriter):
 
 
 class HubDestination(Destination):
-    """It keeps no journal.
-
-    The Hub knows each file by its SHA-256, and is not sent one that it already has.
-    """
+    """It needs no journal: the Hub knows each file by its SHA-256, and is not sent one that it has."""
 
     def __init__(self, location: str, output: Output, card: bytes) -> None:
         super().__init__(output)

@@ -158,9 +158,8 @@ def test_messages(cli, scheme, out):
     source = Prefix(scheme).put({"streaming_params_1": b"", "streaming_params_2": b""})
     cli("convert", source.url, out).refused("several checkpoints")
     cli("inspect", f"{source.url}/absent").refused("does not exist (HTTP 404)")
-    cli("convert", DATA / "gqa", "gs://no-such-bucket/x").refused(
-        "no-such-bucket"
-    )  # SeaweedFS would make it.
+    # SeaweedFS would make it.
+    cli("convert", DATA / "gqa", "gs://no-such-bucket/x").refused("no-such-bucket")
 
 
 def test_wrong_s3_credentials(cli):
