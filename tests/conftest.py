@@ -6,6 +6,7 @@ import pytest
 
 from streamconv.cli import main
 from tests.support import DATA
+from tests.support.hub import mock_hub
 
 os.environ.update(
     JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", NO_GCE_CHECK="true"
@@ -48,6 +49,12 @@ def drop_in(capsys):
 @pytest.fixture
 def drop_in_back(capsys):
     return _runner(main.hf_to_easylm, capsys)
+
+
+@pytest.fixture
+def hub():
+    with mock_hub() as server:
+        yield server
 
 
 @pytest.fixture

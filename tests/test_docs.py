@@ -13,7 +13,7 @@ import pytest
 import streamconv
 from tests.support import DATA, ROOT, config_of, contents
 from tests.support.checkpoints import assert_same_tensors, load, load_tensors
-from tests.support.hub import Repository, hub_environment, mock_hub
+from tests.support.hub import Repository, hub_environment
 
 SAMPLE = DATA / "sample"
 LEARNED = "The grey wolf sleeps by the lake. In Finnish: Harmaa susi nukkuu järvellä."
@@ -22,12 +22,6 @@ LEARNED = "The grey wolf sleeps by the lake. In Finnish: Harmaa susi nukkuu jär
 def block(page, heading, language="sh"):
     section = (ROOT / page).read_text(encoding="utf-8").split(f"# {heading}\n", 1)[1]
     return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
-
-
-@pytest.fixture
-def hub():
-    with mock_hub() as server:
-        yield server
 
 
 @pytest.fixture

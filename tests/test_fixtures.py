@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import streamconv
+from streamconv.model import activations, forward
 from tests.support import COMMAND, DATA, FIXTURES, arguments, config_of, contents, expected, flax_logits
 from tests.support.checkpoints import FLAGS, assert_same_tensors, load_tensors
 
@@ -26,6 +27,24 @@ def test_the_config_and_the_logits_are_those_of_flax(cli, out, fixture):
     }
     ours = streamconv.score(out, ids=flax["ids"][0], keep_logits=True).logits
     assert np.abs((ours[-1] if flax["logits"].ndim == 2 else ours) - flax["logits"][0]).max() < 1e-4
+
+
+@pytest.mark.parametrize("fixture", ["gqa", "gemma", "olmo", "gptj", "mistral", "reward"])
+def test_a_text_taken_in_blocks_has_the_logits_of_flax(cli, out, fixture, monkeypatch):
+    convert_fixture(cli, fixture, out)
+    flax, progress = flax_logits(fixture), []
+    whole = streamconv.score(out, ids=flax["ids"][0])
+    monkeypatch.setattr(activations, "_LEAST_BLOCK", 1)
+    monkeypatch.setattr(forward, "_bytes_per_token", lambda _: 50 * 2**20)
+    monkeypatch.setattr(forward, "_KEYS_AT_ONCE", 5)
+    ours = streamconv.score(
+        out, ids=flax["ids"][0], keep_logits=True, on_progress=lambda *told: progress.append(told)
+    )
+    logits = ours.logits[-1] if flax["logits"].ndim == 2 else ours.logits
+    assert np.abs(logits - flax["logits"][0]).max() < 1e-4
+    assert (ours.loss, ours.reward) == pytest.approx((whole.loss, whole.reward), abs=1e-4)
+    (before, _), (done, total) = progress[-2:]
+    assert before < done == total
 
 
 @pytest.mark.parametrize("fixture", FIXTURES)

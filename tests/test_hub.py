@@ -11,15 +11,9 @@ import pytest
 import streamconv
 from tests.conftest import Outcome
 from tests.support import COMMAND, DATA, contents
-from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment, mock_hub
+from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment
 
 SAMPLE, URL = DATA / "sample", "hf://org/model"
-
-
-@pytest.fixture
-def hub():
-    with mock_hub() as server:
-        yield server
 
 
 @pytest.fixture

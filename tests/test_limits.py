@@ -53,7 +53,7 @@ def test_every_command_keeps_to_64_mib_in_all(tmp_path, out, on_a_disk, direct):
         ["convert", source, out, *WIDE_FLAGS, "--tokenizer", tmp_path / "spm"],
         ["verify", source, out],
         ["to-easylm", out, tmp_path / "back"],
-        ["score", out, "--ids", 1, 2, 3],
+        ["score", out, "--ids", *range(300)],
     )[: 4 if direct else 2]:
         measure.make_cold(tmp_path, pause=0)
         program = COMMAND if direct else [sys.executable, "-c", start]
@@ -61,6 +61,18 @@ def test_every_command_keeps_to_64_mib_in_all(tmp_path, out, on_a_disk, direct):
             measure.measure([*program, *args, "--max-memory=64MiB", "--quiet"], tmp_path).peak_bytes
             <= 64 * MIB
         ), args[0]
+
+
+def test_a_text_too_long_for_memory_scores_the_same_through_a_temporary_file(tmp_path, out, monkeypatch):
+    source = save(tmp_path / "model", random_params(hidden=4096, ffn=8))
+    streamconv.convert(source, out, settings=SETTINGS)
+    ids = [token % 7 for token in range(2000)]
+    in_memory = streamconv.score(out, ids=ids, max_memory="1GiB")
+    in_a_file = streamconv.score(out, ids=ids, max_memory="70MiB")
+    assert in_a_file.loss == pytest.approx(in_memory.loss, rel=1e-5)
+    monkeypatch.setattr(system, "is_tmpfs", lambda _: True)
+    with pytest.raises(streamconv.UsageError, match="Files on a tmpfs are memory too"):
+        streamconv.score(out, ids=ids, max_memory="70MiB")
 
 
 @pytest.mark.parametrize("command", ["convert", "inspect", "verify", "score", "to-easylm"])

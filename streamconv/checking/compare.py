@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.arrays import Array, split
+from streamconv.arrays import Array, allocate, split
 from streamconv.checking.checksums import TILE_VALUES, RowChecksums, checksum_bytes, draw_multipliers, tiles
 from streamconv.checking.differences import mismatch
 from streamconv.checking.reference import expected_bits, stored_rows, with_one_nan
 from streamconv.engine.lanes import Buffers, Needs, size_lanes
 from streamconv.engine.schedule import band_for, least_block
-from streamconv.engine.spill import Room, Spill, Stores, plan_spill
+from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores, plan_spill
 from streamconv.errors import MismatchError
 from streamconv.memory import Budget
 from streamconv.plan import Tensor, files_of, source_order
@@ -126,7 +126,8 @@ class _Comparer:
             temporary,
             budget,
         )
-        self._stores = Stores(MemoryFile(0), None)
+        self._piece_writers = workers.pool(WRITES_AT_ONCE)
+        self._stores = Stores(MemoryFile(allocate(0)), None)
         self._spill_readers: list[Future[None]] = []
 
     def start(self, pairs: list[Pair], any_nan: bool = False) -> _Started:
@@ -188,7 +189,8 @@ class _Comparer:
             file = TemporaryFile(tempfile.gettempdir(), spill.end.file, self._budget.is_capped)
             self._stores = self._stores._replace(file=self._temporary.enter_context(closing(file)))
         for task in [
-            self._pool.submit(spill.scatter, rows, self._stores, self._buffers) for rows in spill.row_bands()
+            self._pool.submit(spill.scatter, rows, self._stores, self._buffers, self._piece_writers)
+            for rows in spill.row_bands()
         ]:
             task.result()
 

@@ -6,6 +6,7 @@ import io
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,11 +17,11 @@ from streamconv.commands.default_text import DEFAULT_TEXT
 from streamconv.commands.options import CheckedOptions, check_callbacks, checked_location, expect
 from streamconv.commands.statements import user_claims
 from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
-from streamconv.families.family import EMBEDDING, SCORE_HEAD, Model
+from streamconv.families.family import SCORE_HEAD, Model
 from streamconv.memory import Budget
-from streamconv.model.forward import ForwardPass, working_bytes
+from streamconv.model.forward import ForwardPass
 from streamconv.model.stored_model import StoredModel
-from streamconv.progress import OnProgress, progress_counter
+from streamconv.progress import OnProgress
 from streamconv.storage import open_file
 from streamconv.storage.locations import Location
 from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokenizer_json
@@ -90,32 +91,15 @@ def score(
             else _as_given(location, ids, budget)
         )
         _check_ids(model, tokens)
-        weights = stored.weights
-        results = (4 * len(tokens) * bool(keep_logits) + 24) * model.vocab_size
-        budget.spare(working_bytes(weights, len(tokens)) + results + stored.config_file.read_memory)
-        read = [
-            weight
-            for (role, _), weight in weights.stored.items()
-            if weight.shape[0] > 1 or role == SCORE_HEAD
-        ]
-        unread = (
-            0 if weights.stored[EMBEDDING, None].transposed else weights.stored[EMBEDDING, None].view.size
-        )
-        forward = ForwardPass(
-            weights, model, progress_counter(on_progress, sum(weight.view.size for weight in read) - unread)
-        )
-        outputs = forward.outputs(forward.final_states(tokens), model.head, None)
-        if model.head == SCORE_HEAD:
-            ((_, rewards),) = outputs
-            return ScoreResult(
-                len(tokens),
-                reward=_finite(rewards[-1, 0]),
-                logits=rewards if keep_logits else None,
-                notes=notes,
+        results = (4 * len(tokens) * bool(keep_logits) + 24) * model.vocab_size + 64 * len(tokens)
+        other_bytes = results + stored.config_file.read_memory
+        with closing(ForwardPass(stored.weights, model, tokens, budget, other_bytes, on_progress)) as forward:
+            result = (
+                _score_reward(forward.logits(), keep_logits)
+                if model.head == SCORE_HEAD
+                else _score_predictions(forward.logits(), model.vocab_size, pieces, tokens, keep_logits)
             )
-        result = replace(
-            _score_predictions(outputs, model.vocab_size, pieces, tokens, keep_logits), notes=notes
-        )
+    result = replace(result, notes=notes)
     if max_loss is not None and result.loss is not None and result.loss > max_loss:
         error = MismatchError(f"the loss is {result.loss:.4f}, above --max-loss {max_loss:g}")
         error.result = result
@@ -182,22 +166,32 @@ def _finite(value: Any) -> float:
     return float(value)
 
 
+def _score_reward(tiles: Iterable[tuple[slice, slice, Array]], keep_logits: bool) -> ScoreResult:
+    rewards = np.concatenate([logits for *_, logits in tiles])
+    return ScoreResult(len(rewards), reward=_finite(rewards[-1, 0]), logits=rewards if keep_logits else None)
+
+
 def _score_predictions(
-    bands: Iterable[tuple[slice, Array]], vocab: int, pieces: list[str], ids: list[int], keep_logits: bool
+    tiles: Iterable[tuple[slice, slice, Array]],
+    vocab: int,
+    pieces: list[str],
+    ids: list[int],
+    keep_logits: bool,
 ) -> ScoreResult:
-    """All logits at once could take gigabytes, so the softmax's sums grow a band of tokens at a time."""
+    """All logits at once could take gigabytes, so the softmax's sums grow a tile at a time."""
     targets = np.array(ids[1:])
     log_totals, target_logits = np.full(len(ids), -np.inf), np.empty(len(targets))
     last = np.empty(vocab, np.float32)
     kept = np.empty((len(ids), vocab), np.float32) if keep_logits else None
-    for part, logits in bands:
+    for rows, part, logits in tiles:
         top = logits.max(axis=1)
-        log_totals = np.logaddexp(log_totals, top + np.log(np.exp(logits - top[:, None]).sum(axis=1)))
-        here = np.flatnonzero((part.start <= targets) & (targets < part.stop))
-        target_logits[here] = logits[here, targets[here] - part.start]
+        sums = top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
+        log_totals[rows] = np.logaddexp(log_totals[rows], sums)
+        here = np.flatnonzero((part.start <= targets[rows]) & (targets[rows] < part.stop))
+        target_logits[rows][here] = logits[here, targets[rows][here] - part.start]
         last[part] = logits[-1]
         if kept is not None:
-            kept[:, part] = logits
+            kept[rows, part] = logits
     loss, last_total = _finite(np.mean(log_totals[:-1] - target_logits)), _finite(log_totals[-1])
     likeliest = [
         NextToken(id, pieces[id] if id < len(pieces) else None, math.exp(float(last[id]) - last_total))

@@ -16,12 +16,12 @@ from contextlib import ExitStack, closing
 from functools import partial
 from itertools import compress, count, cycle, islice
 
-from streamconv.arrays import split
+from streamconv.arrays import allocate, split
 from streamconv.engine.bands import load_factors, make_band
 from streamconv.engine.kernels import Factors
 from streamconv.engine.lanes import Buffers
 from streamconv.engine.schedule import Job, Schedule, shards_of
-from streamconv.engine.spill import Spill, Stores
+from streamconv.engine.spill import WRITES_AT_ONCE, Spill, Stores
 from streamconv.plan import Shard, Tensor, files_of
 from streamconv.storage import File, OutputFile
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
@@ -93,6 +93,17 @@ def _await(tasks: Sequence[Future[int]]) -> None:
         task.result()
 
 
+def _with_stores(schedule: Schedule, temporary: Sequence[TemporaryFile]) -> Iterator[tuple[Job, Stores]]:
+    """Jobs also take turns at the two ends of the spare memory, so that small ones never meet."""
+    largest = max(job.room.memory for job in schedule.jobs)
+    memory = allocate(min(2 * largest, schedule.lanes.spare_bytes))
+    files, at_front = cycle(temporary), cycle((True, False))
+    for job in schedule.jobs:
+        size = job.room.memory
+        part = memory[:size] if not size or next(at_front) else memory[-size:]
+        yield job, Stores(MemoryFile(part), next(files) if job.room.file else None)
+
+
 class _Stream:
     def __init__(
         self,
@@ -103,15 +114,13 @@ class _Stream:
         advance: Callable[[int], None],
     ) -> None:
         self._pool, self._buffers = workers.pool(schedule.lanes.count), Buffers(schedule.lanes)
+        self._piece_writers = workers.pool(WRITES_AT_ONCE)
         self._allow_nonfinite, self._advance = allow_nonfinite, advance
         self._most_waiting = 2 * schedule.lanes.count
         self._waiting: deque[Future[int]] = deque()
-        memory, turns = MemoryFile(max(job.room.memory for job in schedule.jobs)), cycle(temporary)
-        self._jobs = deque(
-            (job, Stores(memory, next(turns) if job.room.file else None)) for job in schedule.jobs
-        )
-        # The tasks that last read each store. They must end before it is filled again.
-        self._readers: dict[File | None, list[Future[int]]] = {}
+        self._jobs = deque(_with_stores(schedule, temporary))
+        # What each task reads. It must end before a store in the same place is filled again.
+        self._reads: list[tuple[File, Future[int]]] = []
         self._merging: deque[list[Future[int]]] = deque([[], []])
         self._scattered = [self._submit(task) for task in self._next_scatters()]
 
@@ -131,16 +140,17 @@ class _Stream:
             self._report_oldest()
 
     def _next_scatters(self) -> Iterator[Callable[[], int]]:
-        """Take the first only after the tasks that read the memory store have all been submitted."""
+        """Take the first only after the tasks that read the job's stores have all been submitted."""
         job, stores = self._jobs[0]
-        readers = [task for store in stores for task in self._readers.get(store, ())]
+        self._reads = [(file, task) for file, task in self._reads if not task.done()]
+        readers = [task for file, task in self._reads if stores.overlaps(file)]
         for spill in job.spills:
             for rows in spill.row_bands():
                 yield partial(self._scatter, spill, rows, stores, readers)
 
     def _scatter(self, spill: Spill, rows: range, stores: Stores, readers: list[Future[int]]) -> int:
         _await(readers)
-        spill.scatter(rows, stores, self._buffers)
+        spill.scatter(rows, stores, self._buffers, self._piece_writers)
         return 0
 
     def submit_next_job(self, outputs: Mapping[str, OutputFile]) -> list[Future[int]]:
@@ -152,8 +162,8 @@ class _Stream:
             for member, (_, tensor) in enumerate(job.members)
             for rows in split(tensor.shape[0], job.band)
         ]
-        from_memory = (any(view.file is stores.memory for view in views) for *_, views in bands)
-        in_memory = max(compress(count(1), from_memory), default=0)  # The bands up to the last that is there.
+        in_the_way = (self._is_filled_next(views) for *_, views in bands)
+        before_scatters = max(compress(count(1), in_the_way), default=0)
         scatters = self._next_scatters() if self._jobs else iter(())
         writes: list[Future[int]] = []
         for member, rows, views in bands:
@@ -166,13 +176,14 @@ class _Stream:
             writes.append(self._submit(task))
             if factors:
                 self._merging[-1].append(writes[-1])
-            if len(writes) == in_memory:
-                self._readers[stores.memory] = writes.copy()
-            if len(writes) > in_memory:
+            self._reads += [(view.file, writes[-1]) for view in views]
+            if len(writes) > before_scatters:
                 self._scattered += map(self._submit, islice(scatters, 2))
         self._scattered += map(self._submit, scatters)
-        self._readers[stores.file] = writes if stores.file else []
         return writes
+
+    def _is_filled_next(self, views: Sequence[View]) -> bool:
+        return bool(self._jobs) and any(self._jobs[0][1].overlaps(view.file) for view in views)
 
     def _load_factors(self, tensor: Tensor) -> Factors | None:
         if tensor.product:  # At most two pairs are held.

@@ -17,20 +17,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from streamconv.arrays import ALIGNMENT, round_up, split
 from streamconv.engine.lanes import Buffers
+from streamconv.storage import File
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 from streamconv.views import Extent, View
 
+# Pieces are short, and a disk reaches its speed on those only when it has several in hand.
+WRITES_AT_ONCE = 4
 _CACHE_LINE = 64
 
 
 class Stores(NamedTuple):
     memory: MemoryFile
     file: TemporaryFile | None
+
+    def overlaps(self, other: File) -> bool:
+        if isinstance(other, MemoryFile):
+            return np.may_share_memory(self.memory.content, other.content)
+        return other is self.file
 
 
 class Room(NamedTuple):
@@ -83,8 +94,8 @@ class Spill:
     def row_bands(self) -> list[range]:
         return split(self.view.rows, self.rows_at_once)
 
-    def scatter(self, rows: range, stores: Stores, buffers: Buffers) -> None:
-        """The first pass, for one of `row_bands`."""
+    def scatter(self, rows: range, stores: Stores, buffers: Buffers, writers: Executor) -> None:
+        """The first pass, for one of `row_bands`. `writers` is a pool of `WRITES_AT_ONCE` threads."""
         view, band, pitch, each = self.view, self.band, self._pitch, self._bands_each
         held, piece = self._bands_in_memory, round_up(len(rows) * pitch)
         # Pieces for the file are gathered in the block, to be written whole. The others go straight to
@@ -105,10 +116,13 @@ class Spill:
                     left = number // each * self.width + number % each * band
                     source = strip[:, left : left + count * width].reshape(len(strip), count, width)
                     cells[:, number - first : number - first + count, :width] = source
-        for number, data in enumerate(pieces, held):
-            store, offset = self._place(number, stores)
-            assert isinstance(store, TemporaryFile)
-            store.write(offset + rows.start * pitch, data)
+
+        def write_share(first: int) -> None:
+            for number in range(first, len(pieces), WRITES_AT_ONCE):
+                store, offset = self._place(held + number, stores)
+                store.write(offset + rows.start * pitch, pieces[number])
+
+        list(writers.map(write_share, range(min(len(pieces), WRITES_AT_ONCE))))
 
     def columns(self, matrix: int, columns: range, stores: Stores) -> View:
         """One band of one matrix, once every row has been scattered."""

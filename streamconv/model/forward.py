@@ -1,4 +1,7 @@
-"""One forward pass for every family, in float32, on weights that arrive a band of rows at a time."""
+"""One forward pass for every family, in float32.
+
+Weights arrive a band of rows at a time, and each layer takes the text a block of tokens at a time.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from streamconv.arrays import READ_MARGIN, Array, allocate
+from streamconv.arrays import READ_MARGIN, Array, allocate, split
 from streamconv.dtypes import to_float
 from streamconv.families import family as f
 from streamconv.families.family import Model, Role
+from streamconv.memory import Budget
+from streamconv.model.activations import Activations, Table
 from streamconv.model.weights import Place, Weights
+from streamconv.progress import OnProgress, progress_counter
 from streamconv.sizes import MIB
 
-_QUERIES_AT_ONCE = 64
+_KEYS_AT_ONCE = 256
 _BAND_VALUES, _BAND_ROWS = 2**19, 512
 _MATRIX_LIBRARY_BYTES = 6 * MIB
 
@@ -41,46 +47,94 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def working_bytes(weights: Weights, tokens: int) -> int:
-    """The most that a `ForwardPass` holds at once."""
+def _attend(queries: Array, block: range, keys_and_values: Table, window: int) -> Array:
+    """The softmax's sums grow a run of keys at a time, and are rescaled whenever a higher score turns up."""
+    here = np.array(block)[:, None]
+    top = np.full(here.shape, np.finfo(np.float32).min, np.float32)
+    total, mixed = np.zeros_like(top), np.zeros_like(queries)
+    for run in split(block.stop, _KEYS_AT_ONCE):
+        if run.stop <= block.start - window:
+            continue
+        keys, values = np.split(keys_and_values.read(run), 2, axis=1)
+        scores, there = queries @ keys.T, np.array(run)
+        scores[(there > here) | (there <= here - window)] = -np.inf
+        higher = np.maximum(top, scores.max(axis=1, keepdims=True))
+        shares, rescale, top = np.exp(scores - higher), np.exp(top - higher), higher
+        total = total * rescale + shares.sum(axis=1, keepdims=True)
+        mixed = mixed * rescale + shares @ values
+    result: Array = mixed / total
+    return result
+
+
+def _bytes_per_token(weights: Weights) -> int:
     sizes = weights.sizes
     widest = max(sizes.ffn, sizes.query_width + 2 * sizes.kv_width)
-    per_token = 3 * sizes.hidden + widest + 4 * _QUERIES_AT_ONCE + 1024 + 8 * _BAND_ROWS
+    values = 3 * sizes.hidden + widest + 4 * _KEYS_AT_ONCE + 1024 + 8 * _BAND_ROWS
     # A matrix that PyTorch stored transposed gives all its outputs at once.
-    per_token += 8 * max(
-        (weight.shape[0] for weight in weights.stored.values() if weight.transposed), default=0
+    values += 8 * max((weight.shape[0] for weight in weights.stored.values() if weight.transposed), default=0)
+    return 4 * values
+
+
+def _bytes_read_per_block(weights: Weights) -> int:
+    """Of the matrices that are read whole."""
+    return sum(
+        weight.view.size
+        for (role, _), weight in weights.stored.items()
+        if (weight.transposed if role == f.EMBEDDING else weight.shape[0] > 1 or role == f.SCORE_HEAD)
     )
-    itemsize = max(weight.view.dtype.itemsize for weight in weights.stored.values())
-    return 4 * tokens * per_token + (2 * itemsize + 8) * _band_values(weights) + _MATRIX_LIBRARY_BYTES
-
-
-def _band_values(weights: Weights) -> int:
-    return max(_BAND_VALUES, *(2 * weight.view.columns for weight in weights.stored.values()))
 
 
 class ForwardPass:
-    def __init__(self, weights: Weights, model: Model, advance: Callable[[int], None]) -> None:
-        """`advance` is told of the bytes of each matrix as they are used."""
-        self._weights, self._model, self._options = weights.stored, model, model.computation()
-        self._advance = advance
-        self._band_values = _band_values(weights)
-        itemsize = max(weight.view.dtype.itemsize for weight in weights.stored.values())
+    def __init__(
+        self,
+        weights: Weights,
+        model: Model,
+        ids: Sequence[int],
+        budget: Budget,
+        other_bytes: int,
+        on_progress: OnProgress | None,
+    ) -> None:
+        """`other_bytes` of the budget are left to the caller."""
+        self._weights, self._model, self._options, self._ids = weights.stored, model, model.computation(), ids
+        views = [weight.view for weight in weights.stored.values()]
+        self._band_values = max(_BAND_VALUES, *(2 * view.columns for view in views))
+        itemsize = max(view.dtype.itemsize for view in views)
         self._buffer = allocate(self._band_values * itemsize + READ_MARGIN)
+        fixed = (2 * itemsize + 8) * self._band_values + _MATRIX_LIBRARY_BYTES + other_bytes
+        # Each head's keys lie beside its values.
+        widths = [weights.sizes.hidden, *[2 * model.head_dim] * (weights.sizes.kv_width // model.head_dim)]
+        self._activations = Activations(len(ids), widths, _bytes_per_token(weights), fixed, budget)
+        self._states, *self._keys_and_values = self._activations.tables
+        self._blocks = self._activations.blocks
+        self._advance = progress_counter(on_progress, len(self._blocks) * _bytes_read_per_block(weights))
 
-    def final_states(self, ids: Sequence[int]) -> Array:
-        """The state after the final norm, one row for each token."""
-        options = self._options
-        state = self._embed(ids)
-        state *= np.float32(options.embedding_scale)
-        angles = np.outer(np.arange(len(ids)), self._frequencies())
-        rotation = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    def close(self) -> None:
+        self._activations.close()
+
+    def logits(self) -> Iterator[tuple[slice, slice, Array]]:
+        """The head's results in order, a tile at a time, each with its tokens and its outputs."""
+        for block in self._blocks:
+            scale = np.float32(self._options.embedding_scale)
+            self._states.write(block, self._embed(self._ids[block.start : block.stop]) * scale)
         for layer in range(self._model.num_hidden_layers):
-            normed = self._normed(state, f.ATTENTION_NORM, layer)
-            state += self._attention(normed, layer, rotation)
-            if not options.parallel_block:
-                normed = self._normed(state, f.FFN_NORM, layer)
-            state += self._feed_forward(normed, layer)
-        return self._normed(state, f.FINAL_NORM, None)
+            for block in self._blocks:
+                self._run_layer(layer, block)
+        for block in self._blocks:
+            yield from self._run_head(block)
+
+    def _run_layer(self, layer: int, block: range) -> None:
+        state = self._states.read(block)
+        normed = self._normed(state, f.ATTENTION_NORM, layer)
+        state += self._attention(normed, layer, block)
+        if not self._options.parallel_block:
+            normed = self._normed(state, f.FFN_NORM, layer)
+        state += self._feed_forward(normed, layer)
+        self._states.write(block, state)
+
+    def _run_head(self, block: range) -> Iterator[tuple[slice, slice, Array]]:
+        normed = self._normed(self._states.read(block), f.FINAL_NORM, None)
+        for part, logits in self._outputs(normed, self._model.head, None):
+            yield slice(block.start, block.stop), part, logits
 
     def _stored_bands(self, place: Place) -> Iterator[tuple[slice, Array]]:
         view = self._weights[place].view
@@ -91,7 +145,7 @@ class ForwardPass:
                 yield slice(first + start, first + start + len(band)), np.require(band, np.float32, "A")
             self._advance(strip.nbytes)
 
-    def outputs(self, values: Array, role: Role, layer: int | None) -> Iterator[tuple[slice, Array]]:
+    def _outputs(self, values: Array, role: Role, layer: int | None) -> Iterator[tuple[slice, Array]]:
         """A linear layer's results, a band of outputs at a time."""
         weight, bias = self._weights[role, layer], self._vector(role + f.BIAS, layer)
         if not weight.transposed:
@@ -105,7 +159,7 @@ class ForwardPass:
 
     def _project(self, values: Array, role: Role, layer: int) -> Array:
         out = np.empty((len(values), self._weights[role, layer].shape[0]), np.float32)
-        for part, result in self.outputs(values, role, layer):
+        for part, result in self._outputs(values, role, layer):
             out[:, part] = result
         return out
 
@@ -159,33 +213,30 @@ class ForwardPass:
         first, second = (turning[:, ::2], turning[:, 1::2]) if neighbours else np.split(turning, 2, axis=1)
         return np.concatenate((first * cos - second * sin, second * cos + first * sin, rest), axis=1)
 
-    def _attention(self, values: Array, layer: int, rotation: tuple[Array, Array]) -> Array:
-        tokens, head_dim, options = len(values), self._model.head_dim, self._options
+    def _attention(self, values: Array, layer: int, block: range) -> Array:
+        head_dim, options = self._model.head_dim, self._options
         query, key, value = (
-            self._project(values, role, layer).reshape(tokens, -1, head_dim)
+            self._project(values, role, layer).reshape(len(block), -1, head_dim)
             for role in (f.QUERY, f.KEY, f.VALUE)
         )
         for part in (query, key, value) if options.clip_qkv else ():
             np.clip(part, -float(options.clip_qkv or 0), options.clip_qkv, out=part)
+        angles = np.outer(block, self._frequencies())
+        rotation = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        for head, table in enumerate(self._keys_and_values):
+            table.write(block, np.hstack((self._rotated(key[:, head], rotation), value[:, head])))
         for head in range(query.shape[1]):
-            shared = head // (query.shape[1] // key.shape[1])
             queries = self._rotated(query[:, head], rotation) * np.float32(head_dim**-0.5)
-            keys = self._rotated(key[:, shared], rotation)
-            for start in range(0, tokens, _QUERIES_AT_ONCE):
-                end = min(start + _QUERIES_AT_ONCE, tokens)
-                scores = queries[start:end] @ keys[:end].T
-                here, there = np.arange(start, end)[:, None], np.arange(end)
-                scores[(there > here) | (there <= here - (options.window or tokens))] = -np.inf
-                scores = np.exp(scores - scores.max(axis=1, keepdims=True))
-                # Each head's result takes the place of its queries.
-                query[start:end, head] = scores @ value[:end, shared] / scores.sum(axis=1, keepdims=True)
-        return self._project(query.reshape(tokens, -1), f.ATTENTION_OUT, layer)
+            table = self._keys_and_values[head // (query.shape[1] // key.shape[1])]
+            # Each head's result takes the place of its queries.
+            query[:, head] = _attend(queries, block, table, options.window or block.stop)
+        return self._project(query.reshape(len(block), -1), f.ATTENTION_OUT, layer)
 
     def _feed_forward(self, values: Array, layer: int) -> Array:
         activate, is_gated = _ACTIVATIONS[self._options.activation], (f.GATE, layer) in self._weights
         inner = np.empty((len(values), self._model.intermediate_size), np.float32)
-        for part, result in self.outputs(values, f.GATE if is_gated else f.UP, layer):
+        for part, result in self._outputs(values, f.GATE if is_gated else f.UP, layer):
             inner[:, part] = activate(result)
-        for part, result in self.outputs(values, f.UP, layer) if is_gated else ():
+        for part, result in self._outputs(values, f.UP, layer) if is_gated else ():
             inner[:, part] *= result
         return self._project(inner, f.DOWN, layer)

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from streamconv.arrays import Array, allocate
+from streamconv.arrays import Array
 from streamconv.errors import StorageError, os_errors_reported
 from streamconv.storage.disk import DiskFile
 from streamconv.storage.interfaces import File, OutputFile
@@ -17,11 +17,14 @@ PREFIX = "streamconv-scratch-"
 class MemoryFile(File):
     location = name = "memory"
 
-    def __init__(self, size: int) -> None:
-        self.content, self.size = allocate(size), size
+    def __init__(self, content: Array) -> None:
+        self.content, self.size = content, len(content)
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
         return self.content[offset : offset + length]
+
+    def write(self, offset: int, data: Array, spare: Array | None = None) -> None:
+        self.content[offset : offset + data.size] = data
 
 
 class TemporaryFile(File):
@@ -48,8 +51,8 @@ class TemporaryFile(File):
             raise StorageError(f"a temporary file in {self.name} has lost its end", retry=True)
         return span
 
-    def write(self, offset: int, data: Array) -> None:
-        self.disk.write(offset, data)
+    def write(self, offset: int, data: Array, spare: Array | None = None) -> None:
+        self.disk.write(offset, data, spare)
 
     def close(self) -> None:
         self.disk.close()

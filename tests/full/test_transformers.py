@@ -97,7 +97,7 @@ def test_a_folder_saved_by_transformers_with_many_bands_and_tokens(tmp_path):
     config.initializer_range = 0.2
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(tmp_path)
-    ids = torch.randint(1300, (1, 150))
+    ids = torch.randint(1300, (1, 600))
     wanted, found = model(ids, labels=ids), streamconv.score(tmp_path, ids=ids[0].tolist())
     assert found.loss == pytest.approx(wanted.loss.item(), abs=1e-4)
     likeliest = wanted.logits[0, -1].softmax(0).topk(5)
@@ -107,16 +107,17 @@ def test_a_folder_saved_by_transformers_with_many_bands_and_tokens(tmp_path):
     )
 
 
-def test_a_sliding_window_scores_as_in_transformers(tmp_path):
+@pytest.mark.parametrize("window", [9, 300])
+def test_a_sliding_window_scores_as_in_transformers(tmp_path, window):
     torch.manual_seed(0)
     sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2}
     config = transformers.MistralConfig(
-        **sizes, num_attention_heads=4, num_key_value_heads=2, sliding_window=9
+        **sizes, num_attention_heads=4, num_key_value_heads=2, sliding_window=window
     )
     config.initializer_range = 0.2
-    model, ids = transformers.MistralForCausalLM(config), torch.randint(99, (1, 80))
+    model, ids = transformers.MistralForCausalLM(config), torch.randint(99, (1, 1500))
     model.save_pretrained(tmp_path)
-    assert streamconv.score(tmp_path, ids=ids[0].tolist()).loss == pytest.approx(
+    assert streamconv.score(tmp_path, ids=ids[0].tolist(), max_memory="64MiB").loss == pytest.approx(
         model(ids, labels=ids).loss.item(), abs=1e-4
     )
 

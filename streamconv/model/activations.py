@@ -1,0 +1,67 @@
+"""What a forward pass keeps of a whole text while it works on one block of tokens.
+
+That is the state, and the current layer's keys and values. They wait in memory where they fit, and
+otherwise in a temporary file, so a longer text takes more time but no more memory.
+"""
+
+from __future__ import annotations
+
+import tempfile
+
+import numpy as np
+
+from streamconv.arrays import READ_MARGIN, Array, allocate, round_up, split
+from streamconv.errors import os_errors_reported
+from streamconv.memory import Budget
+from streamconv.sizes import MIB
+from streamconv.storage.temporary import MemoryFile, TemporaryFile
+
+_LEAST_BLOCK = 16  # Every block reads all the weights.
+_FLOAT = 4
+
+
+class Table:
+    """A row of float32 values for each token."""
+
+    def __init__(self, file: MemoryFile | TemporaryFile, start: int, width: int, buffer: Array) -> None:
+        self._file, self._start, self._width, self._buffer = file, start, width, buffer
+        self._at_once = (len(buffer) - READ_MARGIN) // (_FLOAT * width)
+
+    def _offset(self, token: int) -> int:
+        return self._start + _FLOAT * self._width * token
+
+    def read(self, tokens: range) -> Array:
+        rows = np.empty((len(tokens), self._width), np.float32)
+        for part in split(len(tokens), self._at_once):
+            into = rows[part.start : part.stop].view(np.uint8).ravel()
+            with os_errors_reported(self._file.name):
+                into[:] = self._file.read_span(self._offset(tokens[part.start]), into.size, self._buffer)
+        return rows
+
+    def write(self, tokens: range, rows: Array) -> None:
+        with os_errors_reported(self._file.name):
+            data = np.ascontiguousarray(rows).view(np.uint8).ravel()
+            self._file.write(self._offset(tokens.start), data, self._buffer)
+
+
+class Activations:
+    def __init__(self, tokens: int, widths: list[int], per_token: int, fixed: int, budget: Budget) -> None:
+        """There is a table for each of `widths`. Work takes `fixed` bytes, and `per_token` in a block."""
+        sizes = [round_up(_FLOAT * tokens * width) for width in widths]
+        buffer = allocate(max(_FLOAT * max(widths), MIB // 2) + READ_MARGIN)
+        fixed, size = fixed + len(buffer), sum(sizes)
+        least = fixed + min(tokens, _LEAST_BLOCK) * per_token
+        spare = budget.spare(least) - fixed
+        self._file: MemoryFile | TemporaryFile
+        if size <= spare // 2:
+            self._file, spare = MemoryFile(allocate(size)), spare - size
+        else:
+            budget.charge_files(tempfile.gettempdir(), size)
+            spare = budget.spare(least) - fixed
+            self._file = TemporaryFile(tempfile.gettempdir(), size, budget.is_capped)
+        self.blocks = split(tokens, max(spare // per_token, 1))
+        self.tables = [Table(self._file, sum(sizes[:n]), width, buffer) for n, width in enumerate(widths)]
+
+    def close(self) -> None:
+        if isinstance(self._file, TemporaryFile):
+            self._file.close()
