@@ -69,7 +69,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="run the groups with this in a case's name")
     args, missed = parser.parse_args(), []
-    row("Source", "Time", "Ratio", "Target", "Memory in all", "`verify`", "`score` on 128 tokens")
+    row("Source", "Time", "Ratio", "Target", "Memory in all", "`verify`", "`score` on 1,024 tokens")
     for group in (group for group in GROUPS if any(args.only in name for name in group)):
         with measure.scratch(args.folder) as folder:
             inputs = {name: case.write(folder) for name, case in group.items()}
@@ -83,7 +83,7 @@ def main() -> int:
                     if name not in checks:
                         commands = (
                             ["verify", *operands],
-                            ["score", output, "--quiet", "--json", "--ids", *range(128)],
+                            ["score", output, "--quiet", "--json", "--ids", *range(1024)],
                         )
                         checks[name] = [
                             measure.measure([*STREAMCONV, *command], folder, quiet=True)

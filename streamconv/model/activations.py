@@ -20,6 +20,11 @@ _LEAST_BLOCK = 16  # Every block reads all the weights.
 _FLOAT = 4
 
 
+def zeros(tokens: int, width: int) -> Array:
+    """For arrays the size of a block. malloc would keep their memory, on top of the next ones'."""
+    return np.ndarray((tokens, width), np.float32, allocate(_FLOAT * tokens * width))
+
+
 class Table:
     """A row of float32 values for each token."""
 
@@ -31,7 +36,7 @@ class Table:
         return self._start + _FLOAT * self._width * token
 
     def read(self, tokens: range) -> Array:
-        rows = np.empty((len(tokens), self._width), np.float32)
+        rows = zeros(len(tokens), self._width)
         for part in split(len(tokens), self._at_once):
             into = rows[part.start : part.stop].view(np.uint8).ravel()
             with os_errors_reported(self._file.name):

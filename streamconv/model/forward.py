@@ -6,6 +6,7 @@ Weights arrive a band of rows at a time, and each layer takes the text a block o
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from streamconv.dtypes import to_float
 from streamconv.families import family as f
 from streamconv.families.family import Model, Role
 from streamconv.memory import Budget
-from streamconv.model.activations import Activations, Table
+from streamconv.model.activations import Activations, Table, zeros
 from streamconv.model.weights import Place, Weights
 from streamconv.progress import OnProgress, progress_counter
 from streamconv.sizes import MIB
@@ -114,8 +115,7 @@ class ForwardPass:
     def logits(self) -> Iterator[tuple[slice, slice, Array]]:
         """The head's results in order, a tile at a time, each with its tokens and its outputs."""
         for block in self._blocks:
-            scale = np.float32(self._options.embedding_scale)
-            self._states.write(block, self._embed(self._ids[block.start : block.stop]) * scale)
+            self._states.write(block, self._embed(self._ids[block.start : block.stop]))
         for layer in range(self._model.num_hidden_layers):
             for block in self._blocks:
                 self._run_layer(layer, block)
@@ -152,13 +152,13 @@ class ForwardPass:
             for part, band in self._stored_bands((role, layer)):
                 yield part, values @ band.T if bias is None else values @ band.T + bias[part]
             return
-        total = np.zeros((len(values), weight.shape[0]), np.float32)
+        total = zeros(len(values), weight.shape[0])
         for part, band in self._stored_bands((role, layer)):
             total += values[:, part] @ band
         yield slice(0, weight.shape[0]), total if bias is None else total + bias
 
     def _project(self, values: Array, role: Role, layer: int) -> Array:
-        out = np.empty((len(values), self._weights[role, layer].shape[0]), np.float32)
+        out = zeros(len(values), self._weights[role, layer].shape[0])
         for part, result in self._outputs(values, role, layer):
             out[:, part] = result
         return out
@@ -169,19 +169,23 @@ class ForwardPass:
 
     def _embed(self, ids: Sequence[int]) -> Array:
         weight = self._weights[f.EMBEDDING, None]
+        state = zeros(len(ids), weight.shape[1])
         if weight.transposed:
-            return np.concatenate(
-                [band[:, ids].T for _, band in self._stored_bands((f.EMBEDDING, None))], axis=1
-            )
-        rows = {id: weight.view.part(range(id, id + 1)).read() for id in set(ids)}
-        return to_float(np.concatenate([rows[id] for id in ids]), weight.view.dtype).astype(
-            np.float32, copy=False
-        )
+            for part, band in self._stored_bands((f.EMBEDDING, None)):
+                state[:, part] = band[:, ids].T
+        else:
+            rows_of_id = defaultdict(list)
+            for row, id in enumerate(ids):
+                rows_of_id[id].append(row)
+            for id, rows in rows_of_id.items():
+                state[rows] = to_float(weight.view.part(range(id, id + 1)).read(), weight.view.dtype)
+        state *= np.float32(self._options.embedding_scale)
+        return state
 
     def _normed(self, state: Array, role: Role, layer: int | None) -> Array:
-        options = self._options
-        result: Array = (
-            state - state.mean(axis=1, keepdims=True) if options.norm_subtracts_mean else state.copy()
+        options, result = self._options, zeros(*state.shape)
+        np.subtract(
+            state, state.mean(axis=1, keepdims=True) if options.norm_subtracts_mean else 0, out=result
         )
         mean_square = np.einsum("ij,ij->i", result, result)[:, None] / np.float32(state.shape[1])
         result /= np.sqrt(mean_square + np.float32(options.eps))
@@ -234,7 +238,7 @@ class ForwardPass:
 
     def _feed_forward(self, values: Array, layer: int) -> Array:
         activate, is_gated = _ACTIVATIONS[self._options.activation], (f.GATE, layer) in self._weights
-        inner = np.empty((len(values), self._model.intermediate_size), np.float32)
+        inner = zeros(len(values), self._model.intermediate_size)
         for part, result in self._outputs(values, f.GATE if is_gated else f.UP, layer):
             inner[:, part] = activate(result)
         for part, result in self._outputs(values, f.UP, layer) if is_gated else ():
