@@ -7,6 +7,7 @@ benchmark's folder and of every nameless file that the process holds open. Linux
 from __future__ import annotations
 
 import argparse
+import compileall
 import ctypes
 import os
 import shutil
@@ -68,6 +69,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 @contextmanager
 def scratch(folder: str) -> Iterator[Path]:
+    # As pip does on installing. Under PYTHONDONTWRITEBYTECODE, every timed run would compile the package.
+    compileall.compile_dir(Path(__file__).parent.parent / "streamconv", quiet=1)
     with tempfile.TemporaryDirectory(prefix="streamconv-benchmark-", dir=folder) as path:
         yield Path(path)
 

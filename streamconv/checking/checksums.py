@@ -17,7 +17,7 @@ import numpy as np
 
 from streamconv.arrays import Array, split
 
-TILE_VALUES = 2**17
+TILE_VALUES = 2**18
 _SUMS = 2
 _WIDEST_TILE = 8192
 
@@ -33,11 +33,12 @@ def checksum_bytes(rows: int, columns: int, itemsize: int) -> int:
     return 8 * _SUMS * (2 * columns + 3 * rows * itemsize // 2)
 
 
-def tiles(rows: int, columns: int) -> list[tuple[slice, slice]]:
+def tiles(shape: tuple[int, ...], most_values: int) -> list[tuple[slice, slice]]:
+    rows, columns = shape
     width = -(-columns // -(-columns // _WIDEST_TILE))
     return [
         np.s_[down.start : down.stop, across.start : across.stop]
-        for down in split(rows, max(TILE_VALUES // width, 1))
+        for down in split(rows, max(most_values // width, 1))
         for across in split(columns, width)
     ]
 
@@ -55,10 +56,11 @@ class RowChecksums:
         halves = (bits if bits.strides[1] == bits.itemsize else bits.copy()).view("<u2")
         for half, sums in enumerate(self.sums):
             values[...] = halves[:, half :: len(self.sums)]
-            # As two products with a vector, which is several times as fast as one with a thin matrix.
+            # Two products with a vector are several times as fast as one with a thin matrix. Unlike np.dot,
+            # `@` would keep other threads waiting when its result is short.
             if self._transposed:
                 rows, part = across, (self._multipliers[:, None, down] @ values)[:, 0]
             else:
-                rows, part = down, (values @ self._multipliers[:, across, None])[:, :, 0]
+                rows, part = down, np.array([np.dot(values, each) for each in self._multipliers[:, across]])
             with self._lock:
                 sums[:, rows] += part

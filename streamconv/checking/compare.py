@@ -62,6 +62,12 @@ def _base_layout(tensor: Tensor, block_bytes: int) -> tuple[int, Spill | None] |
     return (band, spill) if spill else None
 
 
+def _tile_values(tensor: Tensor) -> int:
+    """Larger tiles are faster, but sums and wide types allocate twice as much for each value."""
+    is_light = not tensor.is_sum and tensor.value_dtype.itemsize == tensor.entry.dtype.itemsize == 2
+    return TILE_VALUES if is_light else TILE_VALUES // 2
+
+
 def _needs(pairs: Sequence[Pair]) -> Needs:
     tensors = list(
         {(t.shape, t.terms[-1].transposed, t.terms[-1].view.dtype, t.is_sum): t for t, _ in pairs}.values()
@@ -74,7 +80,7 @@ def _needs(pairs: Sequence[Pair]) -> Needs:
         strip=max(weight.view.least_buffer for tensor, found in pairs for weight in (*tensor.terms, found)),
         block=least_block(lambda size: all(_base_layout(tensor, size) for tensor in diffs)) if diffs else 0,
         tile=8 * TILE_VALUES,
-        temporary=TILE_VALUES * (8 if all(tensor.keeps_bits for tensor, _ in pairs) else 48)
+        temporary=TILE_VALUES * (4 if all(tensor.keeps_bits for tensor, _ in pairs) else 24)
         + (2 * MIB if factors else 0),
         shared=2 * (factors + max(checksums, is_stacked * checksum_bytes(_MOST_JOINED_ROWS, 0, 2))),
     )
@@ -219,7 +225,7 @@ class _Comparer:
         order = None if base is None or not tensor.terms[0].transposed else _order_like(*tensor.terms)
         for first, strip in view.part(rows).strips(self._buffers.strip):
             raise_if_stopping()
-            for down, across in tiles(*strip.shape):
+            for down, across in tiles(strip.shape, _tile_values(tensor)):
                 terms, top = [strip[down, across]], first + down.start
                 if base is not None:
                     terms.append(base[top : first + down.stop][:, across if order is None else order[across]])

@@ -15,6 +15,8 @@ from streamconv.sizes import KIB, MIB
 
 # Values per numpy call: few enough to stay in the cache, enough to outweigh the call.
 CHUNK = 2**17
+# Each call also hands Python's lock to another thread, so work that allocates little takes more at once.
+_LIGHT_CHUNKS = 3
 # A tile's rows are an odd number of cache lines. A power of two apart, they would evict each other.
 TILE_ROWS, _TILE_ROW_BYTES, _TILE_PITCH = 512, 1024, 1088
 TILE_BYTES = TILE_ROWS * _TILE_PITCH
@@ -28,6 +30,10 @@ class UnfitValuesError(InputError):
     """The weights themselves are at fault, so the same command would fail again."""
 
 
+def _is_light(tensor: Tensor) -> bool:
+    return tensor.keeps_bits or (tensor.value_dtype, tensor.entry.dtype) == (DType.BF16, DType.F16)
+
+
 def temporary_bytes(tensor: Tensor) -> int:
     """What the kernels allocate while they work on one chunk."""
     widest = max(tensor.entry.dtype.itemsize, *(term.view.dtype.itemsize for term in tensor.terms))
@@ -35,7 +41,7 @@ def temporary_bytes(tensor: Tensor) -> int:
         return CHUNK * (16 + 4 * widest) + (_MATRIX_LIBRARY_BYTES if tensor.product else 0)
     if tensor.keeps_bits:
         return 64 * KIB
-    return CHUNK * (4 if (tensor.value_dtype, tensor.entry.dtype) == (DType.BF16, DType.F16) else 8 + widest)
+    return CHUNK * (4 * _LIGHT_CHUNKS if _is_light(tensor) else 8 + widest)
 
 
 def transpose(strip: Array, out: Array, tile: Array) -> None:
@@ -72,9 +78,10 @@ def finish_values(
     """`out` may be the first of `terms`. The product of `factors` has their shape."""
     if not tensor.is_sum:
         bits, result = terms[0].reshape(-1), out.reshape(-1)
-        for start in range(0, bits.size, CHUNK):
+        chunk = CHUNK * (_LIGHT_CHUNKS if _is_light(tensor) else 1)
+        for start in range(0, bits.size, chunk):
             _check_and_cast(
-                tensor, bits[start : start + CHUNK], result[start : start + CHUNK], allow_nonfinite
+                tensor, bits[start : start + chunk], result[start : start + chunk], allow_nonfinite
             )
         return
     height = _PRODUCT_ROWS if factors else max(CHUNK // out.shape[1], 1)

@@ -25,6 +25,8 @@ _LEAST_STRIP, _LEAST_BLOCK = 1 * MIB, 4 * MIB
 _LARGEST_STRIP, _LARGEST_REMOTE_STRIP, _LARGEST_BLOCK = 8 * MIB, 16 * MIB, 20 * MIB
 # A spill's pieces grow with the square of the block, so one more lane is not worth a block under this.
 _USEFUL_BLOCK = 7 * MIB
+# Spare memory only saves a little time, so this much of it is left as a margin.
+_MARGIN = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,11 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     count = max(min(wanted, _MOST_LANES, spare // (strip + (block and max(block, _USEFUL_BLOCK)) + fixed)), 1)
     room = (spare // count - fixed) // ALIGNMENT * ALIGNMENT
     share = (
-        min(room, 3 * _LARGEST_BLOCK) // (3 if read_memory else 16) // ALIGNMENT * ALIGNMENT
-        if block
-        else room
+        min(room, 3 * _LARGEST_BLOCK) // (3 if read_memory else 8) // ALIGNMENT * ALIGNMENT if block else room
     )
     strip = max(strip, min(share, room - block, _LARGEST_REMOTE_STRIP if read_memory else _LARGEST_STRIP))
     block = block and max(block, min(room - strip, _LARGEST_BLOCK))
-    return Lanes(count, strip, block, needs.tile, spare - count * (strip + block + fixed))
+    return Lanes(count, strip, block, needs.tile, max(spare - count * (strip + block + fixed) - _MARGIN, 0))
 
 
 class Buffers(threading.local):

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, closing
 
 import numpy as np
 
-from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array
+from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate
 from streamconv.errors import InputError
-from streamconv.sizes import format_size
+from streamconv.sizes import MIB, format_size
 from streamconv.storage.disk import DiskFile
 
 
@@ -127,5 +127,5 @@ class WritableFolder(Folder):
 
     def write(self, path: str, content: bytes) -> None:
         with closing(self.create(path, len(content))) as file:
-            file.write(0, content)
+            file.write(0, content, allocate(MIB))
             file.finish()
