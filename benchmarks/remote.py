@@ -73,6 +73,7 @@ def _least_budget(command: list[object]) -> int:
 def main() -> int:
     parser = measure.parser(__doc__)
     parser.add_argument("--backends", nargs="+", default=["http", "s3", "gs", "hf"])
+    parser.add_argument("--layers", type=int, default=3, help="enough to show memory that creeps up")
     args, is_missed = parser.parse_args(), False
     row("Job", "In all at 256MiB", "Least budget", "In all at that")
     for backend in args.backends:
@@ -82,7 +83,7 @@ def main() -> int:
             ExitStack() as stack,
         ):
             # The stand-ins for buckets are slow, so they get a narrower model.
-            sizes = replace(preset_sizes("7b" if backend in ("s3", "gs") else "65b", 1), vocab=2048)
+            sizes = replace(preset_sizes("7b" if backend in ("s3", "gs") else "65b", args.layers), vocab=2048)
             source = Checkpoint(sizes).write(ours / "streaming_params")
             for name, words in _jobs(backend, stack, source, theirs):
                 if backend == "http":

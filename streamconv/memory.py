@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 
 from streamconv import system
 from streamconv.errors import UsageError
@@ -23,11 +24,16 @@ class BudgetError(UsageError):
     """The job needs more memory than it may take."""
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps what a tokenizer has freed, and that would count against the budget."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_last_trim = 0.0
+
+
+def return_freed_memory(at_most_every: float = 0) -> None:
+    """glibc keeps what has been freed, such as a tokenizer's tables, and that counts against the budget."""
+    global _last_trim
+    if _malloc_trim and time.monotonic() - _last_trim >= at_most_every:
+        _last_trim = time.monotonic()
+        _malloc_trim(0)
 
 
 class Budget:
@@ -56,7 +62,7 @@ class Budget:
             self._room(amount, f"{step}, which needs at least")
 
     def _room(self, least: int, job: str) -> int:
-        _return_freed_memory()
+        return_freed_memory()
         now, start = system.process_memory(), self._at_start
         own = start.resident if start.resident <= _LARGEST_OWN_SIZE else _OWN_SIZE
         held = own + max(now.resident - start.resident, 0) + _SLACK

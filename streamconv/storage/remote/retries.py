@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from fsspec.asyn import get_loop
 
 from streamconv.errors import StreamconvError
+from streamconv.memory import return_freed_memory
 from streamconv.storage.remote.failures import explain, is_transient, pause_asked_for
 from streamconv.workers import raise_if_stopping
 
@@ -23,6 +24,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 # The storage libraries retry too, so the count alone would not bound the wait.
 PATIENCE_SECONDS = 180.0
 LONGEST_ASKED_PAUSE = 600.0  # The Hub counts requests in windows of five minutes.
+_TRIM_SECONDS = 0.1
 
 
 def run(request: Coroutine[Any, Any, T]) -> T:
@@ -34,6 +36,8 @@ def run(request: Coroutine[Any, Any, T]) -> T:
         return future.result()
     finally:
         future.cancel()
+        # Socket reads of every size leave gaps in the heap, which add up to tens of MiB in a long transfer.
+        return_freed_memory(at_most_every=_TRIM_SECONDS)
 
 
 async def with_retries(
