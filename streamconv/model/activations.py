@@ -11,10 +11,12 @@ import tempfile
 import numpy as np
 
 from streamconv.arrays import READ_MARGIN, Array, allocate, round_up, split
+from streamconv.dtypes import DType
 from streamconv.errors import os_errors_reported
 from streamconv.memory import Budget
 from streamconv.sizes import MIB
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
+from streamconv.views import Extent, View
 
 _LEAST_BLOCK = 16  # Every block reads all the weights.
 _FLOAT = 4
@@ -28,25 +30,22 @@ def zeros(tokens: int, width: int) -> Array:
 class Table:
     """A row of float32 values for each token."""
 
-    def __init__(self, file: MemoryFile | TemporaryFile, start: int, width: int, buffer: Array) -> None:
-        self._file, self._start, self._width, self._buffer = file, start, width, buffer
-        self._at_once = (len(buffer) - READ_MARGIN) // (_FLOAT * width)
-
-    def _offset(self, token: int) -> int:
-        return self._start + _FLOAT * self._width * token
+    def __init__(
+        self, file: MemoryFile | TemporaryFile, start: int, tokens: int, width: int, buffer: Array
+    ) -> None:
+        self._file, self._start, self._buffer = file, start, buffer
+        self._view = View(file, DType.F32, (Extent(start, _FLOAT * tokens * width),), tokens, width, width)
 
     def read(self, tokens: range) -> Array:
-        rows = zeros(len(tokens), self._width)
-        for part in split(len(tokens), self._at_once):
-            into = rows[part.start : part.stop].view(np.uint8).ravel()
-            with os_errors_reported(self._file.name):
-                into[:] = self._file.read_span(self._offset(tokens[part.start]), into.size, self._buffer)
+        rows = zeros(len(tokens), self._view.columns)
+        with os_errors_reported(self._file.name):
+            self._view.part(tokens).read_into(rows.view(DType.F32.bits), self._buffer)
         return rows
 
     def write(self, tokens: range, rows: Array) -> None:
         with os_errors_reported(self._file.name):
             data = np.ascontiguousarray(rows).view(np.uint8).ravel()
-            self._file.write(self._offset(tokens.start), data, self._buffer)
+            self._file.write(self._start + tokens.start * self._view.row_bytes, data, self._buffer)
 
 
 class Activations:
@@ -65,7 +64,9 @@ class Activations:
             spare = budget.spare(least) - fixed
             self._file = TemporaryFile(tempfile.gettempdir(), size, budget.is_capped)
         self.blocks = split(tokens, max(spare // per_token, 1))
-        self.tables = [Table(self._file, sum(sizes[:n]), width, buffer) for n, width in enumerate(widths)]
+        self.tables = [
+            Table(self._file, sum(sizes[:n]), tokens, width, buffer) for n, width in enumerate(widths)
+        ]
 
     def close(self) -> None:
         if isinstance(self._file, TemporaryFile):
