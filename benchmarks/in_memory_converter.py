@@ -20,7 +20,7 @@ from ml_dtypes import bfloat16
 
 from streamconv.families.family import SCORE_HEAD
 from streamconv.families.llama import Llama
-from streamconv.model.weights import EASYLM, HF, places
+from streamconv.weights.matching import EASYLM, HF, places
 
 
 def _weights(config: transformers.LlamaConfig) -> list:

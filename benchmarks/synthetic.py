@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from streamconv.families import Family
 from streamconv.families.family import LM_HEAD, SCORE_HEAD, Sizes
 from streamconv.families.llama import Llama
-from streamconv.model.weights import EASYLM
+from streamconv.weights.matching import EASYLM
 
 SETTINGS = ["--set=head_dim=128", "--set=rms_norm_eps=1e-5", "--set=rope_theta=10000"]
 FLAX_CHUNK_BYTES = 2**30

@@ -12,11 +12,11 @@ from streamconv.families.family import LM_HEAD, Model, Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Piece, lay_out
 from streamconv.formats.safetensors_file import shard_layout
-from streamconv.model.lora import Adapter, LowRank, with_layout
-from streamconv.model.weights import EASYLM, HF, Naming, Weights, places
 from streamconv.sizes import MIB
 from streamconv.storage import File
 from streamconv.views import View, Weight
+from streamconv.weights.lora import Adapter, LowRank, with_layout
+from streamconv.weights.matching import EASYLM, HF, Naming, Weights, places
 
 # A checkpoint is written in parts of at least this, which S3 can join and an interrupted run keeps.
 LEAST_PART_BYTES = 256 * MIB

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from streamconv.model import activations, forward
+from streamconv.scoring import activations, forward
 from tests.support import COMMAND, DATA, FIXTURES, arguments, config_of, contents, expected, flax_logits
 from tests.support.checkpoints import FLAGS, assert_same_tensors, load_tensors
 

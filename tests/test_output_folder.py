@@ -138,7 +138,7 @@ def test_work_done_with_other_options_is_not_reused(cli, out, fresh, options):
 
 def test_work_from_another_version_is_not_reused(out, monkeypatch):
     interrupt_before_publishing(GQA, out)
-    monkeypatch.setattr("streamconv.staging.destination.build_id", lambda: "another")
+    monkeypatch.setattr("streamconv.output.destination.build_id", lambda: "another")
     assert streamconv.convert(GQA, out).resumed_shards == 0
 
 

@@ -20,8 +20,8 @@ from streamconv.commands.options import FLAGS, checked_location
 from streamconv.errors import SettingError
 from streamconv.families.llama import UPSTREAM_FIELDS
 from streamconv.memory import Budget
-from streamconv.model.presets import preset_name, preset_values
-from streamconv.model.stored_model import StoredModel
+from streamconv.settings.presets import preset_name, preset_values
+from streamconv.sources.stored_model import StoredModel
 
 _OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}
 _SIZES = UPSTREAM_FIELDS[:6]

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Literal, overload
 
 from streamconv.commands.inspect import Description, describe_conversion
 from streamconv.commands.options import CheckedOptions, Options, check_callbacks, checked_location, switch
-from streamconv.commands.record import RECORD, model_card
-from streamconv.commands.runs import ALL, Step, checked_step, find_checkpoint
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.commands.survey import Survey
-from streamconv.commands.writing import Writing
 from streamconv.errors import UsageError, os_errors_reported, some_of
 from streamconv.families.family import SCORE_HEAD
 from streamconv.formats.hf_folder import is_weight_file
-from streamconv.model.claims import Setting
+from streamconv.output import Output, folder_destination, open_output
+from streamconv.output.writing import Writing
 from streamconv.progress import OnProgress
-from streamconv.staging import Output, folder_destination, open_output
+from streamconv.record import RECORD, model_card
+from streamconv.settings.claims import Setting
+from streamconv.sources.runs import ALL, Step, checked_step, find_checkpoint
 from streamconv.storage.locations import Location
 from streamconv.tokenizer import VOCABULARY_FILES
 

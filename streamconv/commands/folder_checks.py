@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from streamconv.checking.compare import Pair
-from streamconv.commands.record import RECORD, Record, digest
 from streamconv.commands.survey import Survey
 from streamconv.errors import InputError, MismatchError, NotFoundError, SourceChangedError, some_of
 from streamconv.families.family import Model
@@ -17,17 +16,18 @@ from streamconv.families.values import positive
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget
-from streamconv.model import lora
-from streamconv.model.claims import FROM_SHAPES, TOKEN_KEYS, Claim, Setting, check_settings, config_name
-from streamconv.model.recognize import families_called
-from streamconv.model.resolve import DERIVED
-from streamconv.model.stored_model import StoredModel
-from streamconv.model.weights import view_of
 from streamconv.plan import Plan, Shard
+from streamconv.record import RECORD, Record, digest
+from streamconv.settings.claims import FROM_SHAPES, TOKEN_KEYS, Claim, Setting, check_settings, config_name
+from streamconv.settings.resolve import DERIVED
+from streamconv.sources.stored_model import StoredModel
 from streamconv.storage import Folder
 from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from streamconv.tokenizer.folder import MAX_TOKENIZER_BYTES, SPM_MODEL
 from streamconv.views import Weight
+from streamconv.weights import lora
+from streamconv.weights.matching import view_of
+from streamconv.weights.recognize import families_called
 
 _SAME_OPTIONS = "If convert was given other options, give verify the same ones, or none"
 _ABSENT = "nothing"

@@ -16,12 +16,12 @@ from streamconv.formats import json_file
 from streamconv.formats.hf_folder import ModelFolder
 from streamconv.formats.layout import Entry
 from streamconv.memory import Budget
-from streamconv.model import rotary_signs
-from streamconv.model.claims import Setting
-from streamconv.model.resolve import Resolved, settled
-from streamconv.model.stored_model import StoredModel
 from streamconv.plan import Ingredients, Plan, Tensor, plan_checkpoint
+from streamconv.settings.claims import Setting
+from streamconv.settings.resolve import Resolved, settled
+from streamconv.sources.stored_model import StoredModel
 from streamconv.storage import locations
+from streamconv.weights import rotary_signs
 
 _TIED = "tie_word_embeddings"
 

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING
 
 from streamconv.commands.importing import Import
 from streamconv.commands.options import CheckedOptions, Options, checked_location
-from streamconv.commands.runs import (
+from streamconv.commands.survey import Survey
+from streamconv.engine.schedule import make_schedule
+from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
+from streamconv.families.family import Trainer
+from streamconv.memory import Budget, BudgetError
+from streamconv.plan import Plan
+from streamconv.settings.claims import FROM_SHAPES, Setting, config_name, shape_settings
+from streamconv.sources.runs import (
     ALL,
     Checkpoint,
     Step,
@@ -21,19 +28,12 @@ from streamconv.commands.runs import (
     list_run,
     without_prefix,
 )
-from streamconv.commands.survey import Survey
-from streamconv.engine.schedule import make_schedule
-from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
-from streamconv.families.family import Trainer
-from streamconv.memory import Budget, BudgetError
-from streamconv.model.claims import FROM_SHAPES, Setting, config_name, shape_settings
-from streamconv.model.recognize import vision_weights
-from streamconv.model.rotary_signs import RotarySigns, describe_signs
-from streamconv.model.weights import Weights
-from streamconv.plan import Plan
 from streamconv.storage import is_folder
 from streamconv.storage.locations import Location, is_web
 from streamconv.views import StoredArray
+from streamconv.weights.matching import Weights
+from streamconv.weights.recognize import vision_weights
+from streamconv.weights.rotary_signs import RotarySigns, describe_signs
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,12 +10,12 @@ from streamconv.dtypes import DType
 from streamconv.errors import UsageError
 from streamconv.families.values import positive
 from streamconv.memory import Budget
-from streamconv.model.claims import every_setting_name, unknown_setting
-from streamconv.model.lora import ALPHA
-from streamconv.model.presets import preset_name
+from streamconv.settings.claims import every_setting_name, unknown_setting
+from streamconv.settings.presets import preset_name
 from streamconv.sizes import parse_size
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
+from streamconv.weights.lora import ALPHA
 
 DTYPES = {"keep": None, "bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from streamconv.checking.compare import Pair
 from streamconv.commands import folder_checks
 from streamconv.commands.folder_checks import damage_is_a_mismatch
-from streamconv.commands.record import Record
 from streamconv.commands.survey import Survey
 from streamconv.errors import MismatchError
 from streamconv.families.family import LM_HEAD
 from streamconv.formats.hf_folder import CONFIG
 from streamconv.formats.layout import Entry
-from streamconv.model.claims import Setting
-from streamconv.model.hf_config import Config
-from streamconv.model.stored_model import StoredModel
-from streamconv.model.weights import HF
 from streamconv.plan import Tensor, plan_folder
+from streamconv.record import Record
+from streamconv.settings.claims import Setting
+from streamconv.settings.hf_config import Config
+from streamconv.sources.stored_model import StoredModel
 from streamconv.storage import Folder
+from streamconv.weights.matching import HF
 
 FROM_OUTPUT = f"OUTPUT's {CONFIG}"
 

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from streamconv.arrays import Array
-from streamconv.commands.default_text import DEFAULT_TEXT
 from streamconv.commands.options import CheckedOptions, check_callbacks, checked_location, expect
 from streamconv.commands.statements import user_claims
 from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
 from streamconv.families.family import SCORE_HEAD, Model
 from streamconv.memory import Budget
-from streamconv.model.forward import ForwardPass
-from streamconv.model.stored_model import StoredModel
 from streamconv.progress import OnProgress
+from streamconv.scoring.default_text import DEFAULT_TEXT
+from streamconv.scoring.forward import ForwardPass
+from streamconv.sources.stored_model import StoredModel
 from streamconv.storage import open_file
 from streamconv.storage.locations import Location
 from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokenizer_json

@@ -10,7 +10,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from streamconv.commands.options import CheckedOptions
-from streamconv.commands.runs import (
+from streamconv.errors import InputError, SourceChangedError, some_of
+from streamconv.formats.checkpoint import Catalog, read_catalog
+from streamconv.memory import Budget
+from streamconv.settings.claims import Setting
+from streamconv.sources.metadata import Metadata
+from streamconv.sources.runs import (
     find_checkpoint,
     find_metadata,
     is_model_folder,
@@ -18,17 +23,12 @@ from streamconv.commands.runs import (
     step_in_name,
     without_prefix,
 )
-from streamconv.errors import InputError, SourceChangedError, some_of
-from streamconv.formats.checkpoint import Catalog, read_catalog
-from streamconv.memory import Budget
-from streamconv.model import diffs, lora
-from streamconv.model.claims import Setting
-from streamconv.model.metadata import Metadata
-from streamconv.model.recognize import families_called, recognize, refuse_unsupported, vision_weights
-from streamconv.model.stored_model import StoredModel
-from streamconv.model.weights import EASYLM, Weights, match_weights
+from streamconv.sources.stored_model import StoredModel
 from streamconv.storage import File, open_file
 from streamconv.views import StoredArray
+from streamconv.weights import diffs, lora
+from streamconv.weights.matching import EASYLM, Weights, match_weights
+from streamconv.weights.recognize import families_called, recognize, refuse_unsupported, vision_weights
 
 Arrays = Mapping[str, StoredArray]
 

@@ -7,20 +7,21 @@ from dataclasses import replace
 from functools import cached_property
 
 from streamconv.commands.options import CheckedOptions, flag_of
-from streamconv.commands.record import RECORD
 from streamconv.commands.source import Source
 from streamconv.errors import Remedy, SettingError, UsageError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.family import SCORE_HEAD, Question, Values
 from streamconv.formats import hf_folder, json_file
 from streamconv.memory import Budget
-from streamconv.model import hf_config, lora, presets
-from streamconv.model.claims import Claim, Setting, check_settings, config_name
-from streamconv.model.hf_config import Config
-from streamconv.model.resolve import Evidence
-from streamconv.model.stored_model import StoredModel
-from streamconv.model.weights import Weights
+from streamconv.record import RECORD
+from streamconv.settings import hf_config, presets
+from streamconv.settings.claims import Claim, Setting, check_settings, config_name
+from streamconv.settings.hf_config import Config
+from streamconv.settings.resolve import Evidence
+from streamconv.sources.stored_model import StoredModel
 from streamconv.storage import File, is_folder, locations, open_file, open_if_present
+from streamconv.weights import lora
+from streamconv.weights.matching import Weights
 
 
 def user_claims(family: Family, options: CheckedOptions) -> list[Claim]:

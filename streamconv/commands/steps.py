@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from streamconv.commands.runs import LATEST, find_checkpoint, list_run, without_prefix
 from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported
+from streamconv.sources.runs import LATEST, find_checkpoint, list_run, without_prefix
 from streamconv.storage import is_folder, locations
 
 R = TypeVar("R")

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from streamconv.commands.options import CheckedOptions
-from streamconv.commands.record import RECORD, Record, digest
 from streamconv.commands.source import Source
 from streamconv.commands.statements import Statements, reported
 from streamconv.errors import InputError, SettingError, SourceChangedError, UsageError
@@ -16,15 +15,17 @@ from streamconv.families.family import SCORE_HEAD
 from streamconv.families.values import tokens
 from streamconv.formats import hf_folder, json_file
 from streamconv.memory import Budget
-from streamconv.model import hf_config, lora, presets, rotary_signs
-from streamconv.model.claims import Setting
-from streamconv.model.resolve import OpenHeadCountError, Resolved, resolve_settings
-from streamconv.model.tokens import as_list, check_size, settle_tokens
-from streamconv.model.weights import Weights
 from streamconv.plan import Ingredients, Plan, files_of, plan_folder
+from streamconv.record import RECORD, Record, digest
+from streamconv.settings import hf_config, presets
+from streamconv.settings.claims import Setting
+from streamconv.settings.resolve import OpenHeadCountError, Resolved, resolve_settings
+from streamconv.settings.tokens import as_list, check_size, settle_tokens
 from streamconv.storage import File, locations
 from streamconv.tokenizer import Tokenizer, load_tokenizer
 from streamconv.tokenizer.chat_template import read_templates
+from streamconv.weights import lora, rotary_signs
+from streamconv.weights.matching import Weights
 
 _NOT_IN_THE_RECORD = ("settings", "max_memory", "rope_layout")
 _NAMES_IN_THE_RECORD = ("dtype", "preset")  # Of the other options it says only that they were given.

@@ -16,14 +16,14 @@ from streamconv.commands.options import (
     checked_location,
     switch,
 )
-from streamconv.commands.writing import Writing
 from streamconv.errors import InputError, os_errors_reported, safe_text
 from streamconv.families.family import Trainer
 from streamconv.formats.hf_folder import is_model_file
-from streamconv.model.claims import Setting
+from streamconv.output import Output
+from streamconv.output.single_file import file_destination
+from streamconv.output.writing import Writing
 from streamconv.progress import OnProgress
-from streamconv.staging import Output
-from streamconv.staging.single_file import file_destination
+from streamconv.settings.claims import Setting
 from streamconv.storage import is_folder, locations, open_file
 from streamconv.storage.locations import Location
 

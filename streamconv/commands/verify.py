@@ -13,18 +13,18 @@ from streamconv.commands import folder_checks
 from streamconv.commands.folder_checks import damage_is_a_mismatch
 from streamconv.commands.options import DTYPES, CheckedOptions, Options, check_callbacks, checked_location
 from streamconv.commands.pairing import FROM_OUTPUT, pairs_by_config, pairs_by_record
-from streamconv.commands.record import RECORD, Record, parse_record
-from streamconv.commands.runs import ALL, Step, checked_step, find_checkpoint
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.commands.survey import Survey
 from streamconv.errors import InputError, NotFoundError, SourceChangedError, os_errors_reported
 from streamconv.formats.hf_folder import file_names, refuse_adapter
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget
-from streamconv.model.claims import config_name
-from streamconv.model.hf_config import Config, parse_config
 from streamconv.plan import files_of
 from streamconv.progress import OnProgress, progress_counter
+from streamconv.record import RECORD, Record, parse_record
+from streamconv.settings.claims import config_name
+from streamconv.settings.hf_config import Config, parse_config
+from streamconv.sources.runs import ALL, Step, checked_step, find_checkpoint
 from streamconv.storage import File, Folder, locations, open_file, open_folder
 from streamconv.storage.locations import Location
 

@@ -12,24 +12,24 @@ import numpy as np
 
 import streamconv
 from streamconv import InputError
-from streamconv.commands.record import parse_record
 from streamconv.families.llama import Llama
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
 from streamconv.formats.torch_file import read_torch_file
 from streamconv.memory import Budget
-from streamconv.model.claims import Claim
-from streamconv.model.hf_config import parse_config
-from streamconv.model.metadata import parse_metadata
-from streamconv.model.recognize import recognize
-from streamconv.model.resolve import Evidence, resolve_settings
 from streamconv.plan import Ingredients, plan_folder
+from streamconv.record import parse_record
+from streamconv.settings.claims import Claim
+from streamconv.settings.hf_config import parse_config
+from streamconv.settings.resolve import Evidence, resolve_settings
+from streamconv.sources.metadata import parse_metadata
 from streamconv.storage import File
 from streamconv.tokenizer.assemble import assemble
 from streamconv.tokenizer.charsmap import read_charsmap
 from streamconv.tokenizer.folder import TokenizerFolder
 from streamconv.tokenizer.spm_model import parse_spm_model
+from streamconv.weights.recognize import recognize
 from tests.support import DATA
 from tests.support.checkpoints import EPS_AND_THETA
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from streamconv.errors import InputError, Remedy, SettingError
 from streamconv.families import FAMILIES, Family
-from streamconv.model.claims import Setting
-from streamconv.model.weights import EASYLM, Weights, fit_names, match_weights
+from streamconv.settings.claims import Setting
 from streamconv.views import StoredArray
+from streamconv.weights.matching import EASYLM, Weights, fit_names, match_weights
 
 _UNSUPPORTED_NAMES = ((r"^roberta/", "roberta"), (r"(^|/)decoder/(layers|embed_)", "opt"))
 _TITLES = {"opt": "OPT", "roberta": "RoBERTa"} | {family.model_type: family.title for family in FAMILIES}

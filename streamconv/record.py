@@ -10,7 +10,7 @@ from typing import Any
 
 from streamconv.errors import InputError, safe_text
 from streamconv.formats import json_file
-from streamconv.model.claims import Setting
+from streamconv.settings.claims import Setting
 from streamconv.version import __version__
 
 RECORD = "streamconv.json"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from streamconv.staging.destination import Destination, Output
-from streamconv.staging.folder import FolderDestination
+from streamconv.output.destination import Destination, Output
+from streamconv.output.folder import FolderDestination
 from streamconv.storage import Folder, locations, open_folder, open_writable_folder, require_extra
 
 __all__ = ["Destination", "Output", "folder_destination", "open_output"]
@@ -24,6 +24,6 @@ def folder_destination(location: str, output: Output, card: bytes) -> Destinatio
     """`card` is a README for the Hub."""
     if locations.scheme_of(location) != "hf":
         return FolderDestination(open_writable_folder(location), output)
-    from streamconv.staging.hub import HubDestination
+    from streamconv.output.hub import HubDestination
 
     return HubDestination(location, output, card)

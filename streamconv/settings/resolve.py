@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from streamconv.errors import InputError, Remedy, SettingError
 from streamconv.families.family import LM_HEAD, Lack, Model, Question, Sizes
-from streamconv.model import presets
-from streamconv.model.claims import (
+from streamconv.settings import presets
+from streamconv.settings.claims import (
     FROM_SHAPES,
     HEAD_KEYS,
     TOKEN_KEYS,
@@ -21,7 +21,7 @@ from streamconv.model.claims import (
     shape_settings,
     without_unlikely_tokens,
 )
-from streamconv.model.weights import Weights
+from streamconv.weights.matching import Weights
 
 DERIVED = "follows from"
 

@@ -10,7 +10,7 @@ from streamconv.families import Family
 from streamconv.families.family import RunFacts
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
-from streamconv.model.claims import check_settings
+from streamconv.settings.claims import check_settings
 from streamconv.sizes import MIB
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.

@@ -15,9 +15,9 @@ from streamconv.arrays import Array
 from streamconv.dtypes import to_float
 from streamconv.errors import Remedy, SettingError
 from streamconv.families.family import QUERY, Model
-from streamconv.model.claims import config_name
-from streamconv.model.weights import Weights
+from streamconv.settings.claims import config_name
 from streamconv.sizes import MIB
+from streamconv.weights.matching import Weights
 
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB
 _LONGEST_PERIOD = 512

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from streamconv.errors import StorageError
-from streamconv.staging.destination import Output
+from streamconv.output.destination import Output
 from streamconv.storage import WritableFolder, temporary
 
 STAGING = ".streamconv-partial"

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from streamconv.errors import InputError, some_of
 from streamconv.formats.hf_folder import is_weight_file, refuse_adapter
-from streamconv.staging.destination import Found, Output
+from streamconv.output.destination import Found, Output
 from streamconv.storage import Folder
 from streamconv.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES
 

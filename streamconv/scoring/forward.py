@@ -16,10 +16,10 @@ from streamconv.dtypes import to_float
 from streamconv.families import family as f
 from streamconv.families.family import Model, Role
 from streamconv.memory import Budget
-from streamconv.model.activations import Activations, Table, zeros
-from streamconv.model.weights import Place, Weights
 from streamconv.progress import OnProgress, progress_counter
+from streamconv.scoring.activations import Activations, Table, zeros
 from streamconv.sizes import MIB
+from streamconv.weights.matching import Place, Weights
 
 _KEYS_AT_ONCE = 256
 _BAND_VALUES, _BAND_ROWS = 2**19, 512

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from streamconv.errors import InputError, Remedy, SettingError
 from streamconv.families.family import SCORE_HEAD
-from streamconv.model.claims import Setting
-from streamconv.model.resolve import Resolved, settled
-from streamconv.model.weights import Weights
+from streamconv.settings.claims import Setting
+from streamconv.settings.resolve import Resolved, settled
 from streamconv.tokenizer import Tokenizer
+from streamconv.weights.matching import Weights
 
 MOST_UNUSED_ROWS = 1024  # Embeddings are padded to a round size, but not by more than this.
 

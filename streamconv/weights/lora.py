@@ -17,10 +17,10 @@ from streamconv.arrays import Array
 from streamconv.dtypes import BY_LABEL, to_float
 from streamconv.errors import InputError, Remedy, SettingError, some_of
 from streamconv.families import family as f
-from streamconv.model.claims import Setting
-from streamconv.model.metadata import Metadata
-from streamconv.model.weights import Place, Weights, places, view_of
+from streamconv.settings.claims import Setting
+from streamconv.sources.metadata import Metadata
 from streamconv.views import StoredArray, Weight
+from streamconv.weights.matching import Place, Weights, places, view_of
 
 ALPHA = "lora_alpha"
 MAX_RANK = 1024

@@ -15,10 +15,10 @@ from streamconv.engine.schedule import MOST_SHARDS_TOGETHER, Schedule, make_sche
 from streamconv.engine.tasks import write_shards_on
 from streamconv.errors import SourceChangedError, StorageError
 from streamconv.memory import Budget
+from streamconv.output.destination import Destination, Found
 from streamconv.plan import Shard, Tensor, files_of
 from streamconv.progress import OnProgress, progress_counter
 from streamconv.sizes import MIB, format_size
-from streamconv.staging.destination import Destination, Found
 
 _MOST_ROUNDS = 3  # Of a source that keeps being touched.
 _SMALL_TENSOR = 1 * MIB

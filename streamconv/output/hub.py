@@ -10,10 +10,10 @@ from functools import partial
 
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.errors import StorageError, safe_text, some_of
+from streamconv.output.destination import Destination, Found, Output
+from streamconv.output.rules import files_to_change, shards_in_place
 from streamconv.plan import Shard
 from streamconv.sizes import MIB
-from streamconv.staging.destination import Destination, Found, Output
-from streamconv.staging.rules import files_to_change, shards_in_place
 from streamconv.storage import OutputFile, open_folder
 from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import UploadedWhenFinished

@@ -8,8 +8,8 @@ from streamconv.arrays import Array
 from streamconv.dtypes import to_float
 from streamconv.errors import InputError
 from streamconv.families import family as f
-from streamconv.model.weights import Weights
 from streamconv.views import Weight
+from streamconv.weights.matching import Weights
 
 # A model's final norm starts at 1 and mostly grows. A diff's is within a few hundredths of 0.
 _DIFF_NORM_LIMIT = 0.25

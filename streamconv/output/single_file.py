@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from streamconv.engine.execute import Receipts
 from streamconv.errors import InputError, UsageError, safe_text, some_of
+from streamconv.output.destination import Destination, Found, Output
+from streamconv.output.folder import JournalDestination, JournalWriter
+from streamconv.output.journal import STAGING
 from streamconv.plan import Shard
-from streamconv.staging.destination import Destination, Found, Output
-from streamconv.staging.folder import JournalDestination, JournalWriter
-from streamconv.staging.journal import STAGING
 from streamconv.storage import OutputFile, WritableFolder, locations, open_writable_folder
 from streamconv.storage.disk import DiskFile
 

@@ -7,8 +7,8 @@ import json
 from streamconv.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.family import Values
-from streamconv.model.claims import config_name, contradiction
-from streamconv.model.weights import Weights
+from streamconv.settings.claims import config_name, contradiction
+from streamconv.weights.matching import Weights
 
 
 def _full_name(family: Family, name: str) -> str:

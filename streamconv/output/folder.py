@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.errors import StorageError
 from streamconv.formats.hf_folder import ENTRY_POINTS, INDEX, is_weight_file
+from streamconv.output.destination import Destination, Found, Output
+from streamconv.output.journal import STAGING, Journal
+from streamconv.output.rules import files_to_change, shards_in_place
 from streamconv.plan import Shard
-from streamconv.staging.destination import Destination, Found, Output
-from streamconv.staging.journal import STAGING, Journal
-from streamconv.staging.rules import files_to_change, shards_in_place
 from streamconv.storage import OutputFile, WritableFolder, locations
 
 

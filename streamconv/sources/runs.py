@@ -9,7 +9,7 @@ from streamconv.errors import InputError, StorageError, StreamconvError, UsageEr
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.formats.signatures import SIGNATURE_BYTES
-from streamconv.model.metadata import MAX_METADATA_BYTES, Metadata, parse_metadata
+from streamconv.sources.metadata import MAX_METADATA_BYTES, Metadata, parse_metadata
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder, open_if_present
 
 LATEST, ALL = "latest", "all"

@@ -12,12 +12,12 @@ from streamconv.families.family import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats.hf_folder import CONFIG, ModelFolder
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget
-from streamconv.model.claims import Claim
-from streamconv.model.hf_config import parse_config
-from streamconv.model.recognize import families_called
-from streamconv.model.resolve import Evidence, Resolved, resolve_settings
-from streamconv.model.weights import HF, Weights, match_weights
+from streamconv.settings.claims import Claim
+from streamconv.settings.hf_config import parse_config
+from streamconv.settings.resolve import Evidence, Resolved, resolve_settings
 from streamconv.views import Weight
+from streamconv.weights.matching import HF, Weights, match_weights
+from streamconv.weights.recognize import families_called
 
 
 class StoredModel:

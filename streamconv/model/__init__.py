@@ -1,1 +1,0 @@
-"""From named arrays and what their files say to one model of one family."""
