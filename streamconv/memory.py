@@ -40,6 +40,7 @@ class Budget:
     """Measures the process rather than predicting it, as back ends and tokenizers vary widely."""
 
     def __init__(self, max_memory: int | None) -> None:
+        self.max_memory = max_memory  # As the user gave it.
         self._max_memory = DEFAULT_MAX_MEMORY if max_memory is None else max_memory
         self._at_start = system.process_memory()
         self._container = system.container_room()

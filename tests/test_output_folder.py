@@ -220,11 +220,15 @@ def test_touching_the_source_between_two_runs_keeps_the_shards(run_folder, out, 
 
 
 @pytest.mark.parametrize("touch", TOUCHES)
-def test_touching_the_source_during_a_run_does_no_harm(run_folder, out, fresh, touch):
-    streamconv.convert(
-        run_folder, out, on_progress=lambda *_: TOUCHES[touch](run_folder / "streaming_params")
-    )
-    assert contents(out) == fresh
+def test_touching_the_source_meanwhile_asks_for_a_retry_that_keeps_every_shard(run_folder, out, fresh, touch):
+    """The operating system shows these just as it shows a rewrite whose times were put back."""
+    with pytest.raises(SourceChangedError) as failure:
+        streamconv.convert(
+            run_folder, out, on_start=lambda _: TOUCHES[touch](run_folder / "streaming_params")
+        )
+    assert failure.value.retry
+    assert visible(contents(out)) == {}
+    assert (streamconv.convert(run_folder, out).resumed_shards, contents(out)) == (4, fresh)
 
 
 def test_a_run_that_is_refused_for_disk_space_discards_nothing(cli, out, monkeypatch):

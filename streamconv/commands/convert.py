@@ -16,7 +16,8 @@ from streamconv.errors import UsageError, os_errors_reported, some_of
 from streamconv.families.family import SCORE_HEAD
 from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import Output, folder_destination, open_output
-from streamconv.output.writing import Writing
+from streamconv.output.writing import write
+from streamconv.plan import files_of
 from streamconv.progress import OnProgress
 from streamconv.record import RECORD, model_card
 from streamconv.settings.claims import Setting
@@ -96,9 +97,7 @@ def convert(
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
 
-    def convert_one(
-        checkpoint: str, location: str, step: Step = None, spot_check: bool = True
-    ) -> ConvertResult:
+    def convert_one(checkpoint: str, location: str, step: Step = None) -> ConvertResult:
         started = monotonic()
         with os_errors_reported(location):
             present = open_output(location).files()  # This also loads its client, before memory is measured.
@@ -113,42 +112,48 @@ def convert(
                     checked.is_set("allow_nonfinite"),
                     {RECORD: record.says_the_same},
                 )
-                written = Output(
-                    plan, survey.small_files, overwrite, allow_nonfinite, survey.inputs, equivalents
-                )
-                writing = Writing(
-                    folder_destination(
-                        location, written, model_card(record, model.title, model.head == SCORE_HEAD)
+                sources = [survey.source.file, *files_of(plan.tensors)]
+                destination = folder_destination(
+                    location,
+                    Output(
+                        plan,
+                        survey.small_files,
+                        overwrite,
+                        allow_nonfinite,
+                        survey.inputs,
+                        sources,
+                        equivalents,
                     ),
-                    budget,
-                    lambda: on_start(description) if on_start else None,
-                    on_progress,
-                    survey.source.refuse_changed_files,
-                    executor,
-                    checked.max_memory,
-                    spot_check,
-                    description.notes,
+                    model_card(record, model.title, model.head == SCORE_HEAD),
                 )
-                writing.run()
+
+                def start(discarded: list[str]) -> None:
+                    description.notes += discarded
+                    if on_start:
+                        on_start(description)
+
+                written = write(
+                    destination, budget, on_start=start, on_progress=on_progress, executor=executor
+                )
         return ConvertResult(
-            output=writing.destination.name,
+            output=destination.name,
             files=sorted([*description.shards, *survey.small_files]),
             dtype=plan.main_dtype.label,
             tensors=len(plan.tensors),
             parameters=plan.parameters,
             output_bytes=plan.size + sum(map(len, survey.small_files.values())),
             shards=len(plan.shards),
-            resumed_shards=len(writing.kept),
+            resumed_shards=len(written.kept),
             seconds=monotonic() - started,
             settings=description.settings,
             notes=description.notes,
-            already_done=not writing.changed_output,
+            already_done=not written.changed_output,
         )
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
     if step == ALL:
         return for_each_step(given, location, convert_one)
-    return convert_one(given, location, step, spot_check=False)
+    return convert_one(given, location, step)
 
 
 def _notes_on_other_files(present: Collection[str], survey: Survey) -> list[str]:

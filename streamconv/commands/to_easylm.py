@@ -21,7 +21,7 @@ from streamconv.families.family import Trainer
 from streamconv.formats.hf_folder import is_model_file
 from streamconv.output import Output
 from streamconv.output.single_file import file_destination
-from streamconv.output.writing import Writing
+from streamconv.output.writing import write
 from streamconv.progress import OnProgress
 from streamconv.settings.claims import Setting
 from streamconv.storage import is_folder, locations, open_file
@@ -81,22 +81,21 @@ def to_easylm(
         ]
         inputs += [file.location for file in stored.files.files.values()]
         plan = importing.plan
-        written = Output(
+        wanted = Output(
             plan,
             importing.small_files,
             switch(overwrite, "overwrite"),
             checked.is_set("allow_nonfinite"),
             inputs,
+            list(stored.files.files.values()),
         )
-        writing = Writing(
-            file_destination(location, written),
-            budget,
-            lambda: on_start(description) if on_start else None,
-            on_progress,
-            importing.refuse_changed_files,
-            notes=description.notes,
-        )
-        writing.run()
+
+        def start(discarded: list[str]) -> None:
+            description.notes += discarded
+            if on_start:
+                on_start(description)
+
+        written = write(file_destination(location, wanted), budget, on_start=start, on_progress=on_progress)
     load = f"--load_checkpoint={'params' if streaming else 'flax_params'}::{safe_text(location)}"
     return ImportResult(
         output=safe_text(location),
@@ -105,8 +104,8 @@ def to_easylm(
         tensors=len(plan.tensors),
         parameters=plan.parameters,
         output_bytes=plan.size,
-        resumed_bytes=sum(shard.size for shard in writing.kept),
-        already_done=not writing.changed_output,
+        resumed_bytes=sum(shard.size for shard in written.kept),
+        already_done=not written.changed_output,
         seconds=monotonic() - started,
         settings=description.settings,
         trainers=[

@@ -25,6 +25,7 @@ class Output:
     overwrite: bool
     allow_nonfinite: bool
     inputs: Collection[str]  # The locations of every file that the run was given.
+    sources: Collection[File]  # Every file whose bytes or headers the weights rest on.
     # For a small file that may differ and still say the same: a test of the content that is already there.
     equivalents: Mapping[str, Callable[[bytes], bool]] = field(default_factory=dict)
 
@@ -37,7 +38,7 @@ class Output:
 
     def stamp(self) -> str:
         """Equal for two runs only if nobody has touched the source in between."""
-        files = files_of(self.plan.tensors)
+        files = [*self.sources, *files_of(self.plan.tensors)]
         versions = [(locations.canonical(file.location), file.version or os.urandom(16)) for file in files]
         return hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
 

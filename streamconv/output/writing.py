@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from streamconv.checking.compare import Pair, differences
 from streamconv.engine.execute import MOST_OPEN_SHARDS, Receipts, write_shards
@@ -16,184 +16,162 @@ from streamconv.engine.tasks import write_shards_on
 from streamconv.errors import SourceChangedError, StorageError
 from streamconv.memory import Budget
 from streamconv.output.destination import Destination, Found
-from streamconv.plan import Shard, Tensor, files_of
+from streamconv.plan import Shard
 from streamconv.progress import OnProgress, progress_counter
-from streamconv.sizes import MIB, format_size
-
-_MOST_ROUNDS = 3  # Of a source that keeps being touched.
-_SMALL_TENSOR = 1 * MIB
+from streamconv.sizes import format_size
 
 
-@dataclass
-class Writing:
-    destination: Destination
-    budget: Budget
-    on_start: Callable[[], None]
-    on_progress: OnProgress | None
-    # Raises SourceChangedError if what the plan rests on has changed in a source that was touched.
-    recheck_headers: Callable[[], None]
-    executor: Executor | None = None
-    max_memory: int | None = None
-    spot_check: bool = False  # Whether a sample of each published shard is proof enough.
+@dataclass(frozen=True)
+class Written:
+    kept: list[Shard]  # Those that an earlier attempt had finished.
+    changed_output: bool  # False if OUTPUT already held this conversion.
+    discarded: list[str]  # Sentences about earlier work that could not be used.
 
-    notes: list[str] = field(default_factory=list)
-    kept: list[Shard] = field(default_factory=list)  # From an earlier run.
-    changed_output: bool = True
 
-    def run(self) -> None:
-        destination, plan = self.destination, self.destination.output.plan
-        with destination.claimed():
-            published = destination.published()
-            destination.refuse_losses([found.shard.name for found in published])  # Before hours of comparing.
-            published = self._matching(
-                published, self.spot_check, all_or_none=not destination.output.overwrite
-            )
-            staying = [found.shard.name for found in published]
-            destination.refuse_losses(staying)
+def write(
+    destination: Destination,
+    budget: Budget,
+    *,
+    on_start: Callable[[list[str]], None],
+    on_progress: OnProgress | None,
+    executor: Executor | None = None,
+) -> Written:
+    """`on_start` is called once every check has passed, with the sentences about discarded work."""
+    output, shards = destination.output, destination.output.plan.shards
+    with destination.claimed():
+        published = destination.published()
+        destination.refuse_losses(_names(published))  # Before hours of comparing.
+        published = _matching(published, budget, on_progress, all_or_none=not output.overwrite)
+        staying = _names(published)
+        destination.refuse_losses(staying)
 
-            staged = [found for found in destination.staged() if found.shard.name not in staying]
-            doubtful = [found for found in staged if not found.is_proven]
-            outdated = {found.shard.name for found in doubtful} - {
-                found.shard.name for found in self._matching(doubtful)
-            }
-            keeping = [found.shard.name for found in staged if found.shard.name not in outdated]
-            kept = {*staying, *keeping}
-            missing = [shard for shard in plan.shards if shard.name not in kept]
-            self.kept = [shard for shard in plan.shards if shard.name in kept]
+        staged = [found for found in destination.staged() if found.shard.name not in staying]
+        doubtful = [found for found in staged if not found.is_proven]
+        outdated = set(_names(doubtful)) - set(_names(_matching(doubtful, budget)))
+        keeping = [name for name in _names(staged) if name not in outdated]
+        kept = {*staying, *keeping}
+        missing = [shard for shard in shards if shard.name not in kept]
 
-            # First, so that nothing is discarded for a run that is then refused.
-            schedule = self._schedule(missing, keeping)
-            self._note_discarded(len(outdated), "the source's content has changed since they were made")
-            self._note_discarded(
-                destination.clear(keeping),
-                "they were made with other options, from another model or by another version",
-            )
-            self.on_start()
-            try:
-                receipts = self._write_until_source_holds_still(missing, schedule, published)
-            except UnfitValuesError as error:
-                with suppress(OSError, StorageError):
-                    finished = len(destination.staged())
-                    destination.clear(())
-                    if finished:
-                        error.add(
-                            f"Its {finished} finished shards were discarded, as the same command would "
-                            "fail again"
-                        )
-                raise
-            for found in published:
-                if found.file.current_version() != found.file.version:
-                    raise StorageError(
-                        f"{found.file.name} was changed during this run; run this again", retry=True
-                    )
-            self.changed_output = destination.publish(staying, receipts)
-
-    def _note_discarded(self, count: int, reason: str) -> None:
-        if count:
-            self.notes.append(
-                f"discarded {count} finished shard{'s' * (count > 1)} of an earlier run: {reason}"
-            )
-
-    def _matching(
-        self, shards: Sequence[Found], sample: bool = False, all_or_none: bool = False
-    ) -> list[Found]:
-        """Those that hold what the source now gives. `all_or_none` stops at the first that does not."""
-        framed = [
-            found
-            for found in shards
-            if all(
-                found.file.read(found.start + offset, len(data)) == data
-                for offset, data in found.shard.layout.literals
-            )
-        ]
-        owners = {
-            tensor.entry.name: (found, Pair(tensor, found.shard.stored(tensor, found.file, found.start)))
-            for found in framed
-            for tensor in (_sample(found.shard, found is framed[0]) if sample else found.shard.tensors)
-        }
-        pairs = [pair for _, pair in owners.values()]
-        advance = progress_counter(
-            self.on_progress if pairs and all_or_none else None, sum(pair.tensor.entry.size for pair in pairs)
+        # Scheduling comes first, so that nothing is discarded for a conversion that is then refused.
+        workers_plan_alone = executor and destination.writer.uploads
+        schedule = (
+            None if workers_plan_alone or not missing else _schedule(destination, budget, missing, keeping)
         )
-        wrong = set()
-        with closing(differences(pairs, self.budget, advance)) as found_differences:
-            for difference in found_differences:
-                wrong.add(owners[difference.pair.tensor.entry.name][0].shard.name)
-                if all_or_none:
-                    return []
-        return [found for found in framed if found.shard.name not in wrong]
+        discarded = _about_discarded(len(outdated), destination.clear(keeping))
+        on_start(discarded)
 
-    def _schedule(self, shards: Sequence[Shard], keeping: Sequence[str]) -> Schedule | None:
-        """Refuses a run that memory or the disk cannot hold."""
-        writer = self.destination.writer
-        if not shards or (self.executor and writer.uploads):
-            return None
-        lasting, disk = self.destination.room_needed(shards, keeping), shutil.disk_usage(writer.work_folder)
-        largest = max(shard.size for shard in shards)
-        most_together = MOST_SHARDS_TOGETHER
-        if writer.uploads:
-            most_together = max(min(most_together, disk.free // (4 * largest)), 1)
-        # Files on a tmpfs change the lanes, which change the files. Two rounds come near enough.
-        temporary = 0
-        for _ in range(2):
-            self.budget.charge_files(writer.work_folder, max(lasting, 0) + temporary)
-            schedule = make_schedule(shards, self.budget, writer.write_memory, most_together)
-            temporary = sum(schedule.spill_sizes) + (_most_open_bytes(schedule) if writer.uploads else 0)
-        if disk.total and disk.free < lasting + temporary:  # Some network mounts report no size at all.
-            advice = (
-                "Shards wait there for their upload; set TMPDIR to a larger disk"
-                if writer.uploads
-                else "Free some space or choose another OUTPUT; an old model stays until the new one is whole"
-            )
-            place = writer.work_folder if writer.uploads else self.destination.name
-            raise StorageError(
-                f"not enough disk space: {place} has {format_size(disk.free)} free, and "
-                f"{format_size(lasting + temporary)} is needed. {advice}"
-            )
-        return schedule
+        total = sum(shard.data_size for shard in shards)
+        receipts: Receipts = {}
+        try:
+            if missing:
+                advance = progress_counter(on_progress, total, total - sum(s.data_size for s in missing))
+                writer = destination.writer
+                if executor:
+                    receipts = write_shards_on(
+                        executor, missing, writer, budget.max_memory, output.allow_nonfinite, advance
+                    )
+                elif schedule:
+                    receipts = write_shards(schedule, writer, output.allow_nonfinite, advance)
+        except UnfitValuesError as error:
+            _discard_everything(destination, error)
+            raise
 
-    def _write_until_source_holds_still(
-        self, missing: Sequence[Shard], schedule: Schedule | None, published: Sequence[Found]
-    ) -> Receipts:
-        """chmod and a rewrite whose times were put back look alike, so then the shards are compared."""
-        plan = self.destination.output.plan
-        sources = files_of(plan.tensors)
-        versions, receipts = [file.version for file in sources], dict[str, object]()
-        for _ in range(_MOST_ROUNDS):
-            receipts |= self._write(missing, schedule)
-            before, versions = versions, [file.current_version() for file in sources]
-            if versions == before:
-                return receipts
-            self.recheck_headers()
-            written = {found.shard.name: found for found in (*self.destination.staged(), *published)}
-            if len(self._matching(list(written.values()))) < len(written):
-                break
-            missing = [shard for shard in plan.shards if shard.name not in written]  # The Hub shows none yet.
-            schedule = self._schedule(missing, [])
-        touched = (file for file, version in zip(sources, versions, strict=True) if version != file.version)
-        raise SourceChangedError.of(next(touched).name)
+        for file in output.sources:
+            if file.current_version() != file.version:
+                raise SourceChangedError.of(file.name)
+        for found in published:
+            if found.file.current_version() != found.file.version:
+                raise StorageError(
+                    f"{found.file.name} was changed while this command ran; run it again", retry=True
+                )
+        changed_output = destination.publish(staying, receipts)
+    return Written([shard for shard in shards if shard.name in kept], changed_output, discarded)
 
-    def _write(self, shards: Sequence[Shard], schedule: Schedule | None) -> Receipts:
-        output, writer = self.destination.output, self.destination.writer
-        if not shards:
-            return {}
-        total = sum(shard.data_size for shard in output.plan.shards)
-        advance = progress_counter(self.on_progress, total, total - sum(shard.data_size for shard in shards))
-        if self.executor:
-            return write_shards_on(
-                self.executor, shards, writer, self.max_memory, output.allow_nonfinite, advance
-            )
-        assert schedule is not None
-        return write_shards(schedule, writer, output.allow_nonfinite, advance)
+
+def _names(shards: Sequence[Found]) -> list[str]:
+    return [found.shard.name for found in shards]
+
+
+def _about_discarded(outdated: int, of_other_conversions: int) -> list[str]:
+    reasons = {
+        "the source's content has changed since they were made": outdated,
+        "they were made with other options, from another model or by another version": of_other_conversions,
+    }
+    return [
+        f"discarded {count} finished shard{'s' * (count > 1)} of an earlier run: {reason}"
+        for reason, count in reasons.items()
+        if count
+    ]
+
+
+def _discard_everything(destination: Destination, error: UnfitValuesError) -> None:
+    with suppress(OSError, StorageError):
+        finished = len(destination.staged())
+        destination.clear(())
+        if finished:
+            error.add(f"Its {finished} finished shards were discarded, as the same command would fail again")
+
+
+def _matching(
+    shards: Sequence[Found], budget: Budget, on_progress: OnProgress | None = None, all_or_none: bool = False
+) -> list[Found]:
+    """Those that hold what the source now gives. `all_or_none` stops at the first that does not."""
+    framed = [
+        found
+        for found in shards
+        if all(
+            found.file.read(found.start + offset, len(data)) == data
+            for offset, data in found.shard.layout.literals
+        )
+    ]
+    owners = {
+        tensor.entry.name: (found, Pair(tensor, found.shard.stored(tensor, found.file, found.start)))
+        for found in framed
+        for tensor in found.shard.tensors
+    }
+    pairs = [pair for _, pair in owners.values()]
+    advance = progress_counter(
+        on_progress if pairs and all_or_none else None, sum(pair.tensor.entry.size for pair in pairs)
+    )
+    wrong = set()
+    with closing(differences(pairs, budget, advance)) as found_differences:
+        for difference in found_differences:
+            wrong.add(owners[difference.pair.tensor.entry.name][0].shard.name)
+            if all_or_none:
+                return []
+    return [found for found in framed if found.shard.name not in wrong]
+
+
+def _schedule(
+    destination: Destination, budget: Budget, shards: Sequence[Shard], keeping: Sequence[str]
+) -> Schedule:
+    """Refuses a conversion that memory or the disk cannot hold."""
+    writer = destination.writer
+    lasting, disk = destination.room_needed(shards, keeping), shutil.disk_usage(writer.work_folder)
+    largest = max(shard.size for shard in shards)
+    most_together = MOST_SHARDS_TOGETHER
+    if writer.uploads:
+        most_together = max(min(most_together, disk.free // (4 * largest)), 1)
+    # Files on a tmpfs change the lanes, which change the files. Two rounds come near enough.
+    temporary = 0
+    for _ in range(2):
+        budget.charge_files(writer.work_folder, max(lasting, 0) + temporary)
+        schedule = make_schedule(shards, budget, writer.write_memory, most_together)
+        temporary = sum(schedule.spill_sizes) + (_most_open_bytes(schedule) if writer.uploads else 0)
+    if disk.total and disk.free < lasting + temporary:  # Some network mounts report no size at all.
+        advice = (
+            "Shards wait there for their upload; set TMPDIR to a larger disk"
+            if writer.uploads
+            else "Free some space or choose another OUTPUT; an old model stays until the new one is whole"
+        )
+        place = writer.work_folder if writer.uploads else destination.name
+        raise StorageError(
+            f"not enough disk space: {place} has {format_size(disk.free)} free, and "
+            f"{format_size(lasting + temporary)} is needed. {advice}"
+        )
+    return schedule
 
 
 def _most_open_bytes(schedule: Schedule) -> int:
     batches = [sum(shard.size for shard in shards_of(batch)) for batch in schedule.batches]
     return sum(sorted(batches)[-MOST_OPEN_SHARDS:])
-
-
-def _sample(shard: Shard, with_a_matrix: bool) -> list[Tensor]:
-    """Its small tensors, such as norms. Training may have left those alone, so one shard adds a matrix."""
-    large = [tensor for tensor in shard.tensors if tensor.entry.size > _SMALL_TENSOR]
-    smallest = sorted(large, key=lambda tensor: tensor.entry.size)[:with_a_matrix]
-    return [*(tensor for tensor in shard.tensors if tensor.entry.size <= _SMALL_TENSOR), *smallest]
