@@ -15,9 +15,9 @@ import numpy as np
 from streamconv.arrays import Array, allocate, split
 from streamconv.checking.checksums import TILE_VALUES, RowChecksums, checksum_bytes, draw_multipliers, tiles
 from streamconv.checking.differences import mismatch
-from streamconv.checking.reference import expected_bits, stored_rows, with_one_nan
+from streamconv.checking.reference import expected_bits, stored_rows, with_heads_along_rows, with_one_nan
 from streamconv.engine.lanes import Buffers, Needs, size_lanes
-from streamconv.engine.schedule import band_for, least_block
+from streamconv.engine.schedule import band_for, least_block, whole_heads
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores, plan_spill
 from streamconv.errors import MismatchError
 from streamconv.memory import Budget
@@ -55,7 +55,8 @@ class _Started:
 def _base_layout(tensor: Tensor, block_bytes: int) -> tuple[int, Spill | None] | None:
     """How many of a diff's rows are done at once, and the spill for a base that lies the other way round."""
     diff, base = tensor.terms
-    band = band_for(diff.view.rows, diff.view.columns * base.view.dtype.itemsize, 1, block_bytes)
+    least = 1 if diff.transposed else whole_heads(diff.interleaved_head, base.interleaved_head)
+    band = band_for(diff.view.rows, diff.view.columns * base.view.dtype.itemsize, least, block_bytes)
     if not band or base.transposed == diff.transposed or band == diff.view.rows:
         return (band, None) if band else None
     spill = plan_spill(base.view, base.view.columns, band, block_bytes, Room(), 0)
@@ -68,11 +69,14 @@ def _tile_values(tensor: Tensor) -> int:
     return TILE_VALUES if is_light else TILE_VALUES // 2
 
 
+def _form(tensor: Tensor) -> object:
+    """Equal for tensors that are read and cast in the same way."""
+    terms = [(term.shape, term.view.dtype, term.transposed, term.interleaved_head) for term in tensor.terms]
+    return tensor.entry.dtype, tensor.is_sum, *terms
+
+
 def _needs(pairs: Sequence[Pair]) -> Needs:
-    tensors = list(
-        {(t.shape, t.terms[-1].transposed, t.terms[-1].view.dtype, t.is_sum): t for t, _ in pairs}.values()
-    )
-    diffs = [tensor for tensor in tensors if len(tensor.terms) > 1]
+    diffs = list({_form(tensor): tensor for tensor, _ in pairs if len(tensor.terms) > 1}.values())
     factors = max((tensor.product.factor_bytes for tensor, _ in pairs if tensor.product), default=0)
     checksums = max(checksum_bytes(*found.shape, found.view.dtype.itemsize) for _, found in pairs)
     is_stacked = any(tensor.terms[0].view.step > tensor.terms[0].view.columns for tensor, _ in pairs)
@@ -93,7 +97,7 @@ def differences(
     if not pairs:
         return
     files = [*files_of([pair.tensor for pair in pairs]), *(pair.found.view.file for pair in pairs)]
-    lanes = size_lanes(budget, _needs(pairs), files)
+    lanes = size_lanes(budget, _needs([Pair(*with_heads_along_rows(*pair)) for pair in pairs]), files)
     with ExitStack() as temporary, Workers() as workers:
         comparer = _Comparer(workers, Buffers(lanes), lanes.count, temporary, budget)
         started: deque[_Started] = deque()
@@ -113,13 +117,19 @@ def _side_by_side(pairs: Sequence[Pair], strip_bytes: int) -> Iterator[list[Pair
         lead = pair.tensor.terms[0]
         fits = (len(group) + 1) * lead.view.least_buffer <= strip_bytes
         fits &= (len(group) + 1) * lead.shape[0] * pair.tensor.entry.dtype.itemsize <= 2 * _MOST_JOINED_ROWS
-        if group and not (
-            fits and not pair.tensor.is_sum and group[-1].tensor.terms[0].view.joined(lead.view)
-        ):
+        if group and not (fits and _lies_beside(group[-1].tensor, pair)):
             yield group
             group = []
         group.append(pair)
     yield group
+
+
+def _lies_beside(previous: Tensor, pair: Pair) -> bool:
+    """Whether the two are stored as one wider matrix, whose columns are the rows of both."""
+    tensor, _ = with_heads_along_rows(*pair)
+    if tensor.is_sum or not tensor.terms[0].transposed or _form(previous) != _form(tensor):
+        return False
+    return previous.terms[0].view.joined(tensor.terms[0].view) is not None
 
 
 class _Comparer:
@@ -137,14 +147,15 @@ class _Comparer:
         self._spill_readers: list[Future[None]] = []
 
     def start(self, pairs: list[Pair], any_nan: bool = False) -> _Started:
-        tensor, lead = pairs[0].tensor, pairs[0].tensor.terms[0]
+        tensors, weights = zip(*(with_heads_along_rows(*pair) for pair in pairs), strict=True)
+        tensor, lead = tensors[0], tensors[0].terms[0]
         (rows, columns), itemsize = lead.shape, tensor.entry.dtype.itemsize
         multipliers = draw_multipliers(columns)
         expected = RowChecksums(len(pairs) * rows, itemsize, multipliers, lead.transposed)
         view = lead.view.part(range(lead.view.rows), range(len(pairs) * lead.view.columns))
         tasks = self._start_expected(tensor, view, expected, any_nan)
-        found = [RowChecksums(rows, itemsize, multipliers, pair.found.transposed) for pair in pairs]
-        for (_, weight), checksums in zip(pairs, found, strict=True):
+        found = [RowChecksums(rows, itemsize, multipliers, weight.transposed) for weight in weights]
+        for weight, checksums in zip(weights, found, strict=True):
             as_it_is = Tensor(tensor.entry, (weight,))
             tasks += self._start_expected(as_it_is, weight.view, checksums, any_nan)
         return _Started(pairs, expected, found, tasks)
@@ -153,7 +164,7 @@ class _Comparer:
         for task in started.tasks:
             task.result()
         for number, (pair, found) in enumerate(zip(started.pairs, started.found, strict=True)):
-            count = pair.found.shape[0]
+            count = found.sums.shape[-1]
             ours = started.expected.sums[
                 :, :, number * count + stored_rows(count, pair.tensor.terms[0].interleaved_head)
             ]
@@ -221,18 +232,18 @@ class _Comparer:
         any_nan: bool,
     ) -> None:
         base = self._read_base(tensor, rows, spill) if len(tensor.terms) > 1 else None
-        # Only a matrix that is stored transposed can have its rotary order differ from its base's.
-        order = None if base is None or not tensor.terms[0].transposed else _order_like(*tensor.terms)
+        order = None if base is None else _order_like(*tensor.terms)
         for first, strip in view.part(rows).strips(self._buffers.strip):
             raise_if_stopping()
             for down, across in tiles(strip.shape, _tile_values(tensor)):
                 terms, top = [strip[down, across]], first + down.start
-                if base is not None:
-                    terms.append(base[top : first + down.stop][:, across if order is None else order[across]])
-                product = (
-                    factors
-                    and factors[0][rows.start + top : rows.start + first + down.stop] @ factors[1][:, across]
-                )
+                in_tensor = slice(rows.start + top, rows.start + first + down.stop)
+                if base is not None and order is not None:
+                    if tensor.terms[0].transposed:
+                        terms.append(base[top : first + down.stop][:, order[across]])
+                    else:
+                        terms.append(base[order[in_tensor] - rows.start, across])
+                product = factors and factors[0][in_tensor] @ factors[1][:, across]
                 bits = expected_bits(tensor, terms, product)
                 bits = with_one_nan(bits, tensor.entry.dtype) if any_nan else bits
                 checksums.add(bits, rows.start + top, across.start, self._buffers.tile)

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from streamconv.arrays import Array
-from streamconv.checking.reference import decode, expected_bits, stored_rows, with_one_nan
+from streamconv.checking.reference import (
+    decode,
+    expected_bits,
+    stored_rows,
+    with_heads_along_rows,
+    with_one_nan,
+)
 from streamconv.errors import MismatchError
 from streamconv.plan import Tensor
 from streamconv.views import Weight
@@ -15,8 +21,16 @@ def _row(weight: Weight, row: int) -> Array:
     return (view.part(range(view.rows), line) if weight.transposed else view.part(line)).read().reshape(-1)
 
 
+def _is_as_in_transformers(weight: Weight) -> bool:
+    return not weight.transposed and not weight.interleaved_head
+
+
 def mismatch(tensor: Tensor, found: Weight, row: int) -> MismatchError:
-    """Positions are given as transformers has the tensor, under its name there."""
+    """`row` is numbered as in transformers, after `with_heads_along_rows`."""
+    # The message uses the side that transformers can open. If neither is, it uses the one under test.
+    found_is_easylm = tensor.transposed or not _is_as_in_transformers(found)
+    names_source = found_is_easylm and _is_as_in_transformers(tensor.terms[0])
+    tensor, found = with_heads_along_rows(tensor, found)
     product, dtype = None, tensor.entry.dtype
     if tensor.product:
         up, down = tensor.product.factors()
@@ -26,8 +40,12 @@ def mismatch(tensor: Tensor, found: Weight, row: int) -> MismatchError:
         sides = [with_one_nan(bits, dtype) for bits in sides]
     column = int((sides[0] != sides[1]).argmax())
     wanted, got = (float(decode(bits, dtype)[column]) for bits in sides)
-    position = (row, column) if len(tensor.entry.shape) == 2 else (column,)
-    if tensor.transposed:
+    named = tensor.terms[0] if names_source else found
+    stored_row = int(stored_rows(named.shape[0], named.interleaved_head)[row])
+    position: tuple[int, ...] = (column, stored_row) if named.transposed else (stored_row, column)
+    if len(tensor.entry.shape) < 2:
+        position = (stored_row + column,)  # One of the two is 0.
+    if names_source:
         name, told = tensor.terms[0].name, f"it gives {wanted!r}, where {found.name} holds {got!r}"
     else:
         name, told = found.name, f"it holds {got!r}, where {tensor.terms[0].name} gives {wanted!r}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from streamconv.arrays import Array
 from streamconv.dtypes import DType
 from streamconv.plan import Tensor
+from streamconv.views import Weight
 
 _NUMPY_TYPES = {DType.F16: "<f2", DType.F32: "<f4", DType.F64: "<f8"}
 
@@ -60,7 +62,10 @@ def expected_bits(tensor: Tensor, terms: Sequence[Array], product: Array | None)
             ]
             if product is not None and tensor.product:
                 values.append((product * tensor.product.scale).astype(np.float32))
-            bits = _encode(values[0].astype(precision) + values[1].astype(precision), tensor.value_dtype)
+            total: Array = values[0].astype(precision)
+            for addend in values[1:]:
+                total += addend
+            bits = _encode(total, tensor.value_dtype)
     return cast_bits(bits, tensor.value_dtype, tensor.entry.dtype)
 
 
@@ -69,6 +74,14 @@ def with_one_nan(bits: Array, dtype: DType) -> Array:
     return np.where(
         np.isnan(decode(np.ascontiguousarray(bits), dtype)), dtype.bits.type(dtype.sign - 1), bits
     )
+
+
+def with_heads_along_rows(tensor: Tensor, found: Weight) -> tuple[Tensor, Weight]:
+    """A rotary bias is one row whose values change places. Taken as a column, it is like any other matrix."""
+    if found.shape[0] > 1 or not any(weight.interleaved_head for weight in (*tensor.terms, found)):
+        return tensor, found
+    *terms, found = (replace(weight, transposed=not weight.transposed) for weight in (*tensor.terms, found))
+    return replace(tensor, terms=tuple(terms), transposed=not tensor.transposed), found
 
 
 def stored_rows(count: int, interleaved_head: int | None) -> Array:

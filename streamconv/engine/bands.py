@@ -10,18 +10,29 @@ from streamconv.arrays import Array, round_up
 from streamconv.engine import kernels
 from streamconv.engine.kernels import Factors
 from streamconv.engine.lanes import Buffers
-from streamconv.engine.schedule import band_itemsizes
+from streamconv.engine.schedule import band_itemsizes, rotary_axis
 from streamconv.plan import Tensor
-from streamconv.views import View
+from streamconv.views import View, Weight
 
 
 def load_factors(tensor: Tensor) -> Factors | None:
-    """Their product is laid out as the output is, which is always transformers' way."""
+    """Two matrices whose product is laid out as the output is."""
     if tensor.product is None:
         return None
     up, down = tensor.product.factors()
-    head = tensor.product.up.interleaved_head
-    return (up.reshape(-1, head // 2, 2, up.shape[1]).swapaxes(1, 2).reshape(up.shape) if head else up), down
+    order = np.arange(len(up)).reshape(-1, 1)
+    _change_rotary_order(order, 0, tensor.product.up, tensor, np.empty(order.nbytes, np.uint8))
+    up = up[order[:, 0]]
+    return (down.T, up.T) if tensor.transposed else (up, down)
+
+
+def _change_rotary_order(values: Array, axis: int, source: Weight, target: Tensor, spare: Array) -> None:
+    if source.interleaved_head == target.interleaved_head:
+        return
+    if source.interleaved_head:
+        kernels.reorder(values, axis, source.interleaved_head, True, spare)
+    if target.interleaved_head:
+        kernels.reorder(values, axis, target.interleaved_head, False, spare)
 
 
 def make_band(
@@ -44,9 +55,7 @@ def make_band(
         else:
             for first, strip in view.strips(buffers.strip):
                 kernels.transpose(strip, values[:, first : first + len(strip)], buffers.tile)
-        head = term.interleaved_head or tensor.interleaved_head
-        if head and term.interleaved_head != tensor.interleaved_head:
-            kernels.reorder(values, int(tensor.transposed), head, bool(term.interleaved_head), buffers.strip)
+        _change_rotary_order(values, rotary_axis(tensor), term, tensor, buffers.strip)
     terms = arrays[: len(views)]
     out = arrays[-1] if len(arrays) > len(terms) else terms[0]
     kernels.finish_values(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -103,9 +103,10 @@ def finish_values(
 
 def _rounded_sum(tensor: Tensor, addends: list[Array]) -> Array:
     dtype = tensor.value_dtype
-    result = from_float(np.add(*addends, dtype=np.result_type(*addends, np.float32), order="C"), dtype)
+    add = partial(np.add, dtype=np.result_type(*addends, np.float32), order="C")
+    result = from_float(reduce(add, addends), dtype)
     if largest_magnitude(result, dtype) >= dtype.infinity:
-        lost = np.isfinite(addends[0]) & np.isfinite(addends[1]) & np.isinf(to_float(result, dtype))
+        lost = reduce(np.logical_and, map(np.isfinite, addends), np.isinf(to_float(result, dtype)))
         if lost.any():
             raise UnfitValuesError(
                 f"{tensor.label} would become infinite in {dtype.label}; is --base the right model?"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -65,10 +66,21 @@ def band_itemsizes(tensor: Tensor) -> list[int]:
     return sizes if sizes[0] == tensor.entry.dtype.itemsize else [*sizes, tensor.entry.dtype.itemsize]
 
 
+def rotary_axis(tensor: Tensor) -> int:
+    """The written axis that heads divide: transformers' rows of a matrix, or the values of a bias vector."""
+    is_vector = tensor.terms[0].shape[0] == 1
+    return int(tensor.transposed != is_vector)
+
+
+def whole_heads(*interleaved_heads: int | None) -> int:
+    """Rows that change places between these layouts must be in one band, a multiple of this many rows."""
+    return math.lcm(*filter(None, interleaved_heads)) if len(set(interleaved_heads)) > 1 else 1
+
+
 def _least_band(tensor: Tensor) -> int:
-    """Rows that change places within a head must be in one band."""
-    heads = {term.interleaved_head for term in tensor.terms} | {tensor.interleaved_head}
-    return max(head or 1 for head in heads) if len(heads) > 1 and not tensor.transposed else 1
+    if rotary_axis(tensor) == 1:
+        return 1
+    return whole_heads(tensor.interleaved_head, *(term.interleaved_head for term in tensor.terms))
 
 
 def band_for(rows: int, row_bytes: int, least: int, block_bytes: int) -> int:
@@ -117,6 +129,7 @@ def _kinds(shards: Sequence[Shard]) -> list[tuple[Shard, Tensor]]:
             (
                 tensor.shape,
                 tensor.entry.dtype,
+                tensor.transposed,
                 _least_band(tensor),
                 bool(tensor.product),
                 *((term.view.dtype, term.transposed) for term in tensor.terms),
