@@ -7,6 +7,8 @@ import pytest
 import sentencepiece
 
 import streamconv
+from streamconv.memory import Budget
+from streamconv.tokenizer import load_tokenizer
 from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.probe_tokenizers import ids_of
@@ -108,26 +110,33 @@ def test_the_tokenizer_outranks_an_early_config_and_lists_every_end(out):
     }
 
 
-LOOP = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}<|pad|>{%% endif %%}"
-TURNS = {
-    "<|pad|>{{ m.role }}\n{{ m.content }}<|eot_id|>": [257, 259],
-    "{% set content = '<|pad|>' + m['role'] + m['content'] | trim + '<|eot_id|>' %}{{ content }}": [257, 259],
-    "{% if m.role == 'user' %}{{ m.content }}<|eom_id|>{% else %}{{ m.content }}<|eot_id|>{% endif %}": [
-        257,
-        259,
-    ],
-    "{% if m.role == 'user' %}{{ m.content }}<|eom_id|>"
-    "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}": 257,
-    "{% if m.content %}{{ m.content }}{% else %}<|pad|>{% endif %}{# <|eom_id|> #}<|eot_id|>": [257, 259],
-    "<|pad|>{{ m.content }}{% if loop.last and add_generation_prompt %}<|pad|>{% endif %}\n": 257,
+LOOP = "{%% for m in messages %%}%s{%% endfor %%}"
+TEMPLATES = {
+    LOOP % "<|pad|>{{ m.role }}\n{{ m.content }}<|eot_id|>": [259],
+    LOOP % "{{ m.content }}{% if m.tool_calls %}<|eom_id|>{% else %}<|eot_id|>{% endif %}": [259, 258],
+    LOOP % "{{ m.content }}{# not <|eom_id|> #}<|eot_id|>": [259],
+    LOOP % "{{ m.content + eos_token }}": [257],
+    LOOP % "{{ m.content }}<|end_of_text|>": [257],
+    LOOP % "{{ m.content }}<|pad|>": [],
+    LOOP % "{{ m.content }}<|pad|>" + "{{ eos_token }}": [],
+    LOOP % "{{ m.content }}<|im_end|>": [],  # This tokenizer would spell it out.
 }
 
 
-@pytest.mark.parametrize("turn", TURNS, ids=range(len(TURNS)))
-def test_the_token_that_ends_the_models_turn_stops_generation(tmp_path, turn):
-    template = fill(tmp_path, {"template": LOOP % turn}) / "template"
-    found = streamconv.inspect(GQA, tokenizer=CASES / "pad_token", chat_template=template)
-    assert found.settings["eos_token_id"].value == TURNS[turn]
+@pytest.mark.parametrize("template", TEMPLATES, ids=range(len(TEMPLATES)))
+def test_the_token_that_ends_a_turn_is_found_or_said_to_be_unknown(template):
+    plain = load_tokenizer(str(CASES / "pad_token"), Budget(None))
+    assert not plain.has_unknown_turn_end
+    tokenizer = plain.with_templates({"default": template})
+    assert tokenizer.turn_ends == TEMPLATES[template]
+    assert tokenizer.has_unknown_turn_end == (not TEMPLATES[template])
+
+
+def test_a_sentencepiece_user_symbol_can_end_a_turn():
+    case = CASES / "gemma_end_of_turn"
+    options = {"tokenizer": case / "tokenizer.model", "chat_template": case / "template.jinja"}
+    tokenizer = load_tokenizer(str(options["tokenizer"]), Budget(None))
+    assert tokenizer.with_templates({"default": options["chat_template"].read_text()}).turn_ends == [5]
 
 
 def test_a_chat_template_may_be_in_a_config(cli, tmp_path, out):

@@ -18,6 +18,7 @@ from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import TokenizerFolder, gather
 from streamconv.tokenizer.from_spm import TOKENIZER_CLASS, post_processor
 from streamconv.tokenizer.spm_model import Kind, load_processor, parse_spm_model
+from streamconv.tokenizer.turns import END_TOKENS
 from streamconv.tokenizer.vocabulary import LongList, read_ids, read_tokenizer_json
 
 # In the order in which transformers gives ids to those that the vocabulary lacks.
@@ -127,7 +128,12 @@ def _assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
         config |= {"padding_side": config.get("padding_side", "left")} if kind else {}
         config |= {role: _text_of(config[role]) for role in _ROLES if role in config}
         # Only the tokens that have a part to play, as the whole vocabulary would take megabytes.
-        named = {*_named_tokens(config), *model.texts(Kind.UNKNOWN, Kind.CONTROL), model.pieces[-1]}
+        named = {
+            *_named_tokens(config),
+            *END_TOKENS,
+            *model.texts(Kind.UNKNOWN, Kind.CONTROL),
+            model.pieces[-1],
+        }
         ids = {text: id for id, text in enumerate(model.pieces) if text in named}
         _add_missing(config, ids, added)
         contents[names.TOKENIZER_JSON], config, added = from_spm.convert(
@@ -153,6 +159,7 @@ def _assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
     }
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
     special |= {text: ids[text] for text in _named_tokens(config) + list(filter(None, texts.values()))}
+    special |= {text: ids[text] for text in END_TOKENS if text in ids}
     # The configs beside a tokenizer that stays are the old model's, and may predate it.
     listed = [
         id

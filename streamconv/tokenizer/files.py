@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamconv.formats import json_file
-from streamconv.tokenizer.chat_template import Templates, turn_ends
+from streamconv.tokenizer.chat_template import Templates
 from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
+from streamconv.tokenizer.turns import find_turn_ends
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,17 @@ class Tokenizer:
 
     @property
     def turn_ends(self) -> list[int]:
-        return [
-            self.special[text]
-            for template in self.templates.values()
-            for text in turn_ends(template, self.special)
-        ]
+        """The ids with which its chat templates end the model's turn, as far as we can tell."""
+        return list(dict.fromkeys(id for ends in self._ends_by_template() for id in ends))
+
+    @property
+    def has_unknown_turn_end(self) -> bool:
+        return not all(self._ends_by_template())
+
+    def _ends_by_template(self) -> list[list[int]]:
+        eos, bos = self.roles.get("eos_token"), self.roles.get("bos_token")
+        listed = [id for id in self.listed_ends if id != bos]  # Early configs list BOS by mistake.
+        return [find_turn_ends(text, self.special, eos, listed) for text in self.templates.values()]
 
     def files(self, context: int) -> dict[str, bytes]:
         config = self.config | {"model_max_length": self.config.get("model_max_length", context)}
