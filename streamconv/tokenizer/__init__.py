@@ -4,6 +4,22 @@ from __future__ import annotations
 
 from streamconv.tokenizer.assemble import load_tokenizer
 from streamconv.tokenizer.files import Tokenizer
-from streamconv.tokenizer.folder import TEMPLATE_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES
+from streamconv.tokenizer.fitting import fit_to_embedding
+from streamconv.tokenizer.folder import (
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    UnsupportedTokenizerError,
+    has_tokenizer,
+)
 
-__all__ = ["TEMPLATE_FOLDER", "TOKENIZER_FILES", "VOCABULARY_FILES", "Tokenizer", "load_tokenizer"]
+__all__ = [
+    "TEMPLATE_FOLDER",
+    "TOKENIZER_FILES",
+    "VOCABULARY_FILES",
+    "Tokenizer",
+    "UnsupportedTokenizerError",
+    "fit_to_embedding",
+    "has_tokenizer",
+    "load_tokenizer",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 VOCAB, MERGES = "vocab.json", "merges.txt"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
+TEKKEN = "tekken.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")  # How Llama 3's tokenizer.model opens.
 
@@ -38,6 +40,15 @@ TOKENIZER_FILES = VOCABULARY_FILES | {
     TEMPLATE_JSON,
 }
 _LIMITS = {SPM_MODEL: MAX_MODEL_BYTES} | dict.fromkeys((TOKENIZER_JSON, VOCAB, MERGES), MAX_TOKENIZER_BYTES)
+
+
+class UnsupportedTokenizerError(InputError):
+    """The tokenizer is not damaged, but it is of a kind that streamconv cannot convert."""
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    """Whether a folder with these files holds a tokenizer, even one of a kind that is not supported."""
+    return any(name in names for name in (*VOCABULARY_FILES, TEKKEN))
 
 
 @dataclass
