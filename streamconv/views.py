@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamconv.arrays import READ_MARGIN, Array, allocate
-from streamconv.dtypes import DType
+from streamconv.assembled import AssembledFile, Piece
+from streamconv.dtypes import BY_LABEL, DType
 from streamconv.sizes import KIB, MIB
 from streamconv.storage import File
 
@@ -52,6 +53,47 @@ class StoredArray:
     @property
     def size(self) -> int:
         return sum(extent.length for extent in self.extents)
+
+    @property
+    def is_vector(self) -> bool:
+        """Of floating-point values, and not empty."""
+        return len(self.shape) == 1 and self.dtype in BY_LABEL and self.size > 0
+
+    @property
+    def is_matrix(self) -> bool:
+        """Of floating-point values, and not empty."""
+        return len(self.shape) == 2 and self.dtype in BY_LABEL and self.size > 0
+
+    def transposed(self) -> StoredArray:
+        return replace(self, shape=self.shape[::-1], column_major=not self.column_major)
+
+    def piece(self) -> Piece:
+        """For a vector or a matrix in one extent, as PyTorch and safetensors files hold them."""
+        if self.column_major:
+            return self.transposed().piece().transposed()
+        ((offset, _),), size = self.extents, BY_LABEL[self.dtype].itemsize
+        rows, columns = (1, *self.shape)[-2:]
+        return Piece(self.file, offset, size, rows, columns, columns * size, size)
+
+    def read_rows(self, rows: range) -> Array:
+        """The bits of a few rows of such an array, in memory of their own."""
+        piece = self.piece().part(rows.start, len(rows))
+        out = np.empty((piece.rows, piece.columns), BY_LABEL[self.dtype].bits)
+        piece.read_into(out, allocate(READ_MARGIN + min(piece.span, MIB)))
+        return out
+
+
+def join(slices: Sequence[StoredArray], axis: int, file: AssembledFile) -> StoredArray:
+    """Add matrices of one shape and dtype to `file`, as the one matrix that they make along `axis`."""
+    if slices[0].column_major:
+        return join([each.transposed() for each in slices], 1 - axis, file).transposed()
+    pieces = [each.piece() for each in slices]
+    bands = [pieces] if axis else [[piece] for piece in pieces]
+    shape = list(slices[0].shape)
+    shape[axis] *= len(slices)
+    return StoredArray(
+        file, tuple(shape), slices[0].dtype, tuple(Extent(*file.append(band)) for band in bands)
+    )
 
 
 @dataclass(frozen=True)
@@ -92,10 +134,11 @@ class View:
     def strips(self, buffer: Array) -> Iterator[tuple[int, Array]]:
         """Each run of rows that fits `buffer`, with its first row's number. It lasts until the next."""
         size, width, room = self.dtype.itemsize, self.row_bytes, len(buffer) - READ_MARGIN
+        longest = self.file.longest_read(room) if isinstance(self.file, AssembledFile) else room
         stride, row = self.step * size, 0
         while row < self.rows:
             start, left = (self.first + row * self.step) * size, self.rows - row
-            offset, length = next(locate(self.extents, start, min(room, (left - 1) * stride + width)))
+            offset, length = next(locate(self.extents, start, min(longest, (left - 1) * stride + width)))
             if stride - width > _LONGEST_GAP:
                 strip = self._gather(start, min(left, room // width - 1), buffer)
             elif length < width:  # A chunk ends inside this row.
@@ -110,10 +153,10 @@ class View:
     def _gather(self, start: int, count: int, buffer: Array) -> Array:
         """Read the pieces one by one at the front of `buffer`, and line them up at its back."""
         width, filled = self.row_bytes, 0
-        rows = buffer[len(buffer) - count * width :]
+        front, rows = np.split(buffer, [len(buffer) - count * width])
         for row in range(count):
             for offset, length in locate(self.extents, start + row * self.step * self.dtype.itemsize, width):
-                rows[filled : filled + length] = self.file.read_span(offset, length, buffer)
+                rows[filled : filled + length] = self.file.read_span(offset, length, front)
                 filled += length
         return rows.view(self.dtype.bits).reshape(count, self.columns)
 

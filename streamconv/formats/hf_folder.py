@@ -21,6 +21,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 # transformers loads the first of these that exists.
 ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
+_SIGNS_OF_META = ("consolidated.00.pth", "consolidated.01.pth", "consolidated.safetensors")
 _SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin")
 
 
@@ -39,12 +40,16 @@ def is_model_file(name: str) -> bool:
     )
 
 
-def file_names(folder: Folder) -> Collection[str]:
-    """A web folder cannot be listed, so there we ask for the names that decide what is loaded."""
+def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
+    """A web folder cannot be listed, so there we ask for the names that decide what is loaded, and `also`."""
     if not locations.is_web(folder.location):
         return folder.files()
-    names = (*ENTRY_POINTS, ADAPTER_CONFIG)
-    return [name for name in names if open_if_present(locations.child(folder.location, name))]
+
+    def present(*names: str) -> list[str]:
+        return [name for name in names if open_if_present(locations.child(folder.location, name))]
+
+    found = present(*ENTRY_POINTS, ADAPTER_CONFIG, *also)
+    return found if any(map(is_weight_file, found)) else {*found, *present(*_SIGNS_OF_META)}
 
 
 def refuse_adapter(folder: Folder, names: Collection[str]) -> None:
