@@ -77,7 +77,7 @@ def check_shard(descriptor: int, checkpoint: Checkpoint, head_dim: int = HEAD_DI
         del header["__metadata__"]
         for name, entry in header.items():
             role = _RULES[re.sub(r"\d+", "{layer}", name)]
-            values = checkpoint.arrays[EASYLM.name(role, "".join(re.findall(r"\d+", name)))]
+            values = checkpoint.arrays[EASYLM.name_of(role, "".join(re.findall(r"\d+", name)))]
             order = np.arange(values.columns)
             if role.rotary:
                 order = order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).reshape(-1)

@@ -18,8 +18,8 @@ import transformers
 from flax import serialization
 from ml_dtypes import bfloat16
 
-from streamconv.families.family import SCORE_HEAD
 from streamconv.families.llama import Llama
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.weights.matching import EASYLM, HF, places
 
 
@@ -39,13 +39,13 @@ def to_hf(checkpoint: str, output: str, preset: str) -> None:
 
     config, state = transformers.LlamaConfig(**Llama.presets[preset]), {}
     for rule, layer in _weights(config):
-        weight = params.pop(EASYLM.name(rule, layer))
+        weight = params.pop(EASYLM.name_of(rule, layer))
         weight = weight.T if rule.transposed else weight
         if rule.rotary:
             weight = (
                 weight.reshape(-1, config.head_dim // 2, 2, weight.shape[1]).transpose(1, 2).flatten(0, 2)
             )
-        state[HF.name(rule, layer)] = weight.contiguous()
+        state[HF.name_of(rule, layer)] = weight.contiguous()
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     model.load_state_dict(state, assign=True)
@@ -57,7 +57,7 @@ def to_easylm(folder: str, output: str) -> None:
     state = model.state_dict()
     with open(output, "wb") as file:
         for rule, layer in _weights(model.config):
-            weight = state[HF.name(rule, layer)]
+            weight = state[HF.name_of(rule, layer)]
             if rule.rotary:
                 weight = (
                     weight.reshape(-1, 2, model.config.head_dim // 2, weight.shape[1])
@@ -65,7 +65,7 @@ def to_easylm(folder: str, output: str) -> None:
                     .flatten(0, 2)
                 )
             value = (weight.T if rule.transposed else weight).numpy().astype(bfloat16)
-            file.write(msgpack.packb((EASYLM.name(rule, layer).split("/"), serialization.to_bytes(value))))
+            file.write(msgpack.packb((EASYLM.name_of(rule, layer).split("/"), serialization.to_bytes(value))))
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamconv.families import Family
-from streamconv.families.family import LM_HEAD, SCORE_HEAD, Sizes
 from streamconv.families.llama import Llama
+from streamconv.families.rules import LM_HEAD, SCORE_HEAD, Sizes
 from streamconv.weights.matching import EASYLM
 
 SETTINGS = ["--set=head_dim=128", "--set=rms_norm_eps=1e-5", "--set=rope_theta=10000"]
@@ -151,9 +151,9 @@ class Checkpoint:
             if not rule.in_layers:
                 shapes[rule.easylm] = shape
             elif stack_axis is None:
-                shapes |= {EASYLM.name(rule, layer): shape for layer in range(sizes.layers)}
+                shapes |= {EASYLM.name_of(rule, layer): shape for layer in range(sizes.layers)}
             else:
-                shapes[EASYLM.name(rule, "scan_decoder")] = (
+                shapes[EASYLM.name_of(rule, "scan_decoder")] = (
                     *shape[:stack_axis],
                     sizes.layers,
                     *shape[stack_axis:],

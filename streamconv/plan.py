@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from streamconv.dtypes import DType
-from streamconv.families.family import LM_HEAD, Model, Rule
+from streamconv.families.family import Model
+from streamconv.families.rules import LM_HEAD, Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Piece, lay_out
 from streamconv.formats.safetensors_file import shard_layout
@@ -148,7 +149,7 @@ class Ingredients:
         product = self.adapter.products.get((rule.role, layer)) if self.adapter else None
         shape = self.weights.sizes.shape(replace(rule, axes=naming.axes(rule)))
         return Tensor(
-            Entry(naming.name(rule, layer), dtype or terms[0].view.dtype, shape),
+            Entry(naming.name_of(rule, layer), dtype or terms[0].view.dtype, shape),
             terms,
             product and with_layout(product, EASYLM.interleaved_head(rule, self.model)),
             naming.transposes(rule),

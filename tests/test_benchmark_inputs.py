@@ -8,7 +8,7 @@ import pytest
 import streamconv
 from benchmarks.full_size import check_shard
 from benchmarks.synthetic import Checkpoint
-from streamconv.families.family import Sizes
+from streamconv.families.rules import Sizes
 from tests.support import checkpoints
 from tests.support.checkpoints import EPS_AND_THETA, record
 

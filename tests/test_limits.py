@@ -14,7 +14,7 @@ from benchmarks.measure import MIB
 from benchmarks.synthetic import SETTINGS as WIDE_FLAGS
 from benchmarks.synthetic import Checkpoint
 from streamconv import system
-from streamconv.families.family import Sizes
+from streamconv.families.rules import Sizes
 from tests.support import COMMAND, DATA, fill
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.spm import many_pieces, model_of

@@ -13,7 +13,7 @@ from streamconv.commands.options import CheckedOptions, Options, check_callbacks
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.commands.survey import Survey
 from streamconv.errors import UsageError, os_errors_reported, some_of
-from streamconv.families.family import SCORE_HEAD
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import Output, folder_destination, open_output
 from streamconv.output.writing import write

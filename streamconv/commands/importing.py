@@ -11,7 +11,8 @@ from streamconv.checking.compare import Pair, differences
 from streamconv.commands.options import CheckedOptions
 from streamconv.commands.statements import reported, user_claims
 from streamconv.errors import InputError, SourceChangedError, safe_text
-from streamconv.families.family import EMBEDDING, LM_HEAD, Model, Trainer
+from streamconv.families.family import Model, Trainer
+from streamconv.families.rules import EMBEDDING, LM_HEAD
 from streamconv.formats import json_file
 from streamconv.formats.hf_folder import ModelFolder
 from streamconv.formats.layout import Entry

@@ -17,7 +17,7 @@ from streamconv.errors import InputError, StreamconvError, UsageError, os_errors
 from streamconv.families.family import Trainer
 from streamconv.memory import Budget, BudgetError
 from streamconv.plan import Plan
-from streamconv.settings.claims import FROM_SHAPES, Setting, config_name, shape_settings
+from streamconv.settings.claims import FROM_SHAPES, Setting, config_name
 from streamconv.sources.runs import (
     ALL,
     Checkpoint,
@@ -120,7 +120,7 @@ def _describe_arrays(arrays: Iterable[StoredArray], found: Description) -> None:
 
 def _describe_weights(weights: Weights, found: Description) -> None:
     found.family, found.stack_axis = weights.family.title, weights.stack_axis
-    shapes = shape_settings(weights.sizes)
+    shapes = weights.family.settings_in_shapes(weights.sizes)
     found.settings = {
         config_name(weights.family, key): Setting(value, FROM_SHAPES) for key, value in shapes.items()
     }

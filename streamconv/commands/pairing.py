@@ -7,7 +7,7 @@ from streamconv.commands import folder_checks
 from streamconv.commands.folder_checks import damage_is_a_mismatch
 from streamconv.commands.survey import Survey
 from streamconv.errors import MismatchError
-from streamconv.families.family import LM_HEAD
+from streamconv.families.rules import LM_HEAD
 from streamconv.formats.hf_folder import CONFIG
 from streamconv.formats.layout import Entry
 from streamconv.plan import Tensor, plan_folder

@@ -16,7 +16,8 @@ from streamconv.arrays import Array
 from streamconv.commands.options import CheckedOptions, check_callbacks, checked_location, expect
 from streamconv.commands.statements import user_claims
 from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
-from streamconv.families.family import SCORE_HEAD, Model
+from streamconv.families.family import Model
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.memory import Budget
 from streamconv.progress import OnProgress
 from streamconv.scoring.default_text import DEFAULT_TEXT

@@ -10,7 +10,8 @@ from streamconv.commands.options import CheckedOptions, flag_of
 from streamconv.commands.source import Source
 from streamconv.errors import Remedy, SettingError, UsageError
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import SCORE_HEAD, Question, Values
+from streamconv.families.family import Question, Values
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.memory import Budget
 from streamconv.record import RECORD

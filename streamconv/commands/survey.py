@@ -11,7 +11,7 @@ from streamconv.commands.options import CheckedOptions
 from streamconv.commands.source import Source
 from streamconv.commands.statements import Statements, reported
 from streamconv.errors import InputError, SettingError, SourceChangedError, UsageError
-from streamconv.families.family import SCORE_HEAD
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.values import tokens
 from streamconv.formats import hf_folder, json_file
 from streamconv.memory import Budget

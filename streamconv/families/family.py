@@ -15,54 +15,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from streamconv.errors import Remedy
 from streamconv.families import values
+from streamconv.families.rules import LM_HEAD, SCORE_HEAD, Role, Rule, Sizes
 from streamconv.families.values import Check
 
 Values = Mapping[str, Any]
-LAYER = "{layer}"
-
-# What a weight does in the forward pass. A bias is named for its weight, with BIAS added.
-Role = str
-EMBEDDING, FINAL_NORM, LM_HEAD, SCORE_HEAD = "embedding", "final norm", "language head", "score head"
-ATTENTION_NORM, QUERY, KEY, VALUE, ATTENTION_OUT = "attention norm", "query", "key", "value", "attention out"
-FFN_NORM, GATE, UP, DOWN = "feed-forward norm", "gate", "up", "down"
-BIAS = " bias"
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One weight's whole name in each format, with LAYER where a layer's number goes."""
-
-    role: Role
-    easylm: str
-    hf: str
-    axes: tuple[str, ...]  # EasyLM's shape, as fields of Sizes; "one" is 1.
-    optional: bool = False
-
-    @property
-    def in_layers(self) -> bool:
-        return LAYER in self.easylm
-
-    @property
-    def transposed(self) -> bool:
-        """Flax keeps a matrix as [in, out], and torch as [out, in]."""
-        return len(self.axes) == 2 and self.role != EMBEDDING
-
-    @property
-    def rotary(self) -> bool:
-        return self.role.removesuffix(BIAS) in (QUERY, KEY)
-
-
-@dataclass(frozen=True)
-class Sizes:
-    vocab: int
-    hidden: int
-    ffn: int
-    layers: int
-    query_width: int  # Heads times head size.
-    kv_width: int
-
-    def shape(self, rule: Rule) -> tuple[int, ...]:
-        return tuple(1 if axis == "one" else getattr(self, axis) for axis in rule.axes)
 
 
 class Lack(Enum):
@@ -175,6 +131,16 @@ class Model(ABC):
         endings = {LM_HEAD: "ForCausalLM", SCORE_HEAD: "ForSequenceClassification"}
         roles = {LM_HEAD, *(rule.role for rule in cls.rules)}
         return {cls.class_prefix + ending: role for role, ending in endings.items() if role in roles}
+
+    @classmethod
+    def settings_in_shapes(cls, sizes: Sizes) -> dict[str, int]:
+        """The settings that the weights' shapes fix."""
+        return {
+            "vocab_size": sizes.vocab,
+            "hidden_size": sizes.hidden,
+            "intermediate_size": sizes.ffn,
+            "num_hidden_layers": sizes.layers,
+        }
 
     @classmethod
     def usual_tokens(cls, vocab: int) -> Values:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from streamconv.families import family as f
-from streamconv.families import llama, values
-from streamconv.families.family import Computation, Model, Rule, Sizes, Trainer, Values, setting
+from streamconv.families import family, llama, values
+from streamconv.families.family import Computation, Model, Trainer, Values, setting
+from streamconv.families.rules import EMBEDDING, SCORE_HEAD, Rule, Sizes
 
 _VOCAB = 256_000
 _TANH_GELU = "gelu_pytorch_tanh"
@@ -16,11 +16,11 @@ _TANH_GELU = "gelu_pytorch_tanh"
 
 def _preset(hidden: int, ffn: int, layers: int, heads: int, kv_heads: int) -> Values:
     other = {"head_dim": 256, "rms_norm_eps": 1e-6, "max_position_embeddings": 8192}
-    return f.preset(_VOCAB, hidden, ffn, layers, heads, num_key_value_heads=kv_heads, **other)
+    return family.preset(_VOCAB, hidden, ffn, layers, heads, num_key_value_heads=kv_heads, **other)
 
 
 def _under_flax_name(rule: Rule) -> Rule:
-    last = "embedding" if rule.role == f.EMBEDDING else "kernel" if rule.transposed else "weight"
+    last = "embedding" if rule.role == EMBEDDING else "kernel" if rule.transposed else "weight"
     return replace(rule, easylm=rule.hf.removesuffix("weight").replace(".", "/") + last)
 
 
@@ -30,7 +30,7 @@ class Gemma(Model):
     model_type = "gemma"
     class_prefix = "Gemma"
     trainer = "Gemma-EasyLM"
-    rules = tuple(_under_flax_name(rule) for rule in llama.RULES if rule.role != f.SCORE_HEAD)
+    rules = tuple(_under_flax_name(rule) for rule in llama.RULES if rule.role != SCORE_HEAD)
     presets: ClassVar[Mapping[str, Values]] = {
         "2b": _preset(2048, 16384, 18, 8, 1),
         "7b": _preset(3072, 24576, 28, 16, 16),

@@ -7,21 +7,35 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from streamconv.errors import InputError
-from streamconv.families import family as f
 from streamconv.families import values
-from streamconv.families.family import Computation, Model, Rule, Values, preset, setting
+from streamconv.families.family import Computation, Model, Values, preset, setting
+from streamconv.families.rules import (
+    ATTENTION_NORM,
+    ATTENTION_OUT,
+    DOWN,
+    EMBEDDING,
+    FINAL_NORM,
+    KEY,
+    LAYER,
+    LM_HEAD,
+    QUERY,
+    UP,
+    VALUE,
+    Rule,
+)
 
-_LAYER = f"transformer/h/{f.LAYER}"
+_LAYER = f"transformer/h/{LAYER}"
 _END_OF_TEXT = 50_256
 
 
 def _rule(role: str, easylm: str, *axes: str) -> Rule:
     module, _, last = easylm.rpartition("/")
-    return Rule(role, easylm, f"{module.replace('/', '.')}.{'bias' if last == 'bias' else 'weight'}", axes)
+    return Rule(role, easylm, f"{module.replace('/', '.')}.weight", axes, transposed=last == "kernel")
 
 
 def _with_bias(role: str, easylm: str, *axes: str) -> tuple[Rule, Rule]:
-    return _rule(role, easylm, *axes), _rule(role + f.BIAS, f"{easylm.rpartition('/')[0]}/bias", axes[-1])
+    weight = _rule(role, easylm, *axes)
+    return weight, weight.bias()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +45,16 @@ class GptJ(Model):
     class_prefix = "GPTJ"
     trainer = "EasyLM 2023"
     rules = (
-        _rule(f.EMBEDDING, "transformer/wte/embedding", "vocab", "hidden"),
-        *_with_bias(f.FINAL_NORM, "transformer/ln_f/scale", "hidden"),
-        *_with_bias(f.ATTENTION_NORM, f"{_LAYER}/ln_1/scale", "hidden"),
-        _rule(f.QUERY, f"{_LAYER}/attn/q_proj/kernel", "hidden", "hidden"),
-        _rule(f.KEY, f"{_LAYER}/attn/k_proj/kernel", "hidden", "hidden"),
-        _rule(f.VALUE, f"{_LAYER}/attn/v_proj/kernel", "hidden", "hidden"),
-        _rule(f.ATTENTION_OUT, f"{_LAYER}/attn/out_proj/kernel", "hidden", "hidden"),
-        *_with_bias(f.UP, f"{_LAYER}/mlp/fc_in/kernel", "hidden", "ffn"),
-        *_with_bias(f.DOWN, f"{_LAYER}/mlp/fc_out/kernel", "ffn", "hidden"),
-        *_with_bias(f.LM_HEAD, "lm_head/kernel", "hidden", "vocab"),  # The Flax model cannot run tied.
+        _rule(EMBEDDING, "transformer/wte/embedding", "vocab", "hidden"),
+        *_with_bias(FINAL_NORM, "transformer/ln_f/scale", "hidden"),
+        *_with_bias(ATTENTION_NORM, f"{_LAYER}/ln_1/scale", "hidden"),
+        _rule(QUERY, f"{_LAYER}/attn/q_proj/kernel", "hidden", "hidden"),
+        _rule(KEY, f"{_LAYER}/attn/k_proj/kernel", "hidden", "hidden"),
+        _rule(VALUE, f"{_LAYER}/attn/v_proj/kernel", "hidden", "hidden"),
+        _rule(ATTENTION_OUT, f"{_LAYER}/attn/out_proj/kernel", "hidden", "hidden"),
+        *_with_bias(UP, f"{_LAYER}/mlp/fc_in/kernel", "hidden", "ffn"),
+        *_with_bias(DOWN, f"{_LAYER}/mlp/fc_out/kernel", "ffn", "hidden"),
+        *_with_bias(LM_HEAD, "lm_head/kernel", "hidden", "vocab"),  # The Flax model cannot run tied.
     )
     config_names: ClassVar[Mapping[str, str | None]] = {
         "hidden_size": "n_embd",

@@ -7,9 +7,26 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from streamconv.errors import InputError, Remedy
-from streamconv.families import family as f
-from streamconv.families import values
-from streamconv.families.family import Computation, Model, Question, Rule, RunFacts, Trainer, Values, setting
+from streamconv.families import family, values
+from streamconv.families.family import Computation, Model, Question, RunFacts, Trainer, Values, setting
+from streamconv.families.rules import (
+    ATTENTION_NORM,
+    ATTENTION_OUT,
+    DOWN,
+    EMBEDDING,
+    FFN_NORM,
+    FINAL_NORM,
+    GATE,
+    KEY,
+    LAYER,
+    LM_HEAD,
+    QUERY,
+    SCORE_HEAD,
+    UP,
+    VALUE,
+    Role,
+    Rule,
+)
 
 # Upstream's 2024 model trains with this whatever its config says; the 2023 model has no other.
 EASYLM_THETA = 10_000.0
@@ -37,30 +54,53 @@ _LLAMA31_SCALING = {
 _LLAMA31 = {"max_position_embeddings": 131_072, "rope_scaling": _LLAMA31_SCALING}
 
 
-def layer_rule(role: str, easylm: str, hf: str, *axes: str) -> Rule:
-    return Rule(role, f"transformer/h/{f.LAYER}/{easylm}/kernel", f"model.layers.{f.LAYER}.{hf}.weight", axes)
+def layer_rule(role: Role, easylm: str, hf: str, *axes: str) -> Rule:
+    """A layer's matrix or norm. EasyLM took the names within a layer from Meta."""
+    return Rule(
+        role,
+        f"transformer/h/{LAYER}/{easylm}/kernel",
+        f"model.layers.{LAYER}.{hf}.weight",
+        axes,
+        transposed=len(axes) == 2,
+        meta=f"layers.{LAYER}.{easylm.replace('/', '.')}.weight",
+    )
 
 
 RULES = (
-    Rule(f.EMBEDDING, "transformer/wte/embedding", "model.embed_tokens.weight", ("vocab", "hidden")),
-    Rule(f.FINAL_NORM, "transformer/ln_f/kernel", "model.norm.weight", ("hidden",)),
-    layer_rule(f.QUERY, "attention/wq", "self_attn.q_proj", "hidden", "query_width"),
-    layer_rule(f.KEY, "attention/wk", "self_attn.k_proj", "hidden", "kv_width"),
-    layer_rule(f.VALUE, "attention/wv", "self_attn.v_proj", "hidden", "kv_width"),
-    layer_rule(f.ATTENTION_OUT, "attention/wo", "self_attn.o_proj", "query_width", "hidden"),
-    layer_rule(f.GATE, "feed_forward/w1", "mlp.gate_proj", "hidden", "ffn"),
-    layer_rule(f.DOWN, "feed_forward/w2", "mlp.down_proj", "ffn", "hidden"),
-    layer_rule(f.UP, "feed_forward/w3", "mlp.up_proj", "hidden", "ffn"),
-    layer_rule(f.ATTENTION_NORM, "attention_norm", "input_layernorm", "hidden"),
-    layer_rule(f.FFN_NORM, "ffn_norm", "post_attention_layernorm", "hidden"),
-    Rule(f.LM_HEAD, "lm_head/kernel", "lm_head.weight", ("hidden", "vocab"), optional=True),
-    Rule(f.SCORE_HEAD, "score/kernel", "score.weight", ("hidden", "one"), optional=True),
+    Rule(
+        EMBEDDING,
+        "transformer/wte/embedding",
+        "model.embed_tokens.weight",
+        ("vocab", "hidden"),
+        meta="tok_embeddings.weight",
+    ),
+    Rule(FINAL_NORM, "transformer/ln_f/kernel", "model.norm.weight", ("hidden",), meta="norm.weight"),
+    layer_rule(QUERY, "attention/wq", "self_attn.q_proj", "hidden", "query_width"),
+    layer_rule(KEY, "attention/wk", "self_attn.k_proj", "hidden", "kv_width"),
+    layer_rule(VALUE, "attention/wv", "self_attn.v_proj", "hidden", "kv_width"),
+    layer_rule(ATTENTION_OUT, "attention/wo", "self_attn.o_proj", "query_width", "hidden"),
+    layer_rule(GATE, "feed_forward/w1", "mlp.gate_proj", "hidden", "ffn"),
+    layer_rule(DOWN, "feed_forward/w2", "mlp.down_proj", "ffn", "hidden"),
+    layer_rule(UP, "feed_forward/w3", "mlp.up_proj", "hidden", "ffn"),
+    layer_rule(ATTENTION_NORM, "attention_norm", "input_layernorm", "hidden"),
+    layer_rule(FFN_NORM, "ffn_norm", "post_attention_layernorm", "hidden"),
+    Rule(
+        LM_HEAD,
+        "lm_head/kernel",
+        "lm_head.weight",
+        ("hidden", "vocab"),
+        transposed=True,
+        optional=True,
+        tied_to=EMBEDDING,
+        meta="output.weight",
+    ),
+    Rule(SCORE_HEAD, "score/kernel", "score.weight", ("hidden", 1), transposed=True, optional=True),
 )
 
 
 def preset(vocab: int, hidden: int, ffn: int, layers: int, heads: int, eps: float, **other: Any) -> Values:
     usual = {"rms_norm_eps": eps, "rope_theta": EASYLM_THETA, "rope_scaling": None}
-    return f.preset(vocab, hidden, ffn, layers, heads, **usual | other)
+    return family.preset(vocab, hidden, ffn, layers, heads, **usual | other)
 
 
 _AHMA = {
@@ -205,7 +245,7 @@ class Llama(Model):
             "tied": self.tie_word_embeddings
             and "it needs an lm_head, so leave out --set tie_word_embeddings",
             "half": not self.interleaved and "it lacks the half rotary layout",
-            "reward": self.head == f.SCORE_HEAD and "it has no score head",
+            "reward": self.head == SCORE_HEAD and "it has no score head",
         }
         return "; ".join(why for need, why in needs.items() if why and need not in abilities) or None
 

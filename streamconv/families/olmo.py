@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from streamconv.families import family as f
 from streamconv.families import llama, values
-from streamconv.families.family import Computation, Model, Rule, RunFacts, Values, preset, setting
+from streamconv.families.family import Computation, Model, RunFacts, Values, preset, setting
+from streamconv.families.rules import ATTENTION_OUT, GATE, QUERY, SCORE_HEAD, UP, Rule
 
 _TRANSFORMERS_EPS = 1e-5
 _OWN_RULES = (
-    llama.layer_rule(f.QUERY, "attention/wq", "self_attn.q_proj", "hidden", "hidden"),
-    llama.layer_rule(f.ATTENTION_OUT, "attention/wo", "self_attn.o_proj", "hidden", "hidden"),
-    llama.layer_rule(f.UP, "feed_forward/w1", "mlp.up_proj", "hidden", "ffn"),  # LLaMA's w1 is the gate.
-    llama.layer_rule(f.GATE, "feed_forward/w3", "mlp.gate_proj", "hidden", "ffn"),
+    llama.layer_rule(QUERY, "attention/wq", "self_attn.q_proj", "hidden", "hidden"),
+    llama.layer_rule(ATTENTION_OUT, "attention/wo", "self_attn.o_proj", "hidden", "hidden"),
+    llama.layer_rule(UP, "feed_forward/w1", "mlp.up_proj", "hidden", "ffn"),  # LLaMA's w1 is the gate.
+    llama.layer_rule(GATE, "feed_forward/w3", "mlp.gate_proj", "hidden", "ffn"),
 )
 _7B = preset(50_304, 4096, 11008, 32, 32, clip_qkv=None)
 
@@ -30,7 +30,7 @@ class Olmo(Model):
     model_type = "olmo"
     class_prefix = "Olmo"
     trainer = "Tulu"
-    rules = tuple(_own(rule) for rule in llama.RULES if len(rule.axes) == 2 and rule.role != f.SCORE_HEAD)
+    rules = tuple(_own(rule) for rule in llama.RULES if len(rule.axes) == 2 and rule.role != SCORE_HEAD)
     presets: ClassVar[Mapping[str, Values]] = {
         "7b": _7B,
         "17_7b": _7B | {"max_position_embeddings": 4096, "clip_qkv": 8.0},

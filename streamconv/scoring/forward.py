@@ -13,12 +13,29 @@ import numpy as np
 
 from streamconv.arrays import READ_MARGIN, Array, allocate, split
 from streamconv.dtypes import to_float
-from streamconv.families import family as f
-from streamconv.families.family import Model, Role
+from streamconv.errors import InputError, some_of
+from streamconv.families.family import Model
+from streamconv.families.rules import (
+    ATTENTION_NORM,
+    ATTENTION_OUT,
+    BIAS,
+    DOWN,
+    EMBEDDING,
+    FFN_NORM,
+    FINAL_NORM,
+    GATE,
+    KEY,
+    QUERY,
+    SCORE_HEAD,
+    UP,
+    VALUE,
+    Role,
+)
 from streamconv.memory import Budget
 from streamconv.progress import OnProgress, progress_counter
 from streamconv.scoring.activations import Activations, Table, zeros
 from streamconv.sizes import MIB
+from streamconv.views import Weight
 from streamconv.weights.matching import Place, Weights
 
 _KEYS_AT_ONCE = 256
@@ -81,7 +98,7 @@ def _bytes_read_per_block(weights: Weights) -> int:
     return sum(
         weight.view.size
         for (role, _), weight in weights.stored.items()
-        if (weight.transposed if role == f.EMBEDDING else weight.shape[0] > 1 or role == f.SCORE_HEAD)
+        if (weight.transposed if role == EMBEDDING else weight.shape[0] > 1 or role == SCORE_HEAD)
     )
 
 
@@ -97,6 +114,8 @@ class ForwardPass:
     ) -> None:
         """`other_bytes` of the budget are left to the caller."""
         self._weights, self._model, self._options, self._ids = weights.stored, model, model.computation(), ids
+        other_heads = set(model.heads().values()) - {model.head}
+        self._unused = {place for place in weights.stored if place[0] not in other_heads}
         views = [weight.view for weight in weights.stored.values()]
         self._band_values = max(_BAND_VALUES, *(2 * view.columns for view in views))
         itemsize = max(view.dtype.itemsize for view in views)
@@ -121,18 +140,28 @@ class ForwardPass:
                 self._run_layer(layer, block)
         for block in self._blocks:
             yield from self._run_head(block)
+        if self._unused:
+            names = sorted(self._weights[place].name for place in self._unused)
+            raise InputError(
+                f"`score` cannot run this {self._model.title} model, because its forward pass has no use for "
+                f"{some_of(names)}. Converting is not affected"
+            )
+
+    def _use(self, role: Role, layer: int | None) -> Weight:
+        self._unused.discard((role, layer))
+        return self._weights[role, layer]
 
     def _run_layer(self, layer: int, block: range) -> None:
         state = self._states.read(block)
-        normed = self._normed(state, f.ATTENTION_NORM, layer)
+        normed = self._normed(state, ATTENTION_NORM, layer)
         state += self._attention(normed, layer, block)
         if not self._options.parallel_block:
-            normed = self._normed(state, f.FFN_NORM, layer)
+            normed = self._normed(state, FFN_NORM, layer)
         state += self._feed_forward(normed, layer)
         self._states.write(block, state)
 
     def _run_head(self, block: range) -> Iterator[tuple[slice, slice, Array]]:
-        normed = self._normed(self._states.read(block), f.FINAL_NORM, None)
+        normed = self._normed(self._states.read(block), FINAL_NORM, None)
         for part, logits in self._outputs(normed, self._model.head, None):
             yield slice(block.start, block.stop), part, logits
 
@@ -147,7 +176,7 @@ class ForwardPass:
 
     def _outputs(self, values: Array, role: Role, layer: int | None) -> Iterator[tuple[slice, Array]]:
         """A linear layer's results, a band of outputs at a time."""
-        weight, bias = self._weights[role, layer], self._vector(role + f.BIAS, layer)
+        weight, bias = self._use(role, layer), self._vector(role + BIAS, layer)
         if not weight.transposed:
             for part, band in self._stored_bands((role, layer)):
                 yield part, values @ band.T if bias is None else values @ band.T + bias[part]
@@ -164,14 +193,16 @@ class ForwardPass:
         return out
 
     def _vector(self, role: Role, layer: int | None) -> Array | None:
-        weight = self._weights.get((role, layer))
-        return to_float(weight.view.read(), weight.view.dtype).astype(np.float32).ravel() if weight else None
+        if (role, layer) not in self._weights:
+            return None
+        view = self._use(role, layer).view
+        return to_float(view.read(), view.dtype).astype(np.float32).ravel()
 
     def _embed(self, ids: Sequence[int]) -> Array:
-        weight = self._weights[f.EMBEDDING, None]
+        weight = self._use(EMBEDDING, None)
         state = zeros(len(ids), weight.shape[1])
         if weight.transposed:
-            for part, band in self._stored_bands((f.EMBEDDING, None)):
+            for part, band in self._stored_bands((EMBEDDING, None)):
                 state[:, part] = band[:, ids].T
         else:
             rows_of_id = defaultdict(list)
@@ -189,7 +220,7 @@ class ForwardPass:
         )
         mean_square = np.einsum("ij,ij->i", result, result)[:, None] / np.float32(state.shape[1])
         result /= np.sqrt(mean_square + np.float32(options.eps))
-        scale, bias = self._vector(role, layer), self._vector(role + f.BIAS, layer)
+        scale, bias = self._vector(role, layer), self._vector(role + BIAS, layer)
         if scale is not None:
             result *= scale + np.float32(options.norm_offset)
         if bias is not None:
@@ -221,7 +252,7 @@ class ForwardPass:
         head_dim, options = self._model.head_dim, self._options
         query, key, value = (
             self._project(values, role, layer).reshape(len(block), -1, head_dim)
-            for role in (f.QUERY, f.KEY, f.VALUE)
+            for role in (QUERY, KEY, VALUE)
         )
         for part in (query, key, value) if options.clip_qkv else ():
             np.clip(part, -float(options.clip_qkv or 0), options.clip_qkv, out=part)
@@ -234,13 +265,13 @@ class ForwardPass:
             table = self._keys_and_values[head // (query.shape[1] // key.shape[1])]
             # Each head's result takes the place of its queries.
             query[:, head] = _attend(queries, block, table, options.window or block.stop)
-        return self._project(query.reshape(len(block), -1), f.ATTENTION_OUT, layer)
+        return self._project(query.reshape(len(block), -1), ATTENTION_OUT, layer)
 
     def _feed_forward(self, values: Array, layer: int) -> Array:
-        activate, is_gated = _ACTIVATIONS[self._options.activation], (f.GATE, layer) in self._weights
+        activate, is_gated = _ACTIVATIONS[self._options.activation], (GATE, layer) in self._weights
         inner = zeros(len(values), self._model.intermediate_size)
-        for part, result in self._outputs(values, f.GATE if is_gated else f.UP, layer):
+        for part, result in self._outputs(values, GATE if is_gated else UP, layer):
             inner[:, part] = activate(result)
-        for part, result in self._outputs(values, f.UP, layer) if is_gated else ():
+        for part, result in self._outputs(values, UP, layer) if is_gated else ():
             inner[:, part] *= result
-        return self._project(inner, f.DOWN, layer)
+        return self._project(inner, DOWN, layer)

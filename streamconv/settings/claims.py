@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import Sizes, Values
+from streamconv.families.family import Values
+from streamconv.families.rules import Sizes
 from streamconv.families.values import Check, one_of
 
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
@@ -82,15 +83,6 @@ def without_unlikely_tokens(family: Family, vocab: int, claim: Claim) -> Claim:
     return claim.without(TOKEN_KEYS[:2]) if pair in family.unlikely_tokens(vocab) else claim
 
 
-def shape_settings(sizes: Sizes) -> dict[str, int]:
-    return {
-        "vocab_size": sizes.vocab,
-        "hidden_size": sizes.hidden,
-        "intermediate_size": sizes.ffn,
-        "num_hidden_layers": sizes.layers,
-    }
-
-
 def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
     """Any one of the three head settings fixes the others. Raises ValueError if they do not fit."""
     given = {key: values[key] for key in HEAD_KEYS if key in values}
@@ -105,11 +97,13 @@ def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
         if given.items() <= derived.items():
             return derived
     stated = ", ".join(f"{key} {value}" for key, value in given.items())
-    raise ValueError(f"it has {stated}, but wq and wk are {sizes.query_width} and {sizes.kv_width} wide")
+    raise ValueError(
+        f"it has {stated}, but the queries are {sizes.query_width} wide and the keys {sizes.kv_width}"
+    )
 
 
-def contradiction(values: Values, sizes: Sizes) -> str | None:
-    for key, actual in shape_settings(sizes).items():
+def contradiction(family: Family, values: Values, sizes: Sizes) -> str | None:
+    for key, actual in family.settings_in_shapes(sizes).items():
         if values.get(key, actual) != actual:
             return f"it has {key} {values[key]}, but the tensors have {actual}"
     try:

@@ -11,7 +11,8 @@ from typing import Any
 from streamconv.dtypes import DType
 from streamconv.errors import InputError
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import SCORE_HEAD, Model, Values
+from streamconv.families.family import Model, Values
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.settings.claims import TOKEN_KEYS, Claim, check_settings, checks_of, config_name
 
 # Without this key, transformers 4.57 tells users of a large tokenizer to set an option that changes its ids.

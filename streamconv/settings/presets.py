@@ -42,7 +42,7 @@ def matching_presets(weights: Weights) -> dict[str, Values]:
     for name, values in weights.family.presets.items():
         if (
             weights.stack_axis is None
-            and not contradiction(values, weights.sizes)
+            and not contradiction(weights.family, values, weights.sizes)
             and values not in matching.values()
         ):
             matching[_full_name(weights.family, name)] = values

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from streamconv.errors import InputError, Remedy, SettingError
-from streamconv.families.family import LM_HEAD, Lack, Model, Question, Sizes
+from streamconv.families.family import Lack, Model, Question
+from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.claims import (
     FROM_SHAPES,
@@ -18,7 +19,6 @@ from streamconv.settings.claims import (
     config_name,
     contradiction,
     head_settings,
-    shape_settings,
     without_unlikely_tokens,
 )
 from streamconv.weights.matching import Weights
@@ -71,15 +71,15 @@ def settled(weights: Weights, settings: dict[str, Setting]) -> Resolved:
 def resolve_settings(weights: Weights, evidence: Evidence) -> Resolved:
     family, sizes = weights.family, weights.sizes
     specs = family.specs()
-    overrides = [_fitted(claim, sizes) for claim in evidence.overrides]
+    overrides = [_fitted(claim, weights) for claim in evidence.overrides]
     overridden = {key for claim in overrides for key in claim.values}
     overridden.update(HEAD_KEYS if overridden.intersection(HEAD_KEYS) else ())
     run = [
-        without_unlikely_tokens(family, sizes.vocab, _fitted(claim, sizes, evidence.if_run_misfits))
+        without_unlikely_tokens(family, sizes.vocab, _fitted(claim, weights, evidence.if_run_misfits))
         for claim in evidence.run
     ]
     base = [_fitted_base(claim.without(overridden), weights) for claim in evidence.base]
-    recalled = [_fitted(claim.without(overridden), sizes) for claim in evidence.recalled]
+    recalled = [_fitted(claim.without(overridden), weights) for claim in evidence.recalled]
     preset = [_preset_claim(weights, evidence.preset, overridden)] if evidence.preset else []
     fixed = Claim(f"fixed in {family.title}'s trainer", family.fixed)
 
@@ -92,7 +92,7 @@ def resolve_settings(weights: Weights, evidence: Evidence) -> Resolved:
     doubted = {*evidence.also_open, *_disputed_by_presets(weights)}
     default = Claim("default", {**defaults, **family.usual_tokens(sizes.vocab)}).without(doubted)
 
-    settings = {key: Setting(value, FROM_SHAPES) for key, value in shape_settings(sizes).items()}
+    settings = {key: Setting(value, FROM_SHAPES) for key, value in family.settings_in_shapes(sizes).items()}
     settings |= _head_settings([*overrides, *run, *base, *preset, *recalled], weights)
     for key, spec in specs.items():
         if key in TOKEN_KEYS:  # A base lists all its end tokens, where a run knows one.
@@ -123,8 +123,8 @@ def _first(claims: Sequence[Claim], key: str) -> Setting | None:
     return next((Setting(claim.values[key], claim.origin) for claim in claims if key in claim.values), None)
 
 
-def _fitted(claim: Claim, sizes: Sizes, advice: str = "") -> Claim:
-    reason = contradiction(claim.values, sizes)
+def _fitted(claim: Claim, weights: Weights, advice: str = "") -> Claim:
+    reason = contradiction(weights.family, claim.values, weights.sizes)
     if reason:
         raise InputError(f"{claim.origin} does not fit these weights: {reason}{advice}")
     return claim
@@ -138,7 +138,7 @@ def _fitted_base(claim: Claim, weights: Weights) -> Claim:
     )
     if (claim.values.get("pad_token_id") or 0) >= vocab:  # Some name a token that was never given a row.
         claim = claim.without(["pad_token_id"])
-    return without_unlikely_tokens(weights.family, vocab, _fitted(claim, weights.sizes))
+    return without_unlikely_tokens(weights.family, vocab, _fitted(claim, weights))
 
 
 def _preset_claim(weights: Weights, name: str, overridden: set[str]) -> Claim:
@@ -146,7 +146,7 @@ def _preset_claim(weights: Weights, name: str, overridden: set[str]) -> Claim:
     claim = Claim(f"--preset {name}", presets.preset_values(weights.family, name)).without(
         {"vocab_size", *overridden}
     )
-    return _fitted(claim, weights.sizes, f". {presets.suggestion(weights) or 'Use --config or --set'}")
+    return _fitted(claim, weights, f". {presets.suggestion(weights) or 'Use --config or --set'}")
 
 
 def _answer(key: str, question: Question, recalled: Sequence[Claim]) -> Claim:

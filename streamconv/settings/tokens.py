@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from streamconv.errors import InputError, Remedy, SettingError
-from streamconv.families.family import SCORE_HEAD
+from streamconv.families.rules import SCORE_HEAD
 from streamconv.settings.claims import Setting
 from streamconv.settings.resolve import Resolved, settled
 from streamconv.tokenizer import Tokenizer

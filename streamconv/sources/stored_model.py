@@ -8,7 +8,7 @@ from functools import cached_property
 
 from streamconv.errors import InputError
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import EMBEDDING, LM_HEAD, SCORE_HEAD
+from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats.hf_folder import CONFIG, ModelFolder
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget

@@ -7,14 +7,14 @@ import numpy as np
 from streamconv.arrays import Array
 from streamconv.dtypes import to_float
 from streamconv.errors import InputError
-from streamconv.families import family as f
+from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE
 from streamconv.views import Weight
 from streamconv.weights.matching import Weights
 
 # A model's final norm starts at 1 and mostly grows. A diff's is within a few hundredths of 0.
 _DIFF_NORM_LIMIT = 0.25
 _NORM_SAMPLE = 65_536
-_SAMPLED_ROLES = (f.VALUE, f.ATTENTION_OUT, f.UP, f.DOWN)  # No rotary layout stands between the two files.
+_SAMPLED_ROLES = (VALUE, ATTENTION_OUT, UP, DOWN)  # No rotary layout stands between the two files.
 _ENOUGH_VALUES = 30_000
 # Against each stand-in for the base, the inexact sums must be this much rarer, by this many standard errors.
 _MOST_MISSES, _LEAST_CERTAINTY = 0.85, 4.0
@@ -26,10 +26,10 @@ def _corner(weight: Weight, rows: int, columns: int) -> Array:
 
 def _looks_like_a_diff(weights: Weights) -> bool | None:
     """None for a family whose norms cannot tell."""
-    if not (weights.family.norm_starts_at_one and weights.has(f.FINAL_NORM)):
+    if not (weights.family.norm_starts_at_one and weights.has(FINAL_NORM)):
         return None
     with np.errstate(all="ignore"):
-        norm = _corner(weights.stored[f.FINAL_NORM, None], 1, _NORM_SAMPLE)
+        norm = _corner(weights.stored[FINAL_NORM, None], 1, _NORM_SAMPLE)
         return bool(abs(norm.mean(dtype=np.float64)) < _DIFF_NORM_LIMIT)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from streamconv.arrays import Array
 from streamconv.dtypes import BY_LABEL, to_float
 from streamconv.errors import InputError, Remedy, SettingError, some_of
-from streamconv.families import family as f
+from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE
 from streamconv.settings.claims import Setting
 from streamconv.sources.metadata import Metadata
 from streamconv.views import StoredArray, Weight
@@ -28,7 +28,7 @@ MAX_RANK = 1024
 _FACTORS = ("lora_A", "lora_B")
 _FIXED_SCALE = 2.0
 # A trainer adapts each group whole, in every layer, and its metadata may say which.
-_GROUPS = {"lora_attn": (f.QUERY, f.KEY, f.VALUE, f.ATTENTION_OUT), "lora_mlp": (f.GATE, f.UP, f.DOWN)}
+_GROUPS = {"lora_attn": (QUERY, KEY, VALUE, ATTENTION_OUT), "lora_mlp": (GATE, UP, DOWN)}
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from streamconv.dtypes import BY_LABEL
 from streamconv.errors import InputError, some_of
 from streamconv.families import Family
-from streamconv.families.family import LAYER, Model, Role, Rule, Sizes
+from streamconv.families.family import Model
+from streamconv.families.rules import LAYER, Axis, Role, Rule, Sizes
 from streamconv.views import StoredArray, View, Weight
 
 MAX_LAYERS = 2000  # A 405B model has 126.
@@ -20,29 +22,32 @@ _STACK = "scan_decoder"  # LWM puts this in place of a layer's number, and all l
 Place = tuple[Role, int | None]  # A role and its layer.
 
 
-@dataclass(frozen=True)
-class Naming:
-    """How one format names and orients a family's weights."""
+class Naming(Enum):
+    """How one format names and orients a family's weights. Each value is a field of `Rule`."""
 
-    is_easylm: bool
+    EASYLM = "easylm"
+    HF = "hf"
+    META = "meta"
 
-    def template(self, rule: Rule) -> str:
-        return rule.easylm if self.is_easylm else rule.hf
-
-    def name(self, rule: Rule, layer: int | str | None) -> str:
-        return self.template(rule).replace(LAYER, str(layer))
-
-    def axes(self, rule: Rule) -> tuple[str, ...]:
-        return rule.axes[::-1] if rule.transposed and not self.is_easylm else rule.axes
+    def name_of(self, rule: Rule, layer: int | str | None) -> str:
+        return str(getattr(rule, self.value)).replace(LAYER, str(layer))
 
     def transposes(self, rule: Rule) -> bool:
-        return rule.transposed and self.is_easylm
+        """Whether the format keeps this weight the other way round from transformers."""
+        return rule.transposed and self is Naming.EASYLM
+
+    def axes(self, rule: Rule) -> tuple[Axis, ...]:
+        return rule.axes[::-1] if rule.transposed and self is not Naming.EASYLM else rule.axes
+
+    def is_interleaved(self, model: Model) -> bool:
+        """Whether rotary pairs are neighbours here, while transformers keeps them half a head apart."""
+        return self is Naming.META or (self is Naming.EASYLM and model.interleaved)
 
     def interleaved_head(self, rule: Rule, model: Model) -> int | None:
-        return model.head_dim if rule.rotary and self.is_easylm and model.interleaved else None
+        return model.head_dim if rule.rotary and self.is_interleaved(model) else None
 
 
-EASYLM, HF = Naming(is_easylm=True), Naming(is_easylm=False)
+EASYLM, HF, META = Naming
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ class Weights:
 
     def summary(self) -> str:
         heads = [self.stored[role, None].name for role in self.family.heads().values() if self.has(role)]
-        return ", ".join([*(f"{name} {size}" for name, size in vars(self.sizes).items()), *heads])
+        sizes = self.family.settings_in_shapes(self.sizes)
+        return ", ".join([*(f"{name} {size}" for name, size in sizes.items()), *heads])
 
 
 def places(family: Family, layers: int) -> list[tuple[Rule, int | None]]:
@@ -91,13 +97,13 @@ class Fit:
 
 
 def fit_names(family: Family, naming: Naming, names: Collection[str], source: str) -> Fit:
-    prefix = next(naming.template(rule).partition(LAYER)[0] for rule in family.rules if rule.in_layers)
+    prefix = next(naming.name_of(rule, LAYER).partition(LAYER)[0] for rule in family.rules if rule.in_layers)
     numbers = (re.match(re.escape(prefix) + r"(0|[1-9][0-9]{0,8})\W", name) for name in names)
     layers = 1 + max((int(match[1]) for match in numbers if match), default=0)
     _check_layer_count(layers, source)
     stacked = any(name.startswith(prefix + _STACK) for name in names)
     expected = {
-        naming.name(rule, _STACK if stacked else layer): rule
+        naming.name_of(rule, _STACK if stacked else layer): rule
         for rule, layer in places(family, 1 if stacked else layers)
     }
     rules = {name: rule for name, rule in expected.items() if name in names or not rule.optional}
@@ -141,15 +147,18 @@ def match_weights(
     sizes = fitting[axis]
     _check_layer_count(sizes.layers, source)
     if sizes.query_width % sizes.kv_width:
-        raise InputError(f"{source}: wq is {sizes.query_width} wide, not a multiple of wk's {sizes.kv_width}")
+        raise InputError(
+            f"{source}: the queries are {sizes.query_width} wide, which is no multiple of the keys' "
+            f"width of {sizes.kv_width}"
+        )
 
     stored = {}
     for rule, layer in places(family, sizes.layers):
-        array = arrays.get(naming.name(rule, layer if axis is None else _STACK))
+        array = arrays.get(naming.name_of(rule, layer if axis is None else _STACK))
         if array:
             view, flipped = view_of(array) if layer is None or axis is None else _layer_of(array, axis, layer)
             stored[rule.role, layer] = Weight(
-                naming.name(rule, layer), view, naming.transposes(rule) != flipped
+                naming.name_of(rule, layer), view, naming.transposes(rule) != flipped
             )
     return Weights(family, naming, sizes, stored, axis)
 
@@ -184,25 +193,25 @@ def _sizes(
     fit: Fit, naming: Naming, arrays: Mapping[str, StoredArray], axis: int | None, source: str
 ) -> Sizes:
     """The first weight that has an axis gives its size, and every other must agree."""
-    known = {"one": 1} if fit.layers is None else {"one": 1, "layers": fit.layers}
+    known = {} if fit.layers is None else {"layers": fit.layers}
     for name, rule in fit.rules.items():
         axes, shape = list(naming.axes(rule)), list(arrays[name].shape)
         if axis is not None and rule.in_layers:
             axes.insert(axis, "layers")
-        expected = [known.setdefault(label, size) for label, size in zip(axes, shape, strict=True)]
+        expected = [
+            label if isinstance(label, int) else known.setdefault(label, size)
+            for label, size in zip(axes, shape, strict=True)
+        ]
         if shape != expected:
             raise InputError(
                 f"{source}: {name} has shape {shape}, where the other weights call for {expected}"
             )
-    query_width = known.get("query_width", known["hidden"])
-    return Sizes(
-        known["vocab"],
-        known["hidden"],
-        known["ffn"],
-        known["layers"],
-        query_width,
-        known.get("kv_width", query_width),
-    )
+    known.setdefault("query_width", known["hidden"])
+    known.setdefault("kv_width", known["query_width"])
+    usual = {
+        name: known.pop(name) for name in ("vocab", "hidden", "ffn", "layers", "query_width", "kv_width")
+    }
+    return Sizes(**usual, other=known)
 
 
 def view_of(array: StoredArray) -> tuple[View, bool]:

@@ -14,10 +14,11 @@ import numpy as np
 from streamconv.arrays import Array
 from streamconv.dtypes import to_float
 from streamconv.errors import Remedy, SettingError
-from streamconv.families.family import QUERY, Model
+from streamconv.families.family import Model
+from streamconv.families.rules import QUERY
 from streamconv.settings.claims import config_name
 from streamconv.sizes import MIB
-from streamconv.weights.matching import Weights
+from streamconv.weights.matching import EASYLM, Weights
 
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB
 _LONGEST_PERIOD = 512
@@ -104,7 +105,7 @@ def read_rotary_signs(weights: Weights) -> RotarySigns | None:
 def _readings(weights: Weights, signs: RotarySigns) -> list[Remedy]:
     """The settings that fit. The period alone cannot tell neighbours from halves of a head twice the size."""
     family, readings = weights.family, []
-    has_choice = "rope_layout" in family.specs() and weights.naming.is_easylm
+    has_choice = "rope_layout" in family.specs() and weights.naming is EASYLM
     for neighbours in (True, False) if has_choice else (family.rotary_pairs_neighbours,):
         head_dim = signs.period * (1 if neighbours else 2)
         if head_dim % 2 == 0 and weights.sizes.kv_width % head_dim == 0:
@@ -120,7 +121,7 @@ def describe_signs(weights: Weights, signs: RotarySigns) -> str:
 
 
 def refuse_contradiction(weights: Weights, model: Model, signs: RotarySigns | None) -> None:
-    neighbours = model.rotary_pairs_neighbours or (model.interleaved and weights.naming.is_easylm)
+    neighbours = model.rotary_pairs_neighbours or weights.naming.is_interleaved(model)
     expected = model.head_dim if neighbours else model.head_dim // 2
     if signs and signs.contradict(expected):
         raise SettingError(
