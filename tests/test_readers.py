@@ -1,25 +1,29 @@
 """Folders of PyTorch and safetensors files as people have them, read into named arrays."""
 
 import json
+import os
 import pickle
 import random
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save, save_file
 
 from streamconv import InputError, SourceChangedError
 from streamconv.arrays import allocate
 from streamconv.dtypes import BY_LABEL
-from streamconv.formats.hf_folder import file_names
+from streamconv.formats.checkpoint import read_catalog, read_step
+from streamconv.formats.hf_folder import INDEX, ModelFolder, file_names, looks_like_a_model_folder
 from streamconv.formats.meta_folder import MetaFolder, is_meta_folder
-from streamconv.storage import open_folder
+from streamconv.storage import open_file, open_folder
 from streamconv.views import View
-from tests.support import contents, edit
+from tests.support import CASES, contents, edit, fill
+from tests.support.checkpoints import record
 from tests.support.faulty_server import faulty_server
 from tests.support.meta import Strided, random_model, slices, torch_save, write_meta
-from tests.support.parsers import BUDGET
+from tests.support.parsers import BUDGET, MemoryFile
 
 MODEL, PARAMS = random_model()
 
@@ -154,3 +158,223 @@ def test_metas_layout_in_a_web_folder(tmp_path):
         del server.files["consolidated.00.pth"], server.files["consolidated.03.pth"]
         assert is_meta_folder(file_names(open_folder(url)))
         assert "missing consolidated.00.pth, consolidated.03.pth" in refusal(MetaFolder, url)
+
+
+def test_strided_views_of_a_fused_matrix():
+    arrays = ModelFolder(str(CASES / "fused_split/hf"), BUDGET).arrays
+    assert_holds(arrays, load_file(CASES / "fused_split/clean/model.safetensors"))
+
+
+def test_any_strides(tmp_path):
+    """Gaps, overlaps and repeats, some of them in a view that spans more than one read."""
+    rng, storage = random.Random(0), np.arange(600_000, dtype=np.float32)
+    views = {}
+    for number in range(150):
+        shape = tuple(rng.choice([1, 2, 7, 40]) for _ in range(rng.choice([1, 2, 2])))
+        strides = tuple(rng.choice([0, 1, 2, 7, 40, 7001]) for _ in shape)
+        views[f"w{number}"] = Strided(storage, rng.randrange(9), shape, strides)
+    torch_save(tmp_path / "pytorch_model.bin", views.items())
+    tensors = {
+        name: np.lib.stride_tricks.as_strided(storage[first:], shape, [4 * stride for stride in strides])
+        for name, (_, first, shape, strides) in views.items()
+    }
+    assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, tensors)
+
+
+RNG = np.random.default_rng(0)
+NEW = {f"model.{name}.weight": RNG.normal(0, 0.02, (600, 512)).astype("f4") for name in "ab"}
+A, B = NEW
+
+
+def changed_at(row):
+    tensors = NEW | {B: NEW[B].copy()}
+    tensors[B][row, 7] += 0.01
+    return tensors
+
+
+def save_as(folder, entry, tensors, index_too=True):
+    """Whole or in shards, and in either format, as the entry's name says."""
+    whole = entry.removesuffix(".index.json")
+    stem, suffix = whole.split(".")
+    places = {
+        name: whole if whole == entry else f"{stem}-0000{number}-of-00002.{suffix}"
+        for number, name in enumerate(tensors, 1)
+    }
+    for file in set(places.values()):
+        held = {name: tensor for name, tensor in tensors.items() if places[name] == file}
+        if suffix == "bin":
+            torch_save(folder / file, held.items())
+        else:
+            save_file(held, folder / file)
+    if whole != entry and index_too:
+        fill(folder, {entry: {"weight_map": places}})
+
+
+PAIRS = [
+    ("model.safetensors", INDEX),
+    ("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    ("model.safetensors", "pytorch_model.bin"),
+    (INDEX, "pytorch_model.bin"),
+    (INDEX, "pytorch_model.bin.index.json"),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), PAIRS)
+def test_two_sets_of_weights_are_refused_only_if_they_differ(tmp_path, first, second):
+    save_as(tmp_path, first, NEW)
+    save_as(tmp_path, second, NEW)
+    assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, NEW)
+    save_as(tmp_path, second, changed_at(300 if first[0] == second[0] else -1))
+    message = refusal(ModelFolder, tmp_path)
+    assert f"two different sets of weights, {first} and {second}" in message
+    assert B in message
+
+
+def test_a_stale_single_file_on_a_disk_and_on_the_web():
+    both = f"model.safetensors and {INDEX}"
+    assert both in refusal(ModelFolder, CASES / "stale_single/hf")
+    with faulty_server(contents(CASES / "stale_single/hf")) as server:
+        assert both in refusal(ModelFolder, f"{server.url}/")
+
+
+def test_shards_of_a_save_that_never_wrote_its_index(tmp_path):
+    save_as(tmp_path, "model.safetensors", NEW)
+    save_as(tmp_path, INDEX, changed_at(300), index_too=False)
+    assert "model.safetensors and model-00002-of-00002.safetensors" in refusal(ModelFolder, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_same_model_in_another_format_and_dtype(tmp_path, dtype):
+    save_as(tmp_path, "model.safetensors", NEW)
+    for tensors, is_same in ((NEW, True), (changed_at(0), False)):
+        rounded = {name.removeprefix("model."): tensor.astype(dtype) for name, tensor in tensors.items()}
+        save_as(tmp_path, "pytorch_model.bin", rounded)
+        if is_same:
+            assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, NEW)
+        else:
+            assert "two different sets" in refusal(ModelFolder, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {INDEX: {"weight_map": dict.fromkeys(NEW, "model.safetensors")}},
+        {INDEX: {"weight_map": dict.fromkeys(NEW, "model-00001-of-00001.safetensors")}},
+        {"pytorch_model.bin": "version https://git-lfs.github.com/spec/v1\n"},
+        {"consolidated.safetensors": save({"norm.weight": np.ones(2)}), "params.json": PARAMS},
+    ],
+    ids=["an index of the one file", "an index whose shards are gone", "a pointer", "Mistral's own file"],
+)
+def test_files_that_are_no_second_model(tmp_path, others):
+    save_as(fill(tmp_path, others), "model.safetensors", NEW)
+    folder = ModelFolder(str(tmp_path), BUDGET)
+    assert not is_meta_folder(folder.names)
+    assert_holds(folder.arrays, NEW)
+
+
+def test_an_index_gives_only_the_names_of_files(tmp_path):
+    save_as(tmp_path, INDEX, NEW)
+    first, second = sorted(path.name for path in tmp_path.glob("*.safetensors"))
+    edit(tmp_path / INDEX, weight_map={A: second, B: first, "lm_head.weight": first})
+    save_file(NEW, tmp_path / first)
+    assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, NEW)
+    save_file(changed_at(300), tmp_path / first)
+    assert f"{first} and {second} hold different tensors under the name {B}" in refusal(ModelFolder, tmp_path)
+
+
+def assert_blames_no_sound_file(message):
+    assert not any(word in message.lower() for word in ("cut short", "damaged", "malformed", "fetch it"))
+
+
+SNAPSHOT = "models--a--b/snapshots/0123abc"
+
+
+@pytest.mark.parametrize(
+    ("file", "given", "cause"),
+    [
+        ("model.fp16.safetensors", "", "model.fp16.safetensors, a variant"),
+        ("model.safetensors.index.fp16.json", "", "the index of a variant"),
+        ("model-00001-of-00002.safetensors", "", f"but not {INDEX}"),
+        ("pytorch_model-00001-of-00002.bin", "", "but not pytorch_model.bin.index.json"),
+        (f"{SNAPSHOT}/config.json", "", SNAPSHOT),
+        (f"{SNAPSHOT}/config.json", "models--a--b", SNAPSHOT),
+        (f"{SNAPSHOT}/config.json", "models--a--b/snapshots", SNAPSHOT),
+        ("global_step9/zero_pp_rank_0_mp_rank_00_model_states.pt", "", "zero_to_fp32.py"),
+        ("pytorch_model_fsdp_0/__0_0.distcp", "", "FSDP save that was not gathered"),
+        ("adapter_config.json", "", "PEFT adapter"),
+        ("model.safetensors.part", "", "has not finished"),
+        ("llama.Q4.gguf", "", "llama.cpp"),
+        ("weights.safetensors", "", "rename or link it"),
+    ],
+)
+def test_a_near_miss_is_named(tmp_path, file, given, cause):
+    folder = fill(tmp_path, {file: "x"}) / given
+    assert looks_like_a_model_folder(open_folder(str(folder)))
+    assert cause in refusal(ModelFolder, folder)
+    assert_blames_no_sound_file(refusal(ModelFolder, folder))
+
+
+def test_a_training_run_is_no_near_miss(run_folder):
+    fill(run_folder, {"config.json": {}, "params.json": {}, "snapshots/1/streaming_params": "x"})
+    assert not looks_like_a_model_folder(open_folder(str(run_folder)))
+    assert not is_meta_folder(os.listdir(run_folder))
+
+
+def test_a_save_that_was_not_gathered(tmp_path):
+    save_file({"model.embed_tokens.weight": np.ones(96)}, tmp_path / "model.safetensors")
+    for folder in (CASES / "zero3_empty/hf", tmp_path):
+        assert "ZeRO-3 or FSDP save looks like when it was not gathered" in refusal(ModelFolder, folder)
+    torch_save(tmp_path / "pytorch_model.bin", [("model.embed_tokens.weight", np.ones((12, 8), "f4"))])
+    assert "model.safetensors and pytorch_model.bin" in refusal(ModelFolder, tmp_path)
+
+
+def test_sound_files_that_cannot_be_read_are_not_blamed(tmp_path):
+    pytorch = CASES / "fused_split/hf/pytorch_model.bin"
+    with (
+        zipfile.ZipFile(pytorch) as plain,
+        zipfile.ZipFile(tmp_path / "zip", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+    cases = {
+        "a PyTorch file, although": {"model.safetensors": pytorch.read_bytes()},
+        "a safetensors file, although": {"pytorch_model.bin": save({"w": np.ones(2)})},
+        "has been compressed": {"pytorch_model.bin": (tmp_path / "zip").read_bytes()},
+        "header of 4": {"model.safetensors": save({"w": np.ones(2)}, {"note": "x" * 2**22})},
+    }
+    for number, (cause, files) in enumerate(cases.items()):
+        message = refusal(ModelFolder, fill(tmp_path / str(number), files))
+        assert cause in message
+        assert_blames_no_sound_file(message)
+
+
+@pytest.mark.parametrize("entry", ["model.safetensors", "pytorch_model.bin"])
+def test_a_file_that_is_cut_short_is_called_so(tmp_path, entry):
+    save_as(tmp_path, entry, NEW)
+    for size in ((tmp_path / entry).stat().st_size - 30, 100_000, 20):
+        os.truncate(tmp_path / entry, size)
+        assert f"{entry} is cut short" in refusal(ModelFolder, tmp_path)
+
+
+def test_only_a_checkpoint_that_ends_early_is_cut_short():
+    whole = record("w", np.ones(4, "f4"))
+    found = [
+        read_catalog(MemoryFile(content), BUDGET)
+        for content in (whole, b"", whole[:-1], whole + bytes(9), whole + record("k" * 513, 1))
+    ]
+    assert [catalog.is_cut_short for catalog in found] == [False, True, True, False, False]
+    assert [bool(catalog.damage) for catalog in found] == [False, True, True, True, True]
+    assert_blames_no_sound_file(found[-1].damage)
+    with pytest.raises(InputError, match="not an EasyLM checkpoint"):
+        read_catalog(MemoryFile(b"\x81\xc5\x01\x00 and no more"), BUDGET)
+
+
+def test_the_step_is_found_without_reading_past_it_or_any_data():
+    step, weight = record("step", np.int32(7)), record("params/params/w", np.ones(100_000, "f4"))
+    files = {"early": step + weight * 2, "late": weight + step, "none": weight, "cut": weight[:99]}
+    with faulty_server(files) as server:
+        steps = [read_step(open_file(f"{server.url}/{name}"), BUDGET) for name in files]
+    assert steps == [7, 7, None, None]
+    assert read_step(MemoryFile(b""), BUDGET) is None
+    assert sum(request.end - request.start for request in server.requests) < 5000
+    assert max(request.end for request in server.requests if request.path == "/early") < 1000

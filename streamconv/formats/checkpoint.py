@@ -9,11 +9,11 @@ leaf        ext 1 or 3 of [shape, dtype name, bin(data)], a scalar, an empty map
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from streamconv.dtypes import BY_LABEL
 from streamconv.errors import InputError
-from streamconv.formats.cursor import EXT_TAGS, MAP_TAGS, Cursor, CutShort, Malformed
+from streamconv.formats.cursor import EXT_TAGS, MAP_TAGS, Cursor, CutShort, Malformed, OverLimit
 from streamconv.formats.signatures import SIGNATURE_BYTES, foreign_kind
 from streamconv.memory import Budget
 from streamconv.sizes import KIB
@@ -31,6 +31,7 @@ BYTES_PER_ARRAY = 4 * KIB  # What an array will take in the catalog and in a pla
 _RECORD_TAG = 0x92
 _ARRAY_EXT_TYPES = (1, 3)
 CHUNKED_MARKER = "__msgpack_chunked_array__"
+_GIVE_A_CHECKPOINT = "Give the file that the trainer saved, usually streaming_params or streaming_train_state"
 
 Key = tuple[str, ...]
 
@@ -44,6 +45,9 @@ class Catalog:
     step: int | None = None
     optimizer_bytes: int = 0
     damage: str | None = None  # Why the walk stopped early, if it did.
+    # Whether that is because the file is empty or ends inside a record, as while it is being saved. One
+    # that ends between two records parses cleanly, and only the missing names show it.
+    is_cut_short: bool = False
 
 
 def starts_like_a_checkpoint(head: bytes) -> bool:
@@ -56,30 +60,39 @@ def starts_like_a_checkpoint(head: bytes) -> bool:
 
 
 def read_catalog(file: File, budget: Budget) -> Catalog:
-    head = file.read(0, SIGNATURE_BYTES)
-    kind = foreign_kind(head)
-    if kind:
-        raise InputError(f"{file.name} is {kind}")
-    if head[0] != _RECORD_TAG and head[0] not in MAP_TAGS:
-        raise InputError(
-            f"{file.name} is not an EasyLM checkpoint: it does not start with a msgpack record. "
-            "Give the file that the trainer saved, usually streaming_params or streaming_train_state"
-        )
-    return _Walk(file, budget, streaming=head[0] == _RECORD_TAG).run()
+    return _Walk(file, budget).run()
+
+
+def read_step(file: File, budget: Budget) -> int | None:
+    """A train state's own step. No header after it is read, and the trainers write it first."""
+    return _Walk(file, budget).run(only_to_step=True).step
+
+
+class _StepFound(Exception):
+    """Ends a walk that was only looking for the step."""
 
 
 class _Walk:
-    def __init__(self, file: File, budget: Budget, streaming: bool) -> None:
+    def __init__(self, file: File, budget: Budget) -> None:
+        self._head = file.read(0, SIGNATURE_BYTES)
         self._budget = budget
         self._file = file
-        self._streaming = streaming
+        self._streaming = not self._head or self._head[0] == _RECORD_TAG
+        self._only_to_step = False
         self._cursor = Cursor(file)
-        self._catalog = Catalog("streaming" if streaming else "flax")
+        self._catalog = Catalog("streaming" if self._streaming else "flax")
         self._key: Key = ()
         self._records = 0
         self._chunks = 0
 
-    def run(self) -> Catalog:
+    def run(self, only_to_step: bool = False) -> Catalog:
+        self._only_to_step, name = only_to_step, self._file.name
+        if not self._head:
+            return replace(self._catalog, damage=f"{name} is {foreign_kind(b'')}", is_cut_short=True)
+        if kind := foreign_kind(self._head):
+            raise InputError(f"{name} is {kind}")
+        if not self._streaming and self._head[0] not in MAP_TAGS:
+            raise self._not_a_checkpoint()
         try:
             if self._streaming:
                 while self._cursor.position < self._file.size:
@@ -87,17 +100,38 @@ class _Walk:
             else:
                 self._node(())
                 self._expect_end(self._file.size)
+        except _StepFound:
+            pass
         except CutShort:
+            if len(self._head) >= 3 and not starts_like_a_checkpoint(self._head):
+                raise self._not_a_checkpoint() from None
+            self._catalog.is_cut_short = True
             self._catalog.damage = (
-                f"{self._file.name} is cut short: it ends at byte {self._file.size:,}, {self._place()}. "
-                "The save or the download did not finish; fetch it again or use another checkpoint"
+                f"{name} is cut short: it ends at byte {self._file.size:,}, {self._place()}. If it is still "
+                "being saved or downloaded, wait for that. Otherwise fetch it again or use another checkpoint"
+            )
+        except OverLimit as fault:
+            self._catalog.damage = (
+                f"{name} is beyond what streamconv reads: {self._place()}, {fault}. No checkpoint of a "
+                "supported model comes near that limit, so check that this is the right file"
             )
         except Malformed as fault:
+            advice = (
+                "The arrays before that are sound, so it may be damaged. If it is a copy, fetch it again"
+                if self._catalog.arrays
+                else _GIVE_A_CHECKPOINT
+            )
             self._catalog.damage = (
-                f"{self._file.name} is damaged or not an EasyLM checkpoint: near byte "
-                f"{self._cursor.position:,}, {self._place()}, {fault}. Fetch it again or use another"
+                f"{name} does not have the format of an EasyLM checkpoint near byte "
+                f"{self._cursor.position:,}: {self._place()}, {fault}. {advice}"
             )
         return self._catalog
+
+    def _not_a_checkpoint(self) -> InputError:
+        return InputError(
+            f"{self._file.name} is not an EasyLM checkpoint: it does not start with a msgpack record. "
+            f"{_GIVE_A_CHECKPOINT}"
+        )
 
     def _place(self) -> str:
         return f"in or just after {'/'.join(self._key)}" if self._key else "in its first record"
@@ -109,13 +143,13 @@ class _Walk:
     def _enter(self, key: object) -> Key:
         self._records += 1
         if self._records > MAX_RECORDS:
-            raise Malformed(f"the records pass the limit of {MAX_RECORDS:,}")
+            raise OverLimit(f"the records pass the limit of {MAX_RECORDS:,}")
         if not isinstance(key, tuple) or not key or not all(isinstance(part, str) for part in key):
             raise Malformed("a key is not made of strings")
         if len(key) > MAX_NESTING:
-            raise Malformed(f"a key nests deeper than the limit of {MAX_NESTING}")
+            raise OverLimit(f"a key nests deeper than the limit of {MAX_NESTING}")
         if len("/".join(key).encode()) > MAX_KEY_BYTES:
-            raise Malformed(f"a key is over the limit of {MAX_KEY_BYTES} bytes")
+            raise OverLimit(f"a key is over the limit of {MAX_KEY_BYTES} bytes")
         self._key = key
         return key
 
@@ -152,6 +186,8 @@ class _Walk:
             self._catalog.optimizer_bytes += self._cursor.position - start
         elif key == ("step",):
             self._catalog.step = self._counter(leaf)
+            if self._only_to_step:
+                raise _StepFound
         elif leaf is not None:
             name = "/".join(key).removeprefix("params/").removeprefix("params/")
             if name in self._catalog.arrays:
@@ -194,7 +230,7 @@ class _Walk:
             count = self._cursor.map_header()
             self._chunks += count
             if self._chunks > MAX_CHUNKS:
-                raise Malformed(f"the chunks pass the limit of {MAX_CHUNKS:,}")
+                raise OverLimit(f"the chunks pass the limit of {MAX_CHUNKS:,}")
             chunks = {str(self._cursor.value()): self._array() for _ in range(count)}
         if not isinstance(sizes, dict) or not chunks or set(chunks) != set(map(str, range(len(chunks)))):
             raise Malformed("a chunked array lacks its shape or a chunk")
@@ -211,5 +247,5 @@ def _checked_shape(shape: object) -> tuple[int, ...]:
     if not isinstance(shape, tuple) or not all(type(size) is int and size >= 0 for size in shape):
         raise Malformed("a shape is not a list of sizes")
     if len(shape) > MAX_RANK:
-        raise Malformed(f"an array's rank is over the limit of {MAX_RANK}")
+        raise OverLimit(f"an array's rank is over the limit of {MAX_RANK}")
     return shape

@@ -30,7 +30,11 @@ class CutShort(Exception):
 
 
 class Malformed(Exception):
-    """The bytes are not what the format has here, or pass one of our limits."""
+    """The bytes are not what the format has here."""
+
+
+class OverLimit(Exception):
+    """The file may be sound, but holds more than we are prepared to read."""
 
 
 class Cursor:
@@ -80,7 +84,7 @@ class Cursor:
                 raise Malformed("the bytes are not the msgpack that belongs there") from error
             self.position += unpacker.tell()
             return value
-        raise Malformed(f"a key or header is over the limit of {_LONGEST_VALUE} bytes")
+        raise OverLimit(f"a key or header is over the limit of {_LONGEST_VALUE} bytes")
 
     def value(self) -> Any:
         return self._unpack(msgpack.Unpacker.unpack)

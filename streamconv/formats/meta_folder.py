@@ -20,6 +20,7 @@ from streamconv.assembled import AssembledFile
 from streamconv.errors import InputError, some_of
 from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.formats.json_file import read_object
+from streamconv.formats.small_reads import read_each
 from streamconv.formats.tensor_file import read_tensors
 from streamconv.formats.twins import differ
 from streamconv.memory import Budget
@@ -106,13 +107,12 @@ class MetaFolder:
                 )
 
     def _refuse_other_norms(self, parts: Mapping[str, Arrays]) -> None:
-        for name, array in next(iter(parts.values())).items():
-            if name.endswith("norm.weight") and array.is_vector:
-                values = {part: arrays[name].read_rows(range(1)).tobytes() for part, arrays in parts.items()}
-                if odd := _odd_one(values):
-                    raise self._foreign(
-                        *odd, f"its {name[:200]} has other values, where all parts have the same"
-                    )
+        for name, first in next(iter(parts.values())).items():
+            if not (name.endswith("norm.weight") and first.is_vector):
+                continue
+            values = read_each(_first_row, [arrays[name] for arrays in parts.values()], first.file)
+            if odd := _odd_one(dict(zip(parts, values, strict=True))):
+                raise self._foreign(*odd, f"its {name[:200]} has other values, where all parts have the same")
 
     def _foreign(self, part: str, other: str, difference: str) -> InputError:
         return InputError(
@@ -151,7 +151,7 @@ class MetaFolder:
 
     def _refuse_copies(self, parts: Mapping[str, Arrays]) -> None:
         """A part that was saved under a second name passes every other check."""
-        starts = {part: arrays[_QUERY].read_rows(range(1)).tobytes() for part, arrays in parts.items()}
+        starts = {part: _first_row(arrays[_QUERY]) for part, arrays in parts.items()}
         for one, other in combinations(parts, 2):
             is_suspect = starts[one] == starts[other] and any(starts[one])
             if is_suspect and not differ(parts[one][_QUERY], parts[other][_QUERY], in_full=True):
@@ -177,6 +177,10 @@ class MetaFolder:
 
 def _without_buffers(arrays: Arrays) -> Arrays:
     return {name: array for name, array in arrays.items() if not name.endswith("rope.freqs")}
+
+
+def _first_row(array: StoredArray) -> bytes:
+    return array.read_rows(range(1)).tobytes()
 
 
 def _kind(array: StoredArray | None) -> str:

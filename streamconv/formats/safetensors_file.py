@@ -11,9 +11,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -21,14 +24,17 @@ from streamconv.dtypes import DType
 from streamconv.errors import InputError, StorageError
 from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object
 from streamconv.formats.layout import Entry, Layout, Slot, lay_out
-from streamconv.formats.signatures import SIGNATURE_BYTES, bad_download
+from streamconv.formats.signatures import SIGNATURE_BYTES, not_as_named
 from streamconv.memory import Budget
+from streamconv.sizes import format_size
 from streamconv.storage import File, OutputFile
 from streamconv.views import Extent, StoredArray
 
 METADATA = {"format": "pt"}  # transformers 4 refuses a shard without it.
 _LENGTH_BYTES = 8
 _DISK_BLOCK = 4096
+_MAX_RANK = 8
+_SAVE_AGAIN = "If it is a copy, compare it with the original; otherwise save the model again"
 
 
 def shard_layout(entries: Sequence[Entry]) -> Layout:
@@ -68,27 +74,55 @@ class Header:
 
 def read_header(file: File, budget: Budget) -> Header:
     head = file.read(0, SIGNATURE_BYTES)
+    if not re.match(rb".{4}\x00{4}\s*\{", head, re.DOTALL):
+        raise InputError(f"{file.name} is {not_as_named(head, 'a safetensors file')}")
     length = int.from_bytes(head[:_LENGTH_BYTES], "little")
     data_start = _LENGTH_BYTES + length
-    if length > MAX_JSON_BYTES or data_start > file.size:
-        raise InputError(f"{file.name} is {bad_download(head) or 'not a safetensors file, or is cut short'}")
+    if data_start > file.size:
+        raise _cut_short(file, data_start)
+    if length > MAX_JSON_BYTES:
+        raise InputError(
+            f"{file.name} has a header of {format_size(length)}, over the limit of "
+            f"{format_size(MAX_JSON_BYTES)}. No supported model has that many tensors"
+        )
     header = parse_object(file.read(_LENGTH_BYTES, length), f"the header of {file.name}", budget)
     metadata = header.pop("__metadata__", None)
-    arrays = {}
-    for name, fields in header.items():
-        try:
-            dtype, shape, (start, end) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
-            sound = isinstance(dtype, str) and len(shape) <= 8
-            sound &= all(type(number) is int and number >= 0 for number in (*shape, start, end, end - start))
-            if sound and dtype in DType.__members__:
-                sound, dtype = Entry(name, DType[dtype], shape).size == end - start, DType[dtype].label
-        except (KeyError, TypeError, ValueError):
-            sound = False
-        if not sound:
-            raise InputError(f"{file.name} is damaged: its header does not describe {name[:200]} soundly")
-        arrays[name] = StoredArray(file, shape, dtype, (Extent(data_start + start, end - start),))
+    arrays = {name: _array(file, data_start, name, fields) for name, fields in header.items()}
     extents = sorted(array.extents[0] for array in arrays.values())
-    ends = [data_start, *(offset + size for offset, size in extents)]
-    if ends != [*(offset for offset, _ in extents), file.size]:
-        raise InputError(f"{file.name} is cut short or damaged: its tensors do not fill it exactly")
+    *starts, end = [data_start, *(offset + size for offset, size in extents)]
+    if starts != [offset for offset, _ in extents]:
+        raise InputError(
+            f"{file.name} breaks the safetensors format: its tensors overlap or have gaps between them. "
+            f"{_SAVE_AGAIN}"
+        )
+    if end > file.size:
+        raise _cut_short(file, end)
+    if end < file.size:
+        raise InputError(
+            f"{file.name} breaks the safetensors format: its tensors do not fill it exactly, but are "
+            f"followed by {file.size - end:,} more bytes. {_SAVE_AGAIN}"
+        )
     return Header(metadata, arrays)
+
+
+def _cut_short(file: File, least_size: int) -> InputError:
+    return InputError(
+        f"{file.name} is cut short: it has {file.size:,} bytes, and its header calls for {least_size:,}. "
+        "If it is still being saved or downloaded, wait for that. Otherwise fetch it again"
+    )
+
+
+def _array(file: File, data_start: int, name: str, fields: Any) -> StoredArray:
+    with suppress(KeyError, TypeError, ValueError):
+        dtype, shape, (start, end) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
+        are_counts = all(type(number) is int and number >= 0 for number in (*shape, start, end, end - start))
+        if isinstance(dtype, str) and len(shape) <= _MAX_RANK and are_counts:
+            extents = (Extent(data_start + start, end - start),)
+            if dtype not in DType.__members__:
+                return StoredArray(file, shape, dtype, extents)
+            if Entry(name, DType[dtype], shape).size == end - start:
+                return StoredArray(file, shape, DType[dtype].label, extents)
+    raise InputError(
+        f"the header of {file.name} does not give {name[:200]} a dtype, a shape of at most {_MAX_RANK} axes "
+        f"and a range of bytes that fit together. {_SAVE_AGAIN}"
+    )

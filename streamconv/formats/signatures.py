@@ -7,11 +7,15 @@ import re
 SIGNATURE_BYTES = 512
 
 _UNPACK = "streamconv has to seek in it, so unpack it first"
-_ONLY_EASYLM = "Give a checkpoint that EasyLM or flax saved, or the whole of a Hugging Face folder"
+_GIVE_THE_FOLDER = "Give the whole folder that holds it, with its config.json or params.json"
 
 # What a download gone wrong leaves in place of any file.
 _BAD_DOWNLOADS = (
-    (rb"\Z", "empty. The save or the download did not finish; fetch it again"),
+    (rb"\Z", "empty. If it is still being saved or downloaded, wait for that. Otherwise fetch it again"),
+    (
+        rb"\x00{%d}" % SIGNATURE_BYTES,
+        "filled with zeros at its start, as a download is until its data arrives. Let the download finish",
+    ),
     (
         rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)",
         "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
@@ -30,31 +34,52 @@ _BAD_DOWNLOADS = (
     (rb"[^\x00]{1,99}\x00.{150,255}(?<=^.{257})ustar", f"a tar archive. {_UNPACK}"),
 )
 
+OLD_PYTORCH = "a PyTorch file in the format from before version 1.6"
+
+# Sound files: what each is, and what to do if it was given as a checkpoint.
 _OTHER_FORMATS = (
+    (rb"PK\x03\x04.*data\.pkl", "a PyTorch file", _GIVE_THE_FOLDER),
+    (rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", OLD_PYTORCH, _GIVE_THE_FOLDER),
+    (rb"PK\x03\x04", "a zip archive", _UNPACK),
     (
-        rb"PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
-        f"a PyTorch file. {_ONLY_EASYLM}",
+        rb"GGUF",
+        "a GGUF file",
+        "llama.cpp loads it as it is. Give an EasyLM checkpoint or a Hugging Face folder",
     ),
-    (rb"PK\x03\x04", f"a compressed zip archive. {_UNPACK}"),
-    (rb"GGUF", f"a GGUF file, which llama.cpp loads as it is. {_ONLY_EASYLM}"),
-    (rb".{4}\x00{4}\{", f"a safetensors file, so it is already converted. {_ONLY_EASYLM}"),
+    (rb".{4}\x00{4}\{", "a safetensors file", _GIVE_THE_FOLDER),
     (
         rb"\x80[\x02-\x05]",
-        "a Python pickle, such as metadata.pkl. Give the checkpoint beside it, usually streaming_params",
+        "a Python pickle",
+        "If it is a trainer's metadata.pkl, give the checkpoint beside it, usually streaming_params",
     ),
 )
 
 
-def _first_match(signatures: tuple[tuple[bytes, str], ...], head: bytes) -> str | None:
-    head = head[:SIGNATURE_BYTES]
-    return next((kind for pattern, kind in signatures if re.match(pattern, head, re.DOTALL)), None)
+def _starts_with(pattern: bytes, head: bytes) -> bool:
+    return bool(re.match(pattern, head[:SIGNATURE_BYTES], re.DOTALL))
 
 
 def bad_download(head: bytes) -> str | None:
     """What the file is and what to do about it, to follow "FILE is"."""
-    return _first_match(_BAD_DOWNLOADS, head)
+    return next((kind for pattern, kind in _BAD_DOWNLOADS if _starts_with(pattern, head)), None)
 
 
 def foreign_kind(head: bytes) -> str | None:
     """The same, for a file that should be a checkpoint."""
-    return _first_match(_BAD_DOWNLOADS + _OTHER_FORMATS, head)
+    kinds = (f"{kind}. {advice}" for pattern, kind, advice in _OTHER_FORMATS if _starts_with(pattern, head))
+    return bad_download(head) or next(kinds, None)
+
+
+def other_format(head: bytes) -> str | None:
+    """Only what a sound file is, such as "a GGUF file"."""
+    return next((kind for pattern, kind, _ in _OTHER_FORMATS if _starts_with(pattern, head)), None)
+
+
+def not_as_named(head: bytes, expected: str) -> str:
+    """To follow "FILE is", where the file's name says that it is `expected`, and its first bytes do not."""
+    found = other_format(head)
+    return bad_download(head) or (
+        f"{found}, although its name is that of {expected}. Give it the name that it was saved with"
+        if found
+        else f"not {expected}: it does not start as one does. Check that it is the right file"
+    )

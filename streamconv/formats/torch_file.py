@@ -3,20 +3,23 @@
 zip, not compressed:  NAME/data.pkl    {name: _rebuild_tensor_v2(storage, offset, shape, strides, ...)}
                       NAME/data/KEY    the bytes of one storage
 storage in the pickle: ("storage", its class, KEY, device, count of values)
+
+A tensor is any strided view of a storage. One with gaps is read through an `AssembledFile`.
 """
 
 from __future__ import annotations
 
 import io
-import math
 import struct
 import zipfile
-from typing import Any
+from typing import Any, NamedTuple
 
+from streamconv.assembled import AssembledFile, Piece
 from streamconv.dtypes import DType
 from streamconv.errors import InputError
-from streamconv.formats.pickle_data import MAX_OPCODES, Call, read_pickle
-from streamconv.formats.signatures import SIGNATURE_BYTES, bad_download
+from streamconv.formats.pickle_data import MAX_OPCODES, Call, Name, read_pickle
+from streamconv.formats.signatures import OLD_PYTORCH, SIGNATURE_BYTES, not_as_named, other_format
+from streamconv.formats.small_reads import read_each
 from streamconv.memory import Budget
 from streamconv.sizes import MIB
 from streamconv.storage import File
@@ -32,99 +35,182 @@ _FLOATS = {
     "torch.DoubleStorage": DType.F64,
 }
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the lengths of the name and the extra field.
-_ZIP_SIGNATURE = b"PK\x03\x04"
+_ZIP_SIGNATURE, _END_SIGNATURE = b"PK\x03\x04", b"PK\x05\x06"
+_LONGEST_END = 1024  # The record that ends a zip file has 22 bytes, and PyTorch adds no comment to it.
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_PLAIN_CLASSES = (Name("torch.Tensor"), Name("torch.nn.parameter.Parameter"))
+_SAVE_AGAIN = "Load it with torch.load, and save it again with torch.save"
+_TOO_MANY = f"is over the limit of {MAX_INDEX_BYTES // MIB} MiB. No supported model has that many tensors"
 
 
 class _DirectoryReader(FileReader):
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > MAX_INDEX_BYTES:
-            raise ValueError(f"its directory is over the limit of {MAX_INDEX_BYTES // MIB} MiB")
+            raise InputError(f"the zip directory of {self._file.name} {_TOO_MANY}")
         return super().read(size)
+
+
+class _Tensor(NamedTuple):
+    """`first` and `strides` count values."""
+
+    kind: str  # Its storage's class, or its dtype.
+    member: str
+    first: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def is_readable(self) -> bool:
+        """Any other tensor is no weight, so only its name, kind and shape will be looked at."""
+        return self.kind in _FLOATS and len(self.shape) <= 2 and 0 not in self.shape
 
 
 def read_torch_file(file: File, budget: Budget) -> dict[str, StoredArray]:
     head = file.read(0, SIGNATURE_BYTES)
+    if other_format(head) == OLD_PYTORCH:
+        raise InputError(f"{file.name} is {OLD_PYTORCH}, which streamconv does not read. {_SAVE_AGAIN}")
     if not head.startswith(_ZIP_SIGNATURE):
-        old = "not one of PyTorch's zip files. If PyTorch wrote it before 1.6, load it and save it again"
-        raise InputError(f"{file.name} is {bad_download(head) or old}")
-    try:
-        return _Archive(file, budget).tensors()
-    except (
-        zipfile.BadZipFile,
-        NotImplementedError,
-        io.UnsupportedOperation,
-        struct.error,
-        ValueError,
-    ) as error:
-        raise InputError(
-            f"{file.name} is cut short, damaged or not a PyTorch model: {str(error)[:300]}"
-        ) from None
+        raise InputError(f"{file.name} is {not_as_named(head, 'a PyTorch file')}")
+    return _Archive(file, budget).arrays()
 
 
 class _Archive:
     def __init__(self, file: File, budget: Budget) -> None:
         self._file, self._budget = file, budget
-        with zipfile.ZipFile(_DirectoryReader(file)) as archive:
-            self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        self._without_gaps = AssembledFile(file.name, [file])
+        try:
+            with zipfile.ZipFile(_DirectoryReader(file)) as archive:
+                self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        except (zipfile.BadZipFile, NotImplementedError, io.UnsupportedOperation, struct.error, ValueError):
+            if _END_SIGNATURE in file.read(max(file.size - _LONGEST_END, 0), _LONGEST_END):
+                raise self._damaged("its zip directory cannot be read") from None
+            raise InputError(
+                f"{file.name} is cut short: it lacks the directory with which every PyTorch file ends. If it "
+                "is still being saved or downloaded, wait for that. Otherwise fetch it again"
+            ) from None
+
+    def _damaged(self, fault: str) -> InputError:
+        return InputError(f"{self._file.name} is damaged: {fault}. Fetch it again, or save the model again")
 
     def _extent(self, name: str) -> Extent:
         member = self._members.get(name)
-        if member is None or member.compress_type != zipfile.ZIP_STORED or member.header_offset < 0:
-            raise ValueError(f"its member {name[:80]} is missing or compressed")
-        signature, *lengths = _LOCAL_HEADER.unpack(self._file.read(member.header_offset, _LOCAL_HEADER.size))
-        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        if signature != _ZIP_SIGNATURE or start + member.file_size > self._file.size:
-            raise ValueError(f"its member {name[:80]} is not where the directory says")
-        return Extent(start, member.file_size)
+        if member is None:
+            raise self._damaged(f"it refers to {name[:80]}, which its zip directory does not list")
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise InputError(
+                f"{self._file.name} has been compressed, and streamconv has to seek in it. {_SAVE_AGAIN}"
+            )
+        if 0 <= member.header_offset <= self._file.size - _LOCAL_HEADER.size:
+            signature, *lengths = _LOCAL_HEADER.unpack(
+                self._file.read(member.header_offset, _LOCAL_HEADER.size)
+            )
+            start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            if signature == _ZIP_SIGNATURE and start + member.file_size <= self._file.size:
+                return Extent(start, member.file_size)
+        raise self._damaged(f"{name[:80]} is not where its zip directory says")
 
     def _content(self, name: str) -> bytes:
         offset, length = self._extent(name)
         if length > MAX_INDEX_BYTES:
-            raise ValueError(f"its {name} is over the limit of {MAX_INDEX_BYTES // MIB} MiB")
+            raise InputError(f"the {name} in {self._file.name} {_TOO_MANY}")
         return self._file.read(offset, length)
 
-    def tensors(self) -> dict[str, StoredArray]:
+    def _state_dict(self) -> dict[str, Any]:
+        name = self._file.name
+        if "data.pkl" not in self._members:
+            raise InputError(f"{name} is a zip archive that torch.save did not write. Unpack it first")
         if "byteorder" in self._members and self._content("byteorder") != b"little":
-            raise ValueError("it is not little-endian")
+            raise InputError(
+                f"{name} does not hold little-endian values. {_SAVE_AGAIN} on an x86 or ARM machine"
+            )
         pickle = self._content("data.pkl")
-        self._budget.require(100 * min(len(pickle), MAX_OPCODES), f"reading {self._file.name}")
-        state = read_pickle(pickle)
-        if not isinstance(state, dict):
-            raise ValueError("it holds no dict of tensors")
-        arrays = {}
+        self._budget.require(100 * min(len(pickle), MAX_OPCODES), f"reading {name}")
+        try:
+            state = read_pickle(pickle)
+        except ValueError as error:
+            raise InputError(f"the list of tensors in {name} cannot be read: {str(error)[:300]}") from None
+        if not isinstance(state, dict) or "_modules" in state:
+            raise InputError(
+                f"{name} holds a Python object, such as a whole model, where a dict of tensors is needed. "
+                "Save the model with save_pretrained, or save its state_dict()"
+            )
+        return state
+
+    def arrays(self) -> dict[str, StoredArray]:
+        tensors, state = {}, self._state_dict()
         for name, value in state.items():
             try:
-                arrays[name] = self._tensor(value)
-            except (TypeError, AttributeError, LookupError):
-                raise ValueError(f"{name[:200]} is not a plain tensor; it may be quantized") from None
-        return arrays
+                tensors[name] = _tensor(value)
+            except (TypeError, ValueError, AttributeError, LookupError):
+                raise InputError(f"{self._file.name}: {_why_no_tensor(name, state)}") from None
+        members = list(dict.fromkeys(tensor.member for tensor in tensors.values() if tensor.is_readable))
+        extents = dict(zip(members, read_each(self._extent, members, self._file), strict=True))
+        return {name: self._array(name, tensor, extents) for name, tensor in tensors.items()}
 
-    def _tensor(self, call: Any) -> StoredArray:
-        if call.function == "torch._utils._rebuild_parameter":
-            call = call.arguments[0]
-        if not isinstance(call, Call) or call.function != "torch._utils._rebuild_tensor_v2":
-            raise TypeError
-        storage, first, shape, strides, *more = call.arguments
-        kind, key = storage[1].dotted, storage[2]
-        is_sound = isinstance(key, str) and len(shape) == len(strides) <= 8
-        # A seventh argument holds flags, such as that the stored values are negated.
-        if (
-            not is_sound
-            or any(more[2:])
-            or not all(type(n) is int and n >= 0 for n in (first, *shape, *strides))
-        ):
-            raise TypeError
-        if kind not in _FLOATS:
-            return StoredArray(self._file, tuple(shape), kind[:80], ())
-        orders = [order for order in (1, -1) if _is_row_major(shape[::order], strides[::order])]
-        dtype, (offset, length) = _FLOATS[kind], self._extent(f"data/{key}")
-        start, size = first * dtype.itemsize, math.prod(shape) * dtype.itemsize
-        if not orders or start + size > length:
-            raise ValueError("a tensor has gaps, or runs past its storage")
-        return StoredArray(
-            self._file, tuple(shape), dtype.label, (Extent(offset + start, size),), orders[0] < 0
+    def _array(self, name: str, tensor: _Tensor, extents: dict[str, Extent]) -> StoredArray:
+        dtype = _FLOATS.get(tensor.kind)
+        if dtype is None or not tensor.is_readable:
+            return StoredArray(self._file, tensor.shape, dtype.label if dtype else tensor.kind[:80], ())
+        storage, size = extents[tensor.member], dtype.itemsize
+        rows, columns = (1, 1, *tensor.shape)[-2:]
+        row_step, column_step = (size * stride for stride in (0, 0, *tensor.strides)[-2:])
+        piece = Piece(
+            self._file, storage.offset + tensor.first * size, size, rows, columns, row_step, column_step
         )
+        if piece.offset + piece.span > storage.offset + storage.length:
+            raise InputError(
+                f"{self._file.name} holds too few values for the shape of {name[:200]}. FSDP leaves such a "
+                "file when a model is saved without gathering its weights; if so, gather them and save again"
+            )
+        column_major = piece.lies_by_columns
+        if column_major:
+            piece = piece.transposed()
+        file, extent = self._file, Extent(piece.offset, piece.span)
+        if not piece.is_row_major:
+            file, extent = self._without_gaps, Extent(*self._without_gaps.append([piece]))
+        return StoredArray(file, tensor.shape, dtype.label, (extent,), column_major)
 
 
-def _is_row_major(shape: list[int], strides: list[int]) -> bool:
-    return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+def _tensor(call: Any) -> _Tensor:
+    """Raises one of Python's own errors for anything but a plain tensor. Its attributes do not matter."""
+    if call.function in _PARAMETERS:
+        call = call.arguments[0]
+    if call.function == "torch._tensor._rebuild_from_type_v2" and call.arguments[1] in _PLAIN_CLASSES:
+        call = Call(call.arguments[0].dotted, call.arguments[2])
+    storage, first, shape, strides, _, _, *more = call.arguments
+    kind, key = storage[1].dotted, storage[2]
+    if call.function == "torch._utils._rebuild_tensor_v3":  # For the newer dtypes, such as float8.
+        kind = more.pop(0).dotted
+    elif call.function != "torch._utils._rebuild_tensor_v2":
+        raise TypeError
+    are_counts = all(type(number) is int and number >= 0 for number in (first, *shape, *strides))
+    # The last argument holds flags, such as that the stored values are negated.
+    if not (isinstance(key, str) and len(shape) == len(strides) <= 8 and are_counts) or any(more):
+        raise TypeError
+    return _Tensor(kind, f"data/{key}", first, tuple(shape), tuple(strides))
+
+
+def _why_no_tensor(name: str, state: dict[str, Any]) -> str:
+    for key in ("state_dict", "model", "module"):
+        if isinstance(state.get(key), dict):
+            return (
+                f"it is a training checkpoint, with more than weights in it. Load it with torch.load, and "
+                f"save only what it has under the key {key!r}"
+            )
+    value, made_by = state[name], []
+    if isinstance(value, Call):
+        made_by = [value.function, *(each.dotted for each in value.arguments if isinstance(each, Name))]
+    if any(maker.startswith("torch.distributed") for maker in made_by):
+        return (
+            f"{name[:200]} is one GPU's share of a tensor, because the save was not gathered. Gather the "
+            "weights, as FSDP's FULL_STATE_DICT does, and save again"
+        )
+    if "torch._utils._rebuild_meta_tensor_no_storage" in made_by:
+        return (
+            f"{name[:200]} has no values, because it was on PyTorch's meta device when it was saved. Load "
+            "the model's weights, and save it again"
+        )
+    return (
+        f"{name[:200]} is not a plain tensor, and may be quantized or sparse. Only dense floating-point "
+        "weights can be converted"
+    )

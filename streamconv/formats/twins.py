@@ -24,10 +24,10 @@ def differ(one: StoredArray, other: StoredArray, in_full: bool) -> bool:
 
     The same values in another floating-point type do not count as different.
     """
-    if not all(array.is_matrix or array.is_vector for array in (one, other)):
-        return False
     if one.shape != other.shape:
         return True
+    if not all(array.is_matrix or array.is_vector for array in (one, other)):
+        return False
     if one.column_major and other.column_major:
         one, other = one.transposed(), other.transposed()
     rows, columns = (1, *one.shape)[-2:]

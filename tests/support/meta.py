@@ -62,12 +62,14 @@ def torch_save(path, tensors):
                 return "storage", kind, value.key, "cpu", value.count
             return None
 
-    state, content = {}, io.BytesIO()
+    state, content, last_values = {}, io.BytesIO(), None
     with zipfile.ZipFile(path, "w") as archive:
-        for key, (name, tensor) in enumerate(tensors):
+        for name, tensor in tensors:
             values, *view = tensor if isinstance(tensor, Strided) else Strided.of(tensor)
-            archive.writestr(f"archive/data/{key}", np.ascontiguousarray(values).view(np.uint8).data)
-            state[name] = Tensor(Storage(values.dtype.name, str(key), values.size), *view)
+            if values is not last_values:  # Views of one array that follow each other share a storage.
+                last_values, storage = values, Storage(values.dtype.name, str(len(state)), values.size)
+                archive.writestr(f"archive/data/{storage.key}", np.ascontiguousarray(values).view("u1").data)
+            state[name] = Tensor(storage, *view)
         with mock.patch.dict(sys.modules, modules):
             Pickler(content, protocol=2).dump(state)
         archive.writestr("archive/data.pkl", content.getvalue())

@@ -43,7 +43,7 @@ BUDGET = Unlimited(None)
 
 
 class MemoryFile(File):
-    name = "file"
+    name = location = "file"
 
     def __init__(self, content):
         self._content, self.size = content, len(content)
