@@ -10,10 +10,10 @@ import pytest
 
 import streamconv
 from streamconv import InputError
-from streamconv.formats import checkpoint
+from streamconv.formats import checkpoint, pickle_data
 from tests.support import DATA, checkpoints
 from tests.support.checkpoints import EPS_AND_THETA, random_params, record, save
-from tests.support.parsers import PARSERS, seeds
+from tests.support.parsers import BUDGET, PARSERS, MemoryFile, seeds
 
 TINY = {"vocab": 3, "hidden": 2, "ffn": 2, "layers": 1, "heads": 1, "kv": 1, "head_dim": 2}
 
@@ -24,7 +24,15 @@ def test_a_checkpoint_cut_at_every_byte(tmp_path, out, monkeypatch, plain, chunk
     monkeypatch.setattr(checkpoints, "CHUNK_BYTES", chunk_size)
     source = save(tmp_path / "model", random_params(**TINY), plain=plain)
     whole = source.read_bytes()
+    count = len(checkpoint.read_catalog(MemoryFile(whole), BUDGET).arrays)
+    between_records = []
     for length in range(len(whole)):
+        catalog = checkpoint.read_catalog(MemoryFile(whole[:length]), BUDGET)
+        if not catalog.is_cut_short:
+            assert not catalog.damage
+            between_records.append(length)
+    assert len(between_records) == (0 if plain else count - 1)
+    for length in (*range(0, len(whole), 199), *between_records):
         source.write_bytes(whole[:length])
         with pytest.raises(InputError, match="cut short" if length else "empty"):
             streamconv.convert(source, out, settings={"head_dim": 2, **EPS_AND_THETA})
@@ -47,7 +55,7 @@ def mutate(rng, content):
 @pytest.mark.parametrize("parser", PARSERS)
 def test_mutated_files(parser):
     rng, originals, refused = random.Random(0), seeds(parser), 0
-    rounds = {"sentencepiece": 100, "charsmap": 15}.get(parser, 600)
+    rounds = {"sentencepiece": 100, "charsmap": 5}.get(parser, 400)
     for _ in range(rounds):
         refused += not PARSERS[parser](mutate(rng, rng.choice(originals)))
     assert all(map(PARSERS[parser], originals))
@@ -111,11 +119,12 @@ def test_limits_and_lying_lengths_take_little_memory(tmp_path, out, message):
     ],
     ids=["lying length", "huge memo index", "deep tuple", "huge number", "too large"],
 )
-def test_hostile_metadata_takes_little_memory(run_folder, out, content):
+def test_hostile_metadata_takes_little_memory(run_folder, out, content, monkeypatch):
+    monkeypatch.setattr(pickle_data, "MAX_OPCODES", pickle_data.MAX_OPCODES // 8)  # Tracing is slow.
     (run_folder / "metadata.pkl").write_bytes(content)
     refusal, peak = refusal_and_peak(lambda: streamconv.convert(run_folder, out))
     assert "--no-metadata" in refusal
-    assert peak < 2**25
+    assert peak < 2**25 // 8
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.json"])

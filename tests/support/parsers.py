@@ -102,9 +102,11 @@ def safetensors(content):
 
 def pytorch(content):
     arrays = read_torch_file(MemoryFile(content), BUDGET).values()
-    assert all(
-        0 <= offset <= offset + length <= len(content) for array in arrays for offset, length in array.extents
-    )
+    for array in arrays:
+        for offset, length in array.extents:
+            assert 0 <= offset <= offset + length <= array.file.size
+            if length < 2**16:  # Repeating a few values can make a tensor of any size.
+                assert len(array.file.read(offset, length)) == length
 
 
 def record(content):
