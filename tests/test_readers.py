@@ -13,38 +13,18 @@ from safetensors.numpy import load_file, save, save_file
 
 from streamconv import InputError, SourceChangedError
 from streamconv.arrays import allocate
-from streamconv.dtypes import BY_LABEL
 from streamconv.formats.checkpoint import read_catalog, read_step
 from streamconv.formats.hf_folder import INDEX, ModelFolder, file_names, looks_like_a_model_folder
 from streamconv.formats.meta_folder import MetaFolder, is_meta_folder
 from streamconv.storage import open_file, open_folder
-from streamconv.views import View
 from tests.support import CASES, contents, edit, fill
 from tests.support.checkpoints import record
 from tests.support.faulty_server import faulty_server
+from tests.support.folders import assert_holds, refusal, view_of
 from tests.support.meta import Strided, random_model, slices, torch_save, write_meta
 from tests.support.parsers import BUDGET, MemoryFile
 
 MODEL, PARAMS = random_model()
-
-
-def view_of(array):
-    rows, columns = (1, *array.shape)[-2:][:: -1 if array.column_major else 1]
-    return View(array.file, BY_LABEL[array.dtype], array.extents, rows, columns, columns)
-
-
-def assert_holds(arrays, tensors):
-    assert arrays.keys() == tensors.keys()
-    for name, array in arrays.items():
-        bits = view_of(array).read()
-        assert (array.shape, array.dtype) == (tensors[name].shape, tensors[name].dtype.name)
-        assert (bits.T if array.column_major else bits).tobytes() == tensors[name].tobytes(), name
-
-
-def refusal(reader, folder):
-    with pytest.raises(InputError) as caught:
-        reader(str(folder), BUDGET)
-    return str(caught.value)
 
 
 @pytest.fixture

@@ -6,12 +6,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import streamconv
 from streamconv.checking.reference import cast_bits
 from streamconv.dtypes import DType
 from streamconv.engine.casts import cast, largest_magnitude
+from streamconv.formats.hf_folder import ModelFolder
 from tests.support import DATA
+from tests.support.folders import assert_holds, refusal
+from tests.support.parsers import BUDGET
 
 TORCH = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
 BF16, F16, F32 = TORCH
@@ -88,3 +93,54 @@ def test_a_state_dict_that_torch_saved(tmp_path, out, dtype, protocol):
     torch.save(model.state_dict(), tmp_path / "hf/pytorch_model.bin", pickle_protocol=protocol)
     streamconv.to_easylm(tmp_path / "hf", out, dtype="bf16")
     assert out.read_bytes() == (DATA / "reverse_tied/model.easylm").read_bytes()
+
+
+def with_attribute(tensor):
+    tensor.tensor_model_parallel = True
+    return tensor
+
+
+def test_views_and_attributes_that_torch_saved(tmp_path):
+    fused = torch.randn(300, 900)
+    tensors = {
+        "columns": fused[:, 300:600],
+        "turned columns": fused.T[300:600],
+        "every other": fused[::2, 1::3],
+        "one column": fused[:, 5],
+        "diagonal": fused.diagonal(),
+        "repeated row": fused[7].expand(4, -1),
+        "repeated column": fused[:, 7:8].expand(-1, 4),
+        "windows": fused[0].unfold(0, 10, 3),
+        "parameter": with_attribute(torch.nn.Parameter(fused[:, :5].half())),
+        "tensor": with_attribute(fused[3:9]),
+    }
+    torch.save(tensors | {"float8": fused.to(torch.float8_e4m3fn)}, tmp_path / "pytorch_model.bin")
+    arrays = ModelFolder(str(tmp_path), BUDGET).arrays
+    assert arrays.pop("float8").dtype == "torch.float8_e4m3fn"
+    assert_holds(arrays, {name: tensor.detach().numpy() for name, tensor in tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ({"w": torch.ones(2)}, {"_use_new_zipfile_serialization": False}, "before version 1.6"),
+        ({"epoch": 3, "state_dict": {"w": torch.ones(2)}}, {}, "under the key 'state_dict'"),
+        (torch.nn.Linear(2, 2), {}, "such as a whole model"),
+        ({"w": torch.ones(2, device="meta")}, {}, "meta device"),
+        ({"w": torch.ones(2).to_sparse()}, {}, "not a plain tensor"),
+        ({"w": torch.ones(2, dtype=torch.cfloat).conj().imag}, {}, "not a plain tensor"),
+    ],
+)
+def test_what_else_torch_saves_is_named(tmp_path, content, options, cause):
+    torch.save(content, tmp_path / "pytorch_model.bin", **options)
+    assert cause in refusal(ModelFolder, tmp_path)
+
+
+def test_a_tensor_that_is_spread_over_devices(tmp_path):
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        share = DTensor.from_local(torch.ones(2, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
+        torch.save({"w": share}, tmp_path / "pytorch_model.bin")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert "the save was not gathered" in refusal(ModelFolder, tmp_path)
