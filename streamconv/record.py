@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from streamconv.errors import InputError, safe_text
+from streamconv.errors import InputError
 from streamconv.formats import json_file
 from streamconv.settings.claims import Setting
 from streamconv.version import __version__
@@ -67,34 +66,3 @@ def parse_record(document: Any) -> Record:
     if not all(name.isprintable() and "/" not in name for name in record.sha256):
         raise InputError(f"{RECORD} names a file outside its folder")
     return record
-
-
-def model_card(record: Record, title: str, is_reward_model: bool) -> bytes:
-    """A README for the Hub. The licence is the owner's to state."""
-
-    def code(value: object) -> str:
-        text = value if isinstance(value, str) else json.dumps(value)
-        return "`" + safe_text(text).replace("`", "'").replace("|", "\\|") + "`"
-
-    def described(file: Mapping[str, Any]) -> str:
-        return code(file["name"]) + ("" if file.get("step") is None else f" at step {file['step']}")
-
-    lines = [
-        "---",
-        "library_name: transformers",
-        f"pipeline_tag: {'text-classification' if is_reward_model else 'text-generation'}",
-        "tags:",
-        *(f"- {tag}" for tag in (record.model_type, "easylm", "streamconv")),
-        "---",
-        "",
-        f"# A {title} model trained with EasyLM",
-        "",
-        f"Converted from {described(record.source)}"
-        + (f", on top of {described(record.base)}," if record.base else "")
-        + f" by streamconv {record.streamconv_version}. `{RECORD}` has the full record.",
-        "",
-        "| Setting | Value |",
-        "|---|---|",
-        *(f"| {code(key)} | {code(setting.value)} |" for key, setting in record.settings.items()),
-    ]
-    return "\n".join([*lines, ""]).encode()

@@ -12,6 +12,7 @@ import streamconv
 from tests.conftest import Outcome
 from tests.support import COMMAND, DATA, contents
 from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment
+from tests.support.states import without_proof
 
 SAMPLE, URL = DATA / "sample", "hf://org/model"
 
@@ -38,7 +39,7 @@ def model_in(repository, branch="main"):
     return {
         name: data
         for name, data in repository.files(branch).items()
-        if name not in (".gitattributes", "README.md")
+        if name not in (".gitattributes", "README.md", ".streamconv-proof")
     }
 
 
@@ -109,7 +110,7 @@ def test_the_overwrite_rules_of_a_folder_hold(hub, run, out):
     run("convert", SAMPLE, URL).refused("--overwrite")
     assert (hub.uploads, len(repository.commits)) == ([], 2)
     assert run("convert", SAMPLE, URL, "--overwrite").code == 0
-    assert (repository.files(), len(repository.commits)) == (theirs | contents(out), 3)
+    assert (without_proof(repository.files()), len(repository.commits)) == (theirs | contents(out), 3)
 
 
 def test_an_interrupted_run_shows_nothing_and_sends_no_shard_twice(hub, run):

@@ -130,7 +130,7 @@ def test_finished_shards_are_kept_and_others_redone(run_folder, out, fresh):
 def test_work_done_with_other_options_is_not_reused(cli, out, fresh, options):
     interrupt_before_publishing(GQA, out, **options)
     assert (
-        "discarded 4 finished shards of an earlier run: they were made with other options"
+        "discarded 4 finished shards of an earlier attempt: it had other options"
         in cli("convert", GQA, out, "--quiet").err
     )
     assert contents(out) == fresh
@@ -138,7 +138,7 @@ def test_work_done_with_other_options_is_not_reused(cli, out, fresh, options):
 
 def test_work_from_another_version_is_not_reused(out, monkeypatch):
     interrupt_before_publishing(GQA, out)
-    monkeypatch.setattr("streamconv.output.destination.build_id", lambda: "another")
+    monkeypatch.setattr("streamconv.output.proof.build_id", lambda: "another")
     assert streamconv.convert(GQA, out).resumed_shards == 0
 
 
@@ -157,7 +157,7 @@ def test_work_from_an_earlier_save_is_not_reused(run_folder, out):
     result = streamconv.convert(run_folder, out)
     assert result.resumed_shards == 3
     assert result.notes == [
-        "discarded 1 finished shard of an earlier run: the source's content has changed since they were made"
+        "discarded 1 finished shard of an earlier attempt: the source's content has changed since then"
     ]
     streamconv.verify(run_folder, out)
 
@@ -334,3 +334,14 @@ def test_a_file_system_without_flock(cli, out, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse)
     cli("convert", GQA, out).refused("does not support flock")
     assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["n" * 240, "\N{EURO SIGN}" * 83])
+def test_the_longest_names(cli, tmp_path, fresh, name):
+    streamconv.convert(GQA, tmp_path / name)
+    assert contents(tmp_path / name) == fresh
+    folder, back = DATA / "reverse_gqa/hf", tmp_path / "back"
+    streamconv.to_easylm(folder, back / name)
+    assert contents(back).keys() == {name, f"{name}.json"}
+    assert (back / name).read_bytes() == (DATA / "reverse_gqa/model.easylm").read_bytes()
+    cli("to-easylm", folder, back / ("n" * 252)).refused("too long", "Shorten it by 2", code=2)

@@ -13,13 +13,12 @@ from streamconv.commands.options import CheckedOptions, Options, check_callbacks
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.commands.survey import Survey
 from streamconv.errors import UsageError, os_errors_reported, some_of
-from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import Output, folder_destination, open_output
 from streamconv.output.writing import write
 from streamconv.plan import files_of
 from streamconv.progress import OnProgress
-from streamconv.record import RECORD, model_card
+from streamconv.record import RECORD
 from streamconv.settings.claims import Setting
 from streamconv.sources.runs import ALL, Step, checked_step, find_checkpoint
 from streamconv.storage.locations import Location
@@ -92,7 +91,7 @@ def convert(
     shard is one of its tasks, and `max_memory` bounds each task.
     """
     checked, step, overwrite = CheckedOptions(options), checked_step(step), switch(overwrite, "overwrite")
-    budget = checked.budget()
+    budget, convert_anew = checked.budget(), overwrite and step != ALL
     check_callbacks(on_start=on_start, on_progress=on_progress)
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
@@ -107,7 +106,7 @@ def convert(
                 description = Description(survey.source.file.name, survey.source.file.size)
                 describe_conversion(survey, description)
                 description.notes += _notes_on_other_files(present, survey)
-                plan, record, model = survey.plan, survey.record, survey.ingredients.model
+                plan, record = survey.plan, survey.record
                 allow_nonfinite, equivalents = (
                     checked.is_set("allow_nonfinite"),
                     {RECORD: record.says_the_same},
@@ -123,8 +122,8 @@ def convert(
                         survey.inputs,
                         sources,
                         equivalents,
+                        convert_anew,
                     ),
-                    model_card(record, model.title, model.head == SCORE_HEAD),
                 )
 
                 def start(discarded: list[str]) -> None:

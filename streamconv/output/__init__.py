@@ -1,4 +1,8 @@
-"""Whole or absent: shards wait out of sight, and are published together."""
+"""Writing OUTPUT so that it is whole or absent: shards wait out of sight, and are published together.
+
+writing.py has the steps, which are the same everywhere. folder.py, hub.py and single_file.py each carry
+them out for one kind of OUTPUT.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ __all__ = ["Destination", "Output", "folder_destination", "open_output"]
 
 
 def open_output(location: str) -> Folder:
-    """To look at, before any work. Refuses a place that cannot be written to."""
+    """Open OUTPUT for a look before any work is done. Refuses a place that cannot be written to."""
     if locations.scheme_of(location) != "hf":
         return open_writable_folder(location)
     require_extra(location)
@@ -20,10 +24,9 @@ def open_output(location: str) -> Folder:
     return open_folder(location)
 
 
-def folder_destination(location: str, output: Output, card: bytes) -> Destination:
-    """`card` is a README for the Hub."""
+def folder_destination(location: str, output: Output) -> Destination:
     if locations.scheme_of(location) != "hf":
         return FolderDestination(open_writable_folder(location), output)
     from streamconv.output.hub import HubDestination
 
-    return HubDestination(location, output, card)
+    return HubDestination(location, output)

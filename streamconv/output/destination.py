@@ -1,82 +1,83 @@
-"""What a run needs from the place that it writes to."""
+"""What a conversion is to write, and what it needs from the place that it writes to."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.errors import InputError, NotFoundError
-from streamconv.plan import Plan, Shard, files_of
+from streamconv.plan import Plan, Shard
+from streamconv.sizes import MIB
 from streamconv.storage import File, Folder, locations
-from streamconv.version import build_id
 
 
 @dataclass(frozen=True)
 class Output:
-    """Everything that a run is to write."""
+    """Everything that a conversion is to write."""
 
     plan: Plan
     small_files: Mapping[str, bytes]
-    overwrite: bool
+    overwrite: bool  # Whether another conversion's files may be replaced.
     allow_nonfinite: bool
-    inputs: Collection[str]  # The locations of every file that the run was given.
+    inputs: Collection[str]  # The locations of the files that the user gave, which must not be lost.
     sources: Collection[File]  # Every file whose bytes or headers the weights rest on.
-    # For a small file that may differ and still say the same: a test of the content that is already there.
+    # Small files that only describe the others, such as the record. Each has a test of whether the
+    # content that is already in OUTPUT says the same, though its bytes may differ.
     equivalents: Mapping[str, Callable[[bytes], bool]] = field(default_factory=dict)
-
-    def fingerprint(self) -> str:
-        """Equal for two runs that would make the same shards of the same source."""
-        digest = hashlib.sha256(repr((build_id(), self.allow_nonfinite)).encode())
-        for shard in self.plan.shards:
-            digest.update(repr((shard.name, shard.layout.literals, shard.tensors)).encode())
-        return digest.hexdigest()[:32]
-
-    def stamp(self) -> str:
-        """Equal for two runs only if nobody has touched the source in between."""
-        files = [*self.sources, *files_of(self.plan.tensors)]
-        versions = [(locations.canonical(file.location), file.version or os.urandom(16)) for file in files]
-        return hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
+    convert_anew: bool = False  # With `overwrite`: replace even weights that are proven to be current.
 
     def is_in(self, folder: Folder, name: str) -> bool:
         """Whether the folder's small file of this name is the one that we would write."""
-        content, equivalent = self.small_files[name], self.equivalents.get(name)
-        with suppress(NotFoundError, InputError):  # A dangling link, or no plain file.
+        content, says_the_same = self.small_files[name], self.equivalents.get(name)
+        with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
             file = folder.open(name)
-            if equivalent and file.size < 4 * len(content):
-                return equivalent(file.read_whole(file.size, name))
-            step = 2**20
+            if says_the_same and file.size < 4 * len(content):
+                return says_the_same(file.read_whole(file.size, name))
             return file.size == len(content) and all(
-                file.read(start, step) == content[start : start + step] for start in range(0, file.size, step)
+                file.read(start, MIB) == content[start : start + MIB] for start in range(0, file.size, MIB)
             )
         return False
 
     def refuse_to_lose_inputs(self, folder: Folder, names: Collection[str]) -> None:
+        """Raise if one of these files in `folder` is an input."""
+        inputs = defaultdict(list)  # Grouped, since a thousand shards may meet a thousand inputs.
+        for location in {*self.inputs, *(file.location for file in self.sources)}:
+            inputs[_identity(location)].append(location)
         for name in sorted(names):
-            if any(
-                locations.is_same_file(locations.child(folder.location, name), given) for given in self.inputs
-            ):
+            location = locations.child(folder.location, name)
+            if any(locations.is_same_file(location, given) for given in inputs[_identity(location)]):
                 raise InputError(
-                    f"writing to {folder.name} would destroy the input {name}; move that elsewhere and "
-                    "give it from there, or choose another OUTPUT"
+                    f"writing to {folder.name} would destroy the input {name}. Choose another OUTPUT, or "
+                    "move that file elsewhere and give it from there"
                 )
+
+
+def _identity(location: str) -> object:
+    """Equal for any two names of one file."""
+    with suppress(OSError):
+        status = os.stat(location)
+        return status.st_dev, status.st_ino
+    return locations.canonical(location)
 
 
 @dataclass(frozen=True)
 class Found:
-    """A shard that some run wrote. Its name and size never prove that it holds what this run would write."""
+    """A shard that was written earlier. Its name and size alone never show that its content is right."""
 
     shard: Shard
     file: File
-    start: int = 0
-    is_proven: bool = False  # We staged it from this very version of the source.
+    start: int = 0  # Where in the file it begins.
+    is_proven: bool = False  # Whether it may be kept without being read; see proof.py.
 
 
 class Destination(ABC):
+    """A place to write to. `writing.write` calls these methods in the order in which they stand here."""
+
     name: str
     writer: ShardWriter
 
@@ -85,27 +86,28 @@ class Destination(ABC):
 
     @abstractmethod
     def claimed(self) -> AbstractContextManager[None]:
-        """Everything else happens within this."""
+        """Guards against a second command that writes to the same place. The rest happens within this."""
 
     @abstractmethod
     def published(self) -> list[Found]:
-        """The shards in OUTPUT that may be ours, and could stay."""
+        """The shards in OUTPUT that can stay there if their content is right."""
 
     @abstractmethod
     def refuse_losses(self, staying: Collection[str]) -> None:
-        """Raise if publishing would lose anything unasked, when these of the published shards stay."""
+        """Raise if publishing would lose a file without permission, given that these shards stay."""
 
     def staged(self) -> list[Found]:
+        """The shards that an earlier attempt finished and did not publish."""
         return []
 
     def room_needed(self, shards: Sequence[Shard], keeping: Collection[str]) -> int:
-        """The disk space that writing these takes for good, less what `clear` will free."""
+        """The local disk space that these shards will take for good, less what `clear` will free."""
         return 0
 
     def clear(self, keeping: Collection[str]) -> int:
-        """Remove unfinished work but for these staged shards. Returns how many shards of other runs went."""
+        """Remove all staged work but these shards. Returns how many shards of other conversions went."""
         return 0
 
     @abstractmethod
-    def publish(self, staying: Collection[str], receipts: Receipts) -> bool:
-        """Returns whether OUTPUT needed any change."""
+    def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
+        """Put the new files beside the shards that stay. Returns whether OUTPUT needed any change."""

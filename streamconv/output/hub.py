@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from streamconv.engine.execute import Receipts, ShardWriter
-from streamconv.errors import StorageError, safe_text, some_of
+from streamconv.errors import InputError, NotFoundError, StorageError, safe_text, some_of
+from streamconv.formats.json_file import MAX_JSON_BYTES
+from streamconv.output.card import README, is_unedited_card, model_card
 from streamconv.output.destination import Destination, Found, Output
-from streamconv.output.rules import files_to_change, shards_in_place
+from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
+from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
 from streamconv.plan import Shard
+from streamconv.record import RECORD, parse_record
 from streamconv.sizes import MIB
-from streamconv.storage import OutputFile, open_folder
+from streamconv.storage import File, OutputFile, open_folder
 from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import UploadedWhenFinished
-
-_README = "README.md"
 
 
 @dataclass
@@ -38,9 +42,9 @@ class _HubWriter(ShardWriter):
 class HubDestination(Destination):
     """It needs no journal: the Hub knows each file by its SHA-256, and is not sent one that it has."""
 
-    def __init__(self, location: str, output: Output, card: bytes) -> None:
+    def __init__(self, location: str, output: Output) -> None:
         super().__init__(output)
-        self.name, self._card = safe_text(location), card
+        self.name = safe_text(location)
         self._branch = Branch.at(location)
         self.writer = _HubWriter(self._branch)
 
@@ -53,32 +57,53 @@ class HubDestination(Destination):
         yield
 
     def published(self) -> list[Found]:
-        return [] if self.output.overwrite else shards_in_place(self._folder, self.output)
+        return shards_in_place(self._folder, self.output)
 
     def refuse_losses(self, staying: Collection[str]) -> None:
-        files_to_change(self._folder, self.output, staying)
+        plan_changes(self._folder, self.output, staying)
 
-    def publish(self, staying: Collection[str], receipts: Receipts) -> bool:
-        stale, to_write = files_to_change(self._folder, self.output, staying)
-        small_files = self.output.small_files
-        removed = sorted(stale.difference(small_files, receipts))
-        if not (receipts or removed or to_write):
+    def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
+        changes = plan_changes(self._folder, self.output, staying)
+        uploads: dict[str, Any] = receipts
+        # On the Hub a shard's version is its SHA-256, so the proof can be part of the same commit.
+        versions = {name: file.version for name, file in staying.items()}
+        versions |= {name: upload.upload_info.sha256.hex() for name, upload in uploads.items()}
+        proof = proof_of(self.output, versions)
+        new_proof = {PROOF_FILE: proof} if proof and not holds_proof(self._folder, proof) else {}
+        if not changes.to_write:
+            if new_proof:
+                with suppress(StorageError):  # The model is there, and the next repeat merely compares it.
+                    self._branch.commit([], new_proof, [], self._parent)
             return False
-        written = {name: small_files[name] for name in (small_files if self.output.overwrite else to_write)}
-        card = (
-            {}
-            if any(name.lower() == _README.lower() for name in self._folder.files())
-            else {_README: self._card}
-        )
-        commit = self._branch.commit(list(receipts.values()), written | card, removed, self._parent)
 
-        found = open_folder(self._branch.url_at(commit)).files()
-        sizes = {shard.name: shard.size for shard in self.output.plan.shards} | {
-            name: len(data) for name, data in written.items()
-        }
-        wrong = [name for name, size in sizes.items() if found.get(name) != size]
-        if wrong:
-            raise StorageError(
-                f"the commit to {self.name} lacks {some_of(wrong)}; does its .gitignore exclude them?"
-            )
+        written = {name: self.output.small_files[name] for name in changes.to_write} | self._new_card()
+        removed = sorted(changes.to_remove.difference(written, uploads))
+        commit = self._branch.commit(list(uploads.values()), written | new_proof, removed, self._parent)
+        self._check_commit(commit, written)
         return True
+
+    def _new_card(self) -> dict[str, bytes]:
+        """Empty if the branch has a README that somebody else wrote or edited."""
+        is_adapter = kind_of(self.output) is ADAPTER
+        has_readme = any(name.lower() == README.lower() for name in self._folder.files())
+        if has_readme and not self._readme_is_ours(is_adapter):
+            return {}
+        return {README: model_card(parse_record(json.loads(self.output.small_files[RECORD])), is_adapter)}
+
+    def _readme_is_ours(self, is_adapter: bool) -> bool:
+        with suppress(NotFoundError, InputError, ValueError, RecursionError):  # There is no usable record.
+            readme = self._folder.open(README).read_whole(MAX_JSON_BYTES, "a model card")
+            record = self._folder.open(RECORD).read_whole(MAX_JSON_BYTES, "a record")
+            return is_unedited_card(readme, parse_record(json.loads(record)), is_adapter)
+        return False
+
+    def _check_commit(self, commit: str, small_files: Mapping[str, bytes]) -> None:
+        found = open_folder(self._branch.url_at(commit)).files()
+        sizes = {shard.name: shard.size for shard in self.output.plan.shards}
+        sizes |= {name: len(content) for name, content in small_files.items()}
+        missing = [name for name, size in sizes.items() if found.get(name) != size]
+        if missing:
+            raise StorageError(
+                f"the commit to {self.name} lacks {some_of(missing)}. The Hub leaves out files that the "
+                "repository's .gitignore names; take them out of it, and run this command again"
+            )

@@ -1,93 +1,186 @@
-"""The hidden folder in which shards wait.
+"""The hidden folder in which shards wait, on a disk or in a bucket.
 
     ROOT/lock
     ROOT/FINGERPRINT/NAME.STAMP.ready      a whole, durable shard
+    ROOT/FINGERPRINT/NAME.ready            a small file, once publishing has begun
 
-These names are the whole journal. The fingerprint covers the plan and the code, so a run sees only
+These names are the whole journal. The fingerprint covers the plan and the code, so a conversion sees only
 work that it would have done in the same way. The stamp is that of the source's version: under another
-stamp a shard may still be right, and is compared with the source before it is kept.
+stamp a shard may still be right, and is compared with the source before it is kept. proof.py makes both.
+
+No name ends in .safetensors, since some servers load every such file that they can find.
 """
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
-from collections.abc import Callable, Collection, Iterator
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
+from streamconv.engine.execute import ShardWriter
 from streamconv.errors import StorageError
-from streamconv.output.destination import Output
-from streamconv.storage import WritableFolder, temporary
+from streamconv.output import proof
+from streamconv.output.destination import Destination, Found, Output
+from streamconv.plan import Shard
+from streamconv.storage import OutputFile, WritableFolder, locations, temporary
+from streamconv.workers import Workers
+
+T = TypeVar("T")
 
 STAGING = ".streamconv-partial"
 
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
-_SHARD = re.compile(r"(model-[\d]+-of-\d+\.safetensors|part-\d+)(?:\.([0-9a-f]{16}))?\.ready")
-# Whatever else is there, somebody else put there.
+_SHARD = re.compile(r"(?P<name>.+)\.(?P<stamp>[0-9a-f]{16})\.ready")
+# A file with any other name was put there by somebody else, and is left alone.
 _OURS = re.compile(rf".+\.ready(\.[0-9a-f]{{16,32}})?|cleared|{temporary.PREFIX}.*")
+_LONGEST_NAME_PART = 200  # Bytes. A file system allows 255, and we add up to 42.
+_REQUESTS_AT_ONCE = 16
 
 
-class Journal:
+def shortened(name: str) -> str:
+    """The name, or a digest of it if it is too long to be part of a longer one."""
+    encoded = os.fsencode(name)
+    return name if len(encoded) <= _LONGEST_NAME_PART else hashlib.sha256(encoded).hexdigest()
+
+
+class StagedShard(NamedTuple):
+    path: str
+    size: int
+    has_current_stamp: bool
+
+
+@dataclass
+class JournalWriter(ShardWriter):
+    """Writes each shard as a file of the journal."""
+
+    folder: WritableFolder
+    path: str
+    stamp: str
+
+    def __post_init__(self) -> None:
+        self.uploads, self.write_memory = self.folder.is_remote, self.folder.write_memory
+
+    @property
+    def work_folder(self) -> str:
+        return tempfile.gettempdir() if self.uploads else locations.child(self.folder.location, self.path)
+
+    def path_of(self, shard: Shard) -> str:
+        return f"{self.path}/{shard.name}.{self.stamp}.ready"
+
+    def create(self, shard: Shard) -> OutputFile:
+        return self.folder.create(self.path_of(shard), shard.size)
+
+
+class JournalDestination(Destination):
+    """A destination whose shards wait in a journal: a folder, or a single file."""
+
     def __init__(self, folder: WritableFolder, root: str, output: Output) -> None:
-        self._folder, self._root, self._output = folder, root, output
-        self.path, self.stamp = f"{root}/{output.fingerprint()}", output.stamp()
-        self.check_lock: Callable[[], None] = lambda: None
+        super().__init__(output)
+        self.name, self._folder, self._root = folder.name, folder, root
+        self._path = f"{root}/{proof.fingerprint(output)}"
+        # If the source's version proves nothing, the stamp is one that no later attempt will have.
+        self._stamp = proof.stamp(output) or os.urandom(8).hex()
+        self._check_lock: Callable[[], None] = lambda: None
+        self.writer = JournalWriter(folder, self._path, self._stamp)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self._folder.lock(self._root) as self.check_lock:
+    def claimed(self) -> Iterator[None]:
+        with self._folder.lock(self._root) as self._check_lock:
             try:
-                for run in self._runs():
-                    self._output.refuse_to_lose_inputs(
-                        self._folder, [f"{run}/{name}" for name in self.files(run)]
-                    )
-                self._folder.make_subfolder(self.path)
+                self.output.refuse_to_lose_inputs(self._folder, self._files_of_all_conversions())
+                self._folder.make_subfolder(self._path)
                 yield
             finally:
-                self._folder.remove_if_empty(self.path)
+                self._folder.remove_if_empty(self._path)
 
-    def path_of(self, name: str) -> str:
-        """Not *.safetensors: some servers load every such file that they can find."""
-        return f"{self.path}/{name}.ready"
-
-    def _runs(self) -> list[str]:
+    def staged(self) -> list[Found]:
+        staged = self._staged_shards()
         return [
-            f"{self._root}/{name}"
-            for name in self._folder.subfolders(self._root)
-            if _FINGERPRINT.fullmatch(name)
+            Found(shard, self._folder.open(found.path), is_proven=found.has_current_stamp)
+            for shard in self.output.plan.shards
+            if (found := staged.get(shard.name)) and found.size == shard.size
         ]
 
-    def files(self, run: str | None = None) -> dict[str, int]:
-        return {
-            name: size for name, size in self._folder.files(run or self.path).items() if _OURS.fullmatch(name)
-        }
-
-    def shards(self) -> dict[str, tuple[str, int, bool]]:
-        """By name: its path, its size, and whether it has the present stamp."""
-        found = [(match, size) for name, size in self.files().items() if (match := _SHARD.fullmatch(name))]
-        found.sort(key=lambda pair: pair[0][2] == self.stamp)
-        return {match[1]: (f"{self.path}/{match[0]}", size, match[2] == self.stamp) for match, size in found}
-
-    def bytes_to_free(self, keeping: Collection[str]) -> int:
-        return sum(
-            size
-            for run in self._runs()
-            for name, size in self.files(run).items()
-            if f"{run}/{name}" not in keeping
-        )
+    def room_needed(self, shards: Sequence[Shard], keeping: Collection[str]) -> int:
+        if self._folder.is_remote:
+            return 0
+        needed = sum(shard.size for shard in shards) + sum(map(len, self.output.small_files.values()))
+        return needed - sum(self._files_other_than(self._paths_to_keep(keeping)).values())
 
     def clear(self, keeping: Collection[str]) -> int:
-        """Remove all our files but those at these paths. Returns how many shards of other runs went."""
-        discarded = 0
-        for run in self._runs():
-            for name in self.files(run):
-                if f"{run}/{name}" not in keeping:
-                    self._folder.remove(f"{run}/{name}")
-                    discarded += run != self.path and bool(_SHARD.fullmatch(name))
-            if run != self.path:
-                self._folder.remove_if_empty(run)
-        return discarded
+        self._check_lock()
+        self._folder.abort_uploads(lambda path: path.startswith(f"{self._root}/") or self._publishes(path))
+        removed = self._remove_all_but(self._paths_to_keep(keeping))
+        return sum(bool(_SHARD.fullmatch(path)) and not path.startswith(self._path) for path in removed)
 
-    def tidy(self) -> None:
-        with suppress(OSError, StorageError):  # Tidying up must not hide how the run ended.
-            self.check_lock()
-            self.clear(())
+    @abstractmethod
+    def _publishes(self, name: str) -> bool:
+        """Whether weights are published under this name, so that an unfinished upload to it is ours."""
+
+    def _paths_to_keep(self, keeping: Collection[str]) -> list[str]:
+        return self._shard_paths(keeping)
+
+    def _staged_path(self, name: str) -> str:
+        return f"{self._path}/{shortened(name)}.ready"
+
+    def _files(self, subfolder: str) -> dict[str, int]:
+        """The paths and sizes of our files there."""
+        sizes = self._folder.files(subfolder)
+        return {f"{subfolder}/{name}": size for name, size in sizes.items() if _OURS.fullmatch(name)}
+
+    def _subfolders(self) -> list[str]:
+        """One for each conversion that has left work here."""
+        names = self._folder.subfolders(self._root)
+        return [f"{self._root}/{name}" for name in names if _FINGERPRINT.fullmatch(name)]
+
+    def _files_of_all_conversions(self) -> dict[str, int]:
+        return {path: size for folder in self._subfolders() for path, size in self._files(folder).items()}
+
+    def _files_other_than(self, paths: Collection[str]) -> dict[str, int]:
+        return {path: size for path, size in self._files_of_all_conversions().items() if path not in paths}
+
+    def _staged_shards(self) -> dict[str, StagedShard]:
+        """By name. Where a shard is there under several stamps, the current one wins."""
+        shards: dict[str, StagedShard] = {}
+        for path, size in self._files(self._path).items():
+            match = _SHARD.fullmatch(path.rpartition("/")[2])
+            if match and (match["stamp"] == self._stamp or match["name"] not in shards):
+                shards[match["name"]] = StagedShard(path, size, match["stamp"] == self._stamp)
+        return shards
+
+    def _shard_paths(self, names: Collection[str]) -> list[str]:
+        staged = self._staged_shards()
+        for name in names:
+            if name not in staged:
+                raise StorageError(
+                    f"the finished shard {name} was removed from {self._folder.name}/{self._root} before "
+                    "it could be published; run this command again",
+                    retry=True,
+                )
+        return [staged[name].path for name in names]
+
+    def _remove_all_but(self, paths: Collection[str]) -> list[str]:
+        unwanted = list(self._files_other_than(paths))
+        self._for_each(self._folder.remove, unwanted)
+        for subfolder in self._subfolders():
+            if subfolder != self._path:
+                self._folder.remove_if_empty(subfolder)
+        return unwanted
+
+    def _for_each(self, action: Callable[[str], T], names: Collection[str]) -> list[T]:
+        """In a bucket, where each request takes a while, many run at once."""
+        if not self._folder.is_remote:
+            return list(map(action, names))
+        with Workers() as workers:
+            return list(workers.pool(_REQUESTS_AT_ONCE).map(action, names))
+
+    def _tidy(self) -> None:
+        with suppress(OSError, StorageError):  # OUTPUT is complete, so this is no reason to fail.
+            self._check_lock()
+            self._remove_all_but(())

@@ -7,19 +7,19 @@ file, and an empty file in the journal marks each that is durable.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from streamconv.engine.execute import Receipts
 from streamconv.errors import InputError, UsageError, safe_text, some_of
 from streamconv.output.destination import Destination, Found, Output
-from streamconv.output.folder import JournalDestination, JournalWriter
-from streamconv.output.journal import STAGING
+from streamconv.output.journal import STAGING, JournalDestination, JournalWriter, shortened
 from streamconv.plan import Shard
-from streamconv.storage import OutputFile, WritableFolder, locations, open_writable_folder
+from streamconv.storage import File, OutputFile, WritableFolder, locations, open_writable_folder
 from streamconv.storage.disk import DiskFile
 
-_WHOLE = "whole"
+_WHOLE = "whole"  # The staged file on a disk.
+_LONGEST_FILE_NAME = 255  # Bytes, on every common file system.
 
 
 def file_destination(location: str, output: Output) -> Destination:
@@ -29,17 +29,23 @@ def file_destination(location: str, output: Output) -> Destination:
             f"{location} is a folder; give the name of the checkpoint to write, such as model.easylm"
         )
     folder = open_writable_folder(locations.parent(location))
-    destination = (_Joined if folder.is_remote else _InOnePiece)(folder, name, output)
+    excess = max(len(os.fsencode(each)) for each in (name, *output.small_files)) - _LONGEST_FILE_NAME
+    if excess > 0 and not folder.is_remote:
+        raise UsageError(
+            f"OUTPUT's name is too long for the files that are named after it, as a file name may have "
+            f"{_LONGEST_FILE_NAME} bytes. Shorten it by {excess}"
+        )
+    destination = (_SingleFile if folder.is_remote else _FileOnDisk)(folder, name, output)
     destination.name = safe_text(location)
     return destination
 
 
-class _Joined(JournalDestination):
+class _SingleFile(JournalDestination):
     def __init__(self, folder: WritableFolder, file_name: str, output: Output) -> None:
-        super().__init__(folder, f"{STAGING}-{file_name}", output)
+        super().__init__(folder, f"{STAGING}-{shortened(file_name)}", output)
         self._file_name = file_name
 
-    def _is_published_name(self, name: str) -> bool:
+    def _publishes(self, name: str) -> bool:
         return name == self._file_name
 
     def published(self) -> list[Found]:
@@ -48,51 +54,49 @@ class _Joined(JournalDestination):
         file = self._folder.open(self._file_name)
         return [Found(shard, file, shard.start) for shard in self.output.plan.shards]
 
-    def _to_replace(self, staying: Collection[str]) -> list[str]:
-        present, output = self._folder.files(), self.output
-        small = [
-            name for name in output.small_files if name not in present or not output.is_in(self._folder, name)
-        ]
-        return small if len(staying) == len(output.plan.shards) else [self._file_name, *small]
-
     def refuse_losses(self, staying: Collection[str]) -> None:
-        names, present, subfolders = (
-            self._to_replace(staying),
-            self._folder.files(),
-            self._folder.subfolders(),
-        )
-        for name in set(names).intersection(subfolders):
+        self._names_to_write(staying)
+
+    def _names_to_write(self, staying: Collection[str]) -> list[str]:
+        """Raises if writing them would lose a file without permission."""
+        folder, output, present = self._folder, self.output, self._folder.files()
+        names = [] if len(staying) == len(output.plan.shards) else [self._file_name]
+        names += [
+            name for name in output.small_files if name not in present or not output.is_in(folder, name)
+        ]
+        for name in set(names).intersection(folder.subfolders()):
             raise InputError(
-                f"{locations.child(self._folder.name, name)} is a folder, where a file is to be written"
+                f"{locations.child(folder.name, name)} is a folder, where a file is to be written. "
+                "Choose another OUTPUT"
             )
         lost = [name for name in names if name in present]
-        self.output.refuse_to_lose_inputs(self._folder, lost)
-        if lost and not self.output.overwrite:
+        output.refuse_to_lose_inputs(folder, lost)
+        if lost and not output.overwrite:
             raise InputError(
-                f"{self._folder.name} already holds another {some_of(lost)}; pass --overwrite to replace it"
+                f"{folder.name} already holds another {some_of(lost)}. Choose another OUTPUT, or pass "
+                "--overwrite to replace it"
             )
+        return names
 
-    def publish(self, staying: Collection[str], receipts: Receipts) -> bool:
-        """The old small files go first, so that they never describe the new checkpoint."""
-        self.refuse_losses(staying)
-        folder, names = self._folder, self._to_replace(staying)
-        small = [name for name in names if name != self._file_name]
-        parts = (
-            self._paths([shard.name for shard in self.output.plan.shards]) if self._file_name in names else []
-        )
-        for name in small:
-            folder.write(self._journal.path_of(name), self.output.small_files[name])
-        self._journal.check_lock()
-        for name in set(small).intersection(folder.files()):
+    def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
+        folder, names = self._folder, self._names_to_write(staying)
+        small_files = [name for name in names if name != self._file_name]
+        is_new = self._file_name in names
+        parts = self._shard_paths([shard.name for shard in self.output.plan.shards]) if is_new else []
+        for name in small_files:
+            folder.write(self._staged_path(name), self.output.small_files[name])
+        self._check_lock()
+        # The old small files go first, so that they never describe the new checkpoint.
+        for name in set(small_files).intersection(folder.files()):
             folder.remove(name)
         folder.sync()
-        if parts:
+        if is_new:
             self._put_in_place(parts)
             folder.sync()
-        for name in small:
-            folder.move(self._journal.path_of(name), name)
+        for name in small_files:
+            folder.move(self._staged_path(name), name)
         folder.sync()
-        self._journal.tidy()
+        self._tidy()
         return bool(names)
 
     def _put_in_place(self, parts: Sequence[str]) -> None:
@@ -100,12 +104,14 @@ class _Joined(JournalDestination):
 
 
 class _Stretch(OutputFile):
+    """One shard's part of the staged file."""
+
     def __init__(self, writer: _StretchWriter, shard: Shard) -> None:
         self._writer, self._shard, self.start = writer, shard, shard.start
-        self.path = locations.child(writer.work_folder, f"{_WHOLE}.ready")
+        self.path = locations.child(writer.folder.location, writer.whole_path)
         self.disk = DiskFile(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
-        if os.fstat(self.disk.descriptor).st_size != writer.size:
-            self.disk.reserve(writer.size)
+        if os.fstat(self.disk.descriptor).st_size != writer.whole_size:
+            self.disk.reserve(writer.whole_size)
 
     def finish(self) -> None:
         self.disk.sync()
@@ -114,33 +120,36 @@ class _Stretch(OutputFile):
 
 @dataclass
 class _StretchWriter(JournalWriter):
-    size: int
+    whole_path: str
+    whole_size: int
 
     def create(self, shard: Shard) -> OutputFile:
         return _Stretch(self, shard)
 
 
-class _InOnePiece(_Joined):
+class _FileOnDisk(_SingleFile):
+    """A disk cannot join files without copying them, so there the shards share one file from the start."""
+
     def __init__(self, folder: WritableFolder, file_name: str, output: Output) -> None:
         super().__init__(folder, file_name, output)
-        self.writer = _StretchWriter(folder, self._journal.path, self._journal.stamp, output.plan.size)
-        self._whole = self._journal.path_of(_WHOLE)
+        self._whole = self._staged_path(_WHOLE)
+        self.writer = _StretchWriter(folder, self._path, self._stamp, self._whole, output.plan.size)
 
     def staged(self) -> list[Found]:
-        if self._journal.files().get(f"{_WHOLE}.ready") != self.output.plan.size:
+        if self._files(self._path).get(self._whole) != self.output.plan.size:
             return []
-        marks, file = self._journal.shards(), self._folder.open(self._whole)
+        marks, file = self._staged_shards(), self._folder.open(self._whole)
         return [
-            Found(shard, file, shard.start, marks[shard.name][2])
+            Found(shard, file, shard.start, marks[shard.name].has_current_stamp)
             for shard in self.output.plan.shards
             if shard.name in marks
         ]
 
     def _paths_to_keep(self, keeping: Collection[str]) -> list[str]:
-        return [*self._paths(keeping), self._whole] if keeping else []
+        return [*self._shard_paths(keeping), self._whole] if keeping else []
 
     def room_needed(self, shards: Sequence[Shard], keeping: Collection[str]) -> int:
-        """The staged file has all its room from the start."""
+        """A staged file that is kept already has room for every shard."""
         return super().room_needed([] if keeping else shards, keeping)
 
     def _put_in_place(self, parts: Sequence[str]) -> None:

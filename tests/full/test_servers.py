@@ -29,7 +29,7 @@ from tests.support import CASES, COMMAND, DATA, ROOT, contents, servers
 from tests.support.checkpoints import SETTINGS, naive_conversion, random_params, save, save_folder
 from tests.support.faulty_server import faulty_server
 from tests.support.hub import TOKEN, mock_hub
-from tests.support.states import assert_old_new_or_nothing, visible
+from tests.support.states import assert_old_new_or_nothing, visible, without_proof
 
 LARGE = {"vocab": 9000, "hidden": 512, "ffn": 2000, "layers": 2, "head_dim": 128}
 
@@ -99,9 +99,9 @@ class Prefix:
 
     def contents(self):
         paths = self.filesystem.find(self.url)
-        return {
-            path.split("/", 2)[2]: self.filesystem.cat_file(path) for path in paths if path.count("/") > 1
-        }
+        return without_proof(
+            {path.split("/", 2)[2]: self.filesystem.cat_file(path) for path in paths if path.count("/") > 1}
+        )
 
 
 @pytest.fixture(params=["s3", "gs"])

@@ -11,6 +11,11 @@ def visible(files):
     return {name: content for name, content in files.items() if not name.startswith(".")}
 
 
+def without_proof(files):
+    """In a bucket and on the Hub, a finished folder also holds what lets a repeat skip reading it."""
+    return {name: content for name, content in files.items() if name != ".streamconv-proof"}
+
+
 def _what_loads(files):
     entry = next((name for name in ENTRY_POINTS if name in files), None)
     if entry is None:

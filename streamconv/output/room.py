@@ -1,0 +1,49 @@
+"""Fitting a conversion into the memory and the disk space that there are, before anything is written."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Collection, Sequence
+
+from streamconv.engine.execute import MOST_OPEN_SHARDS
+from streamconv.engine.schedule import MOST_SHARDS_TOGETHER, Schedule, make_schedule, shards_of
+from streamconv.errors import StorageError
+from streamconv.memory import Budget
+from streamconv.output.destination import Destination
+from streamconv.plan import Shard
+from streamconv.sizes import format_size
+
+
+def schedule_that_fits(
+    destination: Destination, budget: Budget, shards: Sequence[Shard], keeping: Collection[str]
+) -> Schedule:
+    """Refuses a conversion that memory or the disk cannot hold."""
+    writer = destination.writer
+    lasting, disk = destination.room_needed(shards, keeping), shutil.disk_usage(writer.work_folder)
+    largest = max(shard.size for shard in shards)
+    most_together = MOST_SHARDS_TOGETHER
+    if writer.uploads:
+        most_together = max(min(most_together, disk.free // (4 * largest)), 1)
+    # Files on a tmpfs change the lanes, which change the files. Two rounds come near enough.
+    temporary = 0
+    for _ in range(2):
+        budget.charge_files(writer.work_folder, max(lasting, 0) + temporary)
+        schedule = make_schedule(shards, budget, writer.write_memory, most_together)
+        temporary = sum(schedule.spill_sizes) + (_most_open_bytes(schedule) if writer.uploads else 0)
+    if disk.total and disk.free < lasting + temporary:  # Some network mounts report no size at all.
+        advice = (
+            "Shards wait there for their upload; set TMPDIR to a larger disk"
+            if writer.uploads
+            else "Free some space or choose another OUTPUT; an old model stays until the new one is whole"
+        )
+        place = writer.work_folder if writer.uploads else destination.name
+        raise StorageError(
+            f"not enough disk space: {place} has {format_size(disk.free)} free, and "
+            f"{format_size(lasting + temporary)} is needed. {advice}"
+        )
+    return schedule
+
+
+def _most_open_bytes(schedule: Schedule) -> int:
+    batches = [sum(shard.size for shard in shards_of(batch)) for batch in schedule.batches]
+    return sum(sorted(batches)[-MOST_OPEN_SHARDS:])

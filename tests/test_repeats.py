@@ -1,0 +1,171 @@
+"""A repeated conversion leaves weights unread only on proof, and otherwise compares all of them."""
+
+import errno
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import streamconv
+from streamconv import InputError
+from streamconv.storage.local_file import LocalFile
+from streamconv.storage.local_folder import LocalFolder
+from tests.support import DATA, config_of, contents
+from tests.support.checkpoints import SETTINGS, flip_bit, random_params, save, save_metadata
+from tests.support.faulty_server import Handler, faulty_server
+from tests.support.states import without_proof
+
+# Each matrix is over 1 MiB, and the smallest of them are not adapted, so no sample finds a change.
+WIDE = {"hidden": 768, "ffn": 700, "layers": 2, "heads": 4, "kv": 4, "head_dim": 192}
+GQA = DATA / "gqa"
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("base") / "base", random_params(**WIDE))
+
+
+def save_adapter(run, alpha=8, last_seed=0):
+    """`last_seed` decides the last layer's wo alone."""
+    factors = {}
+    for layer in range(2):
+        for name in ("wq", "wk", "wv", "wo"):
+            rng = np.random.default_rng(last_seed if (layer, name) == (1, "wo") else 7)
+            for factor, shape in {"lora_A": (768, 2), "lora_B": (2, 768)}.items():
+                values = rng.standard_normal(shape, np.float32) * 0.05
+                factors[f"transformer/h/{layer}/attention/{name}/{factor}"] = values
+    save(run / "checkpoint_7/streaming_params", factors)
+    save_metadata(run / "checkpoint_7", lora_alpha=alpha, **SETTINGS)
+    return run
+
+
+@pytest.fixture
+def run(tmp_path, base, out):
+    """A LoRA run whose one step has been converted to `out`."""
+    folder = save_adapter(tmp_path / "run")
+    streamconv.convert(folder, out, base=base, step="all")
+    return folder
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """Call it for the bytes that were read from local files since the last call."""
+    lengths, read_span = [], LocalFile.read_span
+
+    def counted(file, offset, length, buffer):
+        lengths.append(length)
+        return read_span(file, offset, length, buffer)
+
+    def since_last_call():
+        total = sum(lengths)
+        lengths.clear()
+        return total
+
+    monkeypatch.setattr(LocalFile, "read_span", counted)
+    return since_last_call
+
+
+def test_a_step_saved_anew_is_whole_after_a_kill_as_publishing_starts(run, base, out, tmp_path):
+    save_adapter(run, last_seed=1)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LocalFolder, "remove", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        streamconv.convert(run, out, base=base, step="all", overwrite=True)
+    streamconv.convert(run, out, base=base, step="all", overwrite=True)
+    streamconv.convert(run, tmp_path / "fresh", base=base, step="all")
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+CHANGES = {
+    "lora_alpha": lambda run, _: save_metadata(run / "checkpoint_7", lora_alpha=16, **SETTINGS),
+    "one matrix": lambda run, _: save_adapter(run, last_seed=1),
+    "one bit of the output": lambda _, out: flip_bit(
+        out / "step-7", "model.layers.1.self_attn.v_proj.weight", (767, 767)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_change_is_taken_for_done(run, base, out, change):
+    CHANGES[change](run, out)
+    with pytest.raises(InputError, match="already holds another model"):
+        streamconv.convert(run, out, base=base, step="all")
+    assert not streamconv.convert(run, out, base=base, step="all", overwrite=True).steps[7].already_done
+    streamconv.verify(run, out, base=base, step="all")
+
+
+def test_unchanged_steps_are_hardly_read(run, base, out, bytes_read):
+    for overwrite in (False, True):
+        assert streamconv.convert(run, out, base=base, step="all", overwrite=overwrite).steps[7].already_done
+        assert bytes_read() < base.stat().st_size / 3  # The checks of the source read some of it.
+    assert streamconv.convert(run, out / "step-7", base=base).already_done
+    assert bytes_read() < base.stat().st_size / 3
+
+
+@pytest.mark.parametrize("touched", ["run/checkpoint_7/streaming_params", "out/step-7/model-00002*"])
+def test_after_a_touch_everything_is_compared_once(run, base, out, tmp_path, bytes_read, touched):
+    next(tmp_path.glob(touched)).chmod(0o600)
+    for at_least, at_most in ((2, 3), (0, 1 / 3)):
+        assert streamconv.convert(run, out, base=base, step="all").steps[7].already_done
+        assert at_least * 0.99 < bytes_read() / base.stat().st_size < at_most
+
+
+def test_overwrite_with_one_step_always_converts_anew(out):
+    """This is how a folder is repaired whose disk has gone bad, which changes no file's version."""
+    streamconv.convert(GQA, out)
+    assert streamconv.convert(GQA, out, overwrite=True).resumed_shards == 0
+
+
+def test_a_disk_without_extended_attributes_keeps_the_proof_in_a_file(tmp_path, out, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    streamconv.convert(GQA, tmp_path / "fresh")
+    monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
+    streamconv.convert(GQA, out)
+    assert without_proof(contents(out)) == without_proof(contents(tmp_path / "fresh")) != contents(out)
+    monkeypatch.setattr("streamconv.output.writing.differences", None)
+    assert streamconv.convert(GQA, out).already_done
+
+
+class DatesOnly(Handler):
+    def _reply(self, status, body=b"", headers=(), length=None):
+        headers = {name: value for name, value in dict(headers).items() if name != "ETag"}
+        super()._reply(status, body, headers | {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}, length)
+
+
+@pytest.mark.parametrize("handler", [Handler, DatesOnly])
+def test_a_web_server_without_etags_proves_nothing(out, handler):
+    files = contents(GQA)
+    with faulty_server(files, handler) as server:
+        server.fault = lambda _: "no etag"
+        streamconv.convert(f"{server.url}/streaming_params", out)
+        files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
+        with pytest.raises(InputError, match="already holds another model"):
+            streamconv.convert(f"{server.url}/streaming_params", out)
+
+
+def test_a_web_server_with_etags_does(out, monkeypatch):
+    with faulty_server(contents(GQA)) as server:
+        streamconv.convert(f"{server.url}/streaming_params?signature=1", out)
+        monkeypatch.setattr("streamconv.output.writing.differences", None)
+        assert streamconv.convert(f"{server.url}/streaming_params?signature=2", out).already_done
+
+
+def test_a_tokenizer_that_is_added_later_gets_into_the_record(tmp_path, out):
+    sample = DATA / "sample"
+    streamconv.convert(sample, out)
+    assert streamconv.convert(sample, out, tokenizer=sample).resumed_shards == 4
+    streamconv.convert(sample, tmp_path / "at once", tokenizer=sample)
+    assert contents(out) == contents(tmp_path / "at once")
+
+
+def test_a_record_that_no_longer_says_the_same_is_rewritten_if_nothing_else_is_lost(run_folder, out):
+    streamconv.convert(run_folder, out)
+    renamed = shutil.move(run_folder / "streaming_params", run_folder / "streaming_params_2")
+    assert streamconv.convert(renamed, out).resumed_shards == 4
+    assert config_of(out, "streamconv.json")["source"]["name"] == "streaming_params_2"
+    before = contents(out)
+    with pytest.raises(InputError, match="--overwrite"):
+        streamconv.convert(GQA, out, settings={"rope_theta": 5})
+    assert contents(out) == before
