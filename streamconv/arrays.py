@@ -23,7 +23,10 @@ def round_up(count: int, multiple: int = ALIGNMENT) -> int:
 
 def allocate(size: int) -> Array:
     """Aligned, resident only once touched, and returned to the system as soon as it is dropped."""
-    pages = mmap.mmap(-1, round_up(max(size, 1)), mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, round_up(max(size, 1)), mmap.MAP_PRIVATE)
+    except OSError as error:  # Callers would report an OSError as the fault of a file.
+        raise MemoryError from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
         # A transpose touches a new page with every row, and small pages swamp the TLB.
         with suppress(OSError):

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from streamconv.errors import StreamconvError
+
+_Result = TypeVar("_Result")
 
 _this_thread = threading.local()
 
@@ -15,6 +21,23 @@ def raise_if_stopping() -> None:
         raise CancelledError
 
 
+def _refused_by_the_system(what: str, limits: str) -> StreamconvError:
+    return StreamconvError(
+        f"the system refused this command {what}. Pass a lower --max-memory, which takes less memory and "
+        f"fewer threads, or raise the limit ({limits}). A conversion keeps its finished shards"
+    )
+
+
+class _Pool(ThreadPoolExecutor):
+    def submit(self, task: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        try:
+            return super().submit(task, *args, **kwargs)
+        except RuntimeError as error:  # A thread did not start, or the pool has been shut down.
+            raise_if_stopping()
+            limits = "ulimit -u, ulimit -v, or the container's number of processes"
+            raise _refused_by_the_system("another thread", limits) from error
+
+
 class Workers:
     """Leaving the `with` block cancels what has not run, and waits for what is running."""
 
@@ -23,17 +46,19 @@ class Workers:
         self._pools: list[ThreadPoolExecutor] = []
 
     def pool(self, threads: int) -> ThreadPoolExecutor:
-        pool = ThreadPoolExecutor(threads, "streamconv", setattr, (_this_thread, "stopping", self._stopping))
+        pool = _Pool(threads, "streamconv", setattr, (_this_thread, "stopping", self._stopping))
         self._pools.append(pool)
         return pool
 
     def __enter__(self) -> Workers:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._stopping.set()
         # One pool's task may be waiting on another's, so cancel everywhere before joining anywhere.
         for pool in self._pools:
             pool.shutdown(wait=False, cancel_futures=True)
         for pool in self._pools:
             pool.shutdown()
+        if isinstance(error, MemoryError):
+            raise _refused_by_the_system("more memory", "ulimit -v or ulimit -d") from error
