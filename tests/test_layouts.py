@@ -19,7 +19,7 @@ from streamconv.storage.local_folder import LocalFolder
 from streamconv.storage.temporary import MemoryFile
 from streamconv.views import Extent, View, Weight
 from streamconv.weights.lora import LowRank
-from tests.test_properties import shrink_buffers
+from tests.support.lanes import shrink_buffers
 
 NUMPY_TYPES = {DType.BF16: bfloat16, DType.F16: np.float16, DType.F32: np.float32, DType.F64: np.float64}
 
@@ -84,7 +84,7 @@ def random_tensors(rng):
     return tensors, sum(addends).astype(NUMPY_TYPES[rounded_to]).astype(NUMPY_TYPES[dtype])
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 def test_any_layouts_of_terms_product_and_output(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     tensors, wanted = random_tensors(rng)

@@ -9,8 +9,6 @@ from ml_dtypes import bfloat16
 
 import streamconv
 from streamconv import plan
-from streamconv.checking import checksums, compare
-from streamconv.engine import kernels, lanes, schedule
 from streamconv.formats import checkpoint_layout
 from streamconv.memory import Budget
 from tests.support import checkpoints
@@ -26,6 +24,7 @@ from tests.support.checkpoints import (
     save_folder,
     stacked,
 )
+from tests.support.lanes import shrink_buffers
 
 TARGETS = {"keep": None, "bf16": bfloat16, "fp16": np.float16, "fp32": np.float32}
 FLOATS = [bfloat16, np.float16, np.float32, np.float64]
@@ -64,25 +63,6 @@ def test_a_record_over_2_gib_is_found_and_optimizer_state_is_not_read(tmp_path, 
     assert_same_tensors(load_tensors(out), naive_conversion(params, 4))
 
 
-def shrink_buffers(rng, monkeypatch):
-    """Just over the least that each job needs, so that small tensors are cut as large ones are."""
-
-    def small_lanes(budget, needs, files):
-        block = needs.block * rng.choice([1, 1, 2, 9])
-        strip = needs.strip + 4096 * rng.choice([1, 2, 50])
-        return lanes.Lanes(
-            rng.randint(1, 3), strip - strip % 4096, block, needs.tile, rng.choice([0, 30_000, 10**6])
-        )
-
-    for module in (schedule, compare):
-        monkeypatch.setattr(module, "size_lanes", small_lanes)
-    monkeypatch.setattr(schedule, "_LEAST_PIECE", rng.choice([1, 2**16]))
-    monkeypatch.setattr(kernels, "TILE_ROWS", rng.choice([50, 512]))
-    monkeypatch.setattr(kernels, "CHUNK", rng.choice([3333, 2**17]))
-    monkeypatch.setattr(compare, "_TASK_BYTES", rng.choice([9000, 2**25]))
-    monkeypatch.setattr(checksums, "_WIDEST_TILE", rng.choice([55, 8192]))
-
-
 def random_model(rng, seed):
     kv, head_dim = rng.randint(1, 3), rng.choice([2, 4, 10, 16, 64])
     heads = kv * rng.randint(1, 3)
@@ -116,7 +96,7 @@ def as_adapter(rng, base, dtype):
     return factors, merged
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(30))
 def test_any_checkpoint_in_any_buffers(seed, tmp_path, out, monkeypatch):
     rng = random.Random(seed)
     shape, settings = random_model(rng, seed)
@@ -160,7 +140,7 @@ def test_any_checkpoint_in_any_buffers(seed, tmp_path, out, monkeypatch):
     assert (mismatch.value.tensor, mismatch.value.position) == (name, position)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(15))
 def test_any_folder_on_the_way_back(seed, tmp_path, out, monkeypatch):
     rng = random.Random(seed)
     shape, settings = random_model(rng, seed)

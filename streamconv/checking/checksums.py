@@ -3,7 +3,7 @@
 Every 16 bits of a row are multiplied by a random whole number that belongs to their column, and
 summed. So two files can be compared in one pass over each, in its own order, with nothing transposed.
 
-The sums are exact in float64. One changed value always changes them. Several can cancel only by
+The sums are exact in float64. A change to one value always changes them. Several can cancel only by
 chance, and the numbers are drawn anew for each tensor: with two sums of 17-bit numbers, the least that
 the limit on an axis allows, that chance is 2**-34, and at 65B's widths it is 2**-44.
 """
@@ -16,10 +16,11 @@ import threading
 import numpy as np
 
 from streamconv.arrays import Array, split
+from streamconv.sizes import MIB
 
-TILE_VALUES = 2**18
+TILE_BYTES = 2 * MIB  # Values are summed as float64, this many bytes of them at a time.
 _SUMS = 2
-_WIDEST_TILE = 8192
+_LEAST_TILE_ROWS = 32
 
 
 def draw_multipliers(columns: int) -> Array:
@@ -35,7 +36,8 @@ def checksum_bytes(rows: int, columns: int, itemsize: int) -> int:
 
 def tiles(shape: tuple[int, ...], most_values: int) -> list[tuple[slice, slice]]:
     rows, columns = shape
-    width = -(-columns // -(-columns // _WIDEST_TILE))
+    tiles_across = -(-columns // (most_values // _LEAST_TILE_ROWS))
+    width = -(-columns // tiles_across)
     return [
         np.s_[down.start : down.stop, across.start : across.stop]
         for down in split(rows, max(most_values // width, 1))

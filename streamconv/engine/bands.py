@@ -59,6 +59,11 @@ def make_band(
     terms = arrays[: len(views)]
     out = arrays[-1] if len(arrays) > len(terms) else terms[0]
     kernels.finish_values(
-        tensor, terms, factors and (factors[0][rows.start : rows.stop], factors[1]), out, allow_nonfinite
+        tensor,
+        terms,
+        factors and (factors[0][rows.start : rows.stop], factors[1]),
+        out,
+        allow_nonfinite,
+        buffers.tile,
     )
     return out.reshape(-1).view(np.uint8)

@@ -48,7 +48,7 @@ def transpose(strip: Array, out: Array, tile: Array) -> None:
     """Copy `strip.T` to `out`, by way of a tile that stays in the cache."""
     padded = tile.view(strip.dtype).reshape(-1, _TILE_PITCH // strip.itemsize)
     for columns in split(strip.shape[1], _TILE_ROW_BYTES // strip.itemsize):
-        for rows in split(len(strip), TILE_ROWS):
+        for rows in split(len(strip), len(padded)):
             part = padded[: len(rows), : len(columns)]
             part[...] = strip[rows.start : rows.stop, columns.start : columns.stop]
             out[columns.start : columns.stop, rows.start : rows.stop] = part.T
@@ -73,19 +73,25 @@ def reorder(values: Array, axis: int, head: int, to_halves: bool, spare: Array) 
 
 
 def finish_values(
-    tensor: Tensor, terms: list[Array], factors: Factors | None, out: Array, allow_nonfinite: bool
+    tensor: Tensor,
+    terms: list[Array],
+    factors: Factors | None,
+    out: Array,
+    allow_nonfinite: bool,
+    tile: Array,
 ) -> None:
     """`out` may be the first of `terms`. The product of `factors` has their shape."""
+    chunk = CHUNK * len(tile) // TILE_BYTES
     if not tensor.is_sum:
         bits, result = terms[0].reshape(-1), out.reshape(-1)
-        chunk = CHUNK * (_LIGHT_CHUNKS if _is_light(tensor) else 1)
+        chunk *= _LIGHT_CHUNKS if _is_light(tensor) else 1
         for start in range(0, bits.size, chunk):
             _check_and_cast(
                 tensor, bits[start : start + chunk], result[start : start + chunk], allow_nonfinite
             )
         return
-    height = _PRODUCT_ROWS if factors else max(CHUNK // out.shape[1], 1)
-    for columns in split(out.shape[1], max(CHUNK // height, 1)):
+    height = _PRODUCT_ROWS if factors else max(chunk // out.shape[1], 1)
+    for columns in split(out.shape[1], max(chunk // height, 1)):
         for rows in split(len(out), height):
             area = np.s_[rows.start : rows.stop, columns.start : columns.stop]
             addends = [

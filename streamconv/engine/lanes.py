@@ -22,7 +22,7 @@ _MOST_LANES = 8
 _REMOTE_LANES = 4
 # Below these sizes, requests would take most of the time. Above those, nothing is gained.
 _LEAST_STRIP, _LEAST_BLOCK = 1 * MIB, 4 * MIB
-_LARGEST_STRIP, _LARGEST_REMOTE_STRIP, _LARGEST_BLOCK = 8 * MIB, 16 * MIB, 20 * MIB
+_LARGEST_STRIP, _LARGEST_REMOTE_STRIP, LARGEST_BLOCK = 8 * MIB, 16 * MIB, 20 * MIB
 # A spill's pieces grow with the square of the block, so one more lane is not worth a block under this.
 _USEFUL_BLOCK = 7 * MIB
 # Spare memory only saves a little time, so this much of it is left as a margin.
@@ -61,10 +61,10 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     count = max(min(wanted, _MOST_LANES, spare // (strip + (block and max(block, _USEFUL_BLOCK)) + fixed)), 1)
     room = (spare // count - fixed) // ALIGNMENT * ALIGNMENT
     share = (
-        min(room, 3 * _LARGEST_BLOCK) // (3 if read_memory else 8) // ALIGNMENT * ALIGNMENT if block else room
+        min(room, 3 * LARGEST_BLOCK) // (3 if read_memory else 8) // ALIGNMENT * ALIGNMENT if block else room
     )
     strip = max(strip, min(share, room - block, _LARGEST_REMOTE_STRIP if read_memory else _LARGEST_STRIP))
-    block = block and max(block, min(room - strip, _LARGEST_BLOCK))
+    block = block and max(block, min(room - strip, LARGEST_BLOCK))
     return Lanes(count, strip, block, needs.tile, max(spare - count * (strip + block + fixed) - _MARGIN, 0))
 
 

@@ -1,24 +1,24 @@
-"""How tensors are cut to fit the lanes, and in what order they are done. Nothing here does I/O."""
+"""Which tensors are made together, and in what order. Nothing here does I/O."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import resource
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from streamconv.arrays import ALIGNMENT, round_up
+from streamconv.arrays import round_up
 from streamconv.engine import kernels
+from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
 from streamconv.engine.lanes import Lanes, Needs, size_lanes
-from streamconv.engine.spill import Room, Spill, plan_spill, side_by_side
+from streamconv.engine.spill import Room, Spill, crossing_of, plan_spill, side_by_side
 from streamconv.memory import Budget
 from streamconv.plan import Shard, Tensor, files_of, source_order
 from streamconv.sizes import GIB, KIB
+from streamconv.views import View
 
-# Bands in multiples of this start on a disk block at the widths of real models.
-_BAND_MULTIPLE = 128
 # Layers are taken together only as far as a spill's pieces stay this long, and the spill this small.
 _LEAST_PIECE, _LARGEST_SPILL = 64 * KIB, 4 * GIB
-MOST_SHARDS_TOGETHER = 48  # Each has two descriptors open.
+MOST_SHARDS_TOGETHER = 48
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,16 @@ class Schedule:
         return [job for batch in self.batches for job in batch]
 
     @property
-    def spill_sizes(self) -> list[int]:
-        """Jobs take turns at two temporary files, so that one is filled while the other is read."""
-        sizes = [job.room.file for job in self.jobs if job.room.file]
-        return [max(sizes[turn::2]) for turn in range(min(len(sizes), 2))]
+    def room(self) -> Room:
+        """Enough for two jobs' spills where that is cheap, so that one is filled while the other is read.
+
+        A diff and its base are two spills already. The file does not grow to four for them.
+        """
+        memory = file = 0
+        for job in self.jobs:
+            memory = max(memory, min(2 * job.room.memory, self.lanes.spare_bytes))
+            file = max(file, job.room.file, 2 * job.room.file // len(job.members[0][1].terms))
+        return Room(memory, round_up(file))
 
 
 def shards_of(batch: Sequence[Job]) -> list[Shard]:
@@ -72,118 +78,64 @@ def rotary_axis(tensor: Tensor) -> int:
     return int(tensor.transposed != is_vector)
 
 
-def whole_heads(*interleaved_heads: int | None) -> int:
-    """Rows that change places between these layouts must be in one band, a multiple of this many rows."""
-    return math.lcm(*filter(None, interleaved_heads)) if len(set(interleaved_heads)) > 1 else 1
-
-
-def _least_band(tensor: Tensor) -> int:
-    if rotary_axis(tensor) == 1:
-        return 1
-    return whole_heads(tensor.interleaved_head, *(term.interleaved_head for term in tensor.terms))
-
-
-def band_for(rows: int, row_bytes: int, least: int, block_bytes: int) -> int:
-    """The most rows that fit a block, as a round multiple of `least`. 0 if none do."""
-    fitting = max(block_bytes - 4 * ALIGNMENT, 0) // row_bytes
-    if fitting >= rows:
-        return rows
-    multiple = least
-    while multiple < _BAND_MULTIPLE and 4 * multiple <= fitting:
-        multiple *= 2
-    return fitting // multiple * multiple
-
-
-def _plan_job(members: Sequence[tuple[Shard, Tensor]], block_bytes: int, memory_bytes: int = 0) -> Job | None:
-    tensor = members[0][1]
-    rows, columns = tensor.shape
-    band = band_for(rows, columns * sum(band_itemsizes(tensor)), _least_band(tensor), block_bytes)
-    if not band:
-        return None
-    spilled, start = {}, Room()
-    for number, term in enumerate(tensor.terms):
-        if term.transposed == tensor.transposed or (band == rows and len(members) == 1):
-            continue
-        member = 0
-        for view in side_by_side([each.terms[number].view for _, each in members]):
-            spill = plan_spill(view, rows, band, block_bytes, start, memory_bytes)
-            if spill is None:
-                return None
-            for matrix in range(view.columns // rows):
-                spilled[member, number], member = (spill, matrix), member + 1
-            start = spill.end
-    return Job(tuple(members), band, spilled)
-
-
-def least_block(fits: Callable[[int], object]) -> int:
-    size = 64 * KIB
-    while not fits(size):
-        size = round_up(size * 9 // 8)
-    return size
-
-
-def _kinds(shards: Sequence[Shard]) -> list[tuple[Shard, Tensor]]:
-    """One tensor of each shape and form, since the others are cut in the same way."""
-    return list(
-        {
-            (
-                tensor.shape,
-                tensor.entry.dtype,
-                tensor.transposed,
-                _least_band(tensor),
-                bool(tensor.product),
-                *((term.view.dtype, term.transposed) for term in tensor.terms),
-            ): (shard, tensor)
-            for shard in shards
-            for tensor in shard.tensors
-        }.values()
-    )
-
-
-def needs_of(shards: Sequence[Shard], write_memory: int) -> Needs:
-    kinds = _kinds(shards)
-    tensors = [tensor for _, tensor in kinds]
-    factors = max((tensor.product.factor_bytes for tensor in tensors if tensor.product), default=0)
-    return Needs(
-        strip=max(term.view.least_buffer for tensor in tensors for term in tensor.terms),
-        block=least_block(lambda size: all(_plan_job([kind], size) for kind in kinds)),
-        tile=kernels.TILE_BYTES,
-        temporary=max(map(kernels.temporary_bytes, tensors)),
-        # One job's factors are loaded while the last is still at work.
-        shared=write_memory + 2 * factors + 2 * KIB * sum(len(shard.tensors) for shard in shards),
-    )
+def form_of(tensor: Tensor) -> object:
+    """Equal for tensors that are read, cast and laid out in the same way."""
+    terms = [(term.shape, term.view.dtype, term.transposed, term.interleaved_head) for term in tensor.terms]
+    return tensor.entry.dtype, tensor.transposed, tensor.interleaved_head, tensor.is_sum, *terms
 
 
 def make_schedule(shards: Sequence[Shard], budget: Budget, write_memory: int, most_together: int) -> Schedule:
+    """Refuses a budget that is too small. Every other budget gives a schedule."""
     tensors = [tensor for shard in shards for tensor in shard.tensors]
-    lanes = size_lanes(budget, needs_of(shards, write_memory), files_of(tensors))
-    ordered = sorted(shards, key=lambda shard: source_order(shard.tensors[0]))
+    lanes = size_lanes(budget, _needs(tensors, write_memory), files_of(tensors))
+    most_together = min(most_together, _most_shards_open())
     batches = []
-    for run in _neighbours(ordered):
-        together = min(most_together, _worth_joining(run[0], lanes))
-        while run:
-            jobs = _plan_batch(run[:together], lanes)
-            if jobs:
-                batches.append(jobs)
-                run = run[together:]
-            else:
+    for neighbours in _neighbours(sorted(shards, key=lambda shard: source_order(shard.tensors[0]))):
+        together = min(most_together, len(neighbours), _worth_joining(neighbours[0], lanes))
+        while neighbours:
+            while together > 1 and not _fit_together(neighbours[:together], lanes):
                 together -= 1
-                assert together, "the lanes fit every tensor alone"
+            batch, neighbours = neighbours[:together], neighbours[together:]
+            batches.append([_plan_job(batch, tensors, lanes) for tensors in _same_tensors(batch)])
     return Schedule(lanes, batches, budget.is_capped)
 
 
+def _needs(tensors: Sequence[Tensor], write_memory: int) -> Needs:
+    kinds = {form_of(tensor): tensor for tensor in tensors}.values()
+    factors = max((tensor.product.factor_bytes for tensor in tensors if tensor.product), default=0)
+    return Needs(
+        strip=max(term.view.least_buffer for tensor in kinds for term in tensor.terms),
+        block=max(least_block(_matrix([tensor])) for tensor in kinds),
+        tile=kernels.TILE_BYTES,
+        temporary=max(map(kernels.temporary_bytes, tensors)),
+        # One tensor's factors are loaded while the last one's are still in use.
+        shared=write_memory + 2 * factors + 2 * KIB * len(tensors),
+    )
+
+
+def _most_shards_open() -> int:
+    """Each has two descriptors. They get a quarter of `ulimit -n`, as reads and uploads need theirs."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MOST_SHARDS_TOGETHER if limit == resource.RLIM_INFINITY else max(limit // 8, 1)
+
+
 def _neighbours(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
-    """Runs of shards whose tensors lie side by side."""
-    run = [shards[0]]
+    """Groups of shards whose tensors lie side by side in the source."""
+    group = [shards[0]]
     for shard in shards[1:]:
-        pairs = list(zip(run[-1].tensors, shard.tensors, strict=False))
-        if len(shard.tensors) != len(run[-1].tensors) or not all(
-            a.terms[0].view.joined(b.terms[0].view) for a, b in pairs
+        if len(shard.tensors) != len(group[-1].tensors) or not all(
+            left.terms[0].view.joined(right.terms[0].view) and form_of(left) == form_of(right)
+            for left, right in _same_tensors([group[-1], shard])
         ):
-            yield run
-            run = []
-        run.append(shard)
-    yield run
+            yield group
+            group = []
+        group.append(shard)
+    yield group
+
+
+def _same_tensors(shards: Sequence[Shard]) -> Iterator[tuple[Tensor, ...]]:
+    """The first tensor of every shard, then the second of every shard, and so on."""
+    return zip(*(shard.tensors for shard in shards), strict=True)
 
 
 def _worth_joining(shard: Shard, lanes: Lanes) -> int:
@@ -197,11 +149,39 @@ def _worth_joining(shard: Shard, lanes: Lanes) -> int:
     return max(min(limits), 1)
 
 
-def _plan_batch(shards: Sequence[Shard], lanes: Lanes) -> list[Job] | None:
-    jobs = []
-    for tensors in zip(*(shard.tensors for shard in shards), strict=True):
-        job = _plan_job(list(zip(shards, tensors, strict=True)), lanes.block_bytes, lanes.spare_bytes)
-        if not job:
-            return None
-        jobs.append(job)
-    return jobs
+def _fit_together(shards: Sequence[Shard], lanes: Lanes) -> bool:
+    return all(least_block(_matrix(tensors)) <= lanes.block_bytes for tensors in _same_tensors(shards))
+
+
+def _crossing_views(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int, View]]:
+    """The sources that lie the other way round from the output, with their first member and their term."""
+    for number, term in enumerate(tensors[0].terms):
+        if term.transposed != tensors[0].transposed:
+            member = 0
+            for view in side_by_side([tensor.terms[number].view for tensor in tensors]):
+                yield member, number, view
+                member += view.columns // term.view.columns
+
+
+def _matrix(tensors: Sequence[Tensor]) -> Matrix:
+    tensor = tensors[0]
+    rows, columns = tensor.shape
+    heads = tensor.interleaved_head, *(term.interleaved_head for term in tensor.terms)
+    least_band = whole_heads(*heads) if rotary_axis(tensor) == 0 else 1
+    crossings = tuple(crossing_of(view, rows) for _, _, view in _crossing_views(tensors))
+    return Matrix(rows, columns, sum(band_itemsizes(tensor)), least_band, crossings)
+
+
+def _plan_job(shards: Sequence[Shard], tensors: Sequence[Tensor], lanes: Lanes) -> Job:
+    matrix = _matrix(tensors)
+    band = best_band(matrix, lanes.block_bytes)
+    spilled: dict[tuple[int, int], tuple[Spill, int]] = {}
+    start = Room()
+    for member, term, view in _crossing_views(tensors):
+        spill = plan_spill(view, matrix, band, lanes.block_bytes, start, lanes.spare_bytes)
+        if spill:
+            spilled |= {
+                (member + place, term): (spill, place) for place in range(view.columns // matrix.rows)
+            }
+            start = spill.end
+    return Job(tuple(zip(shards, tensors, strict=True)), band, spilled)

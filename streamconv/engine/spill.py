@@ -15,40 +15,42 @@ more matrix whose bands go to different shards.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from streamconv.arrays import ALIGNMENT, round_up, split
+from streamconv.arrays import round_up, split
+from streamconv.engine.cutting import Crossing, Matrix
 from streamconv.engine.lanes import Buffers
-from streamconv.storage import File
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 from streamconv.views import Extent, View
 
 # Pieces are short, and a disk reaches its speed on those only when it has several in hand.
 WRITES_AT_ONCE = 4
-_CACHE_LINE = 64
-
-
-class Stores(NamedTuple):
-    memory: MemoryFile
-    file: TemporaryFile | None
-
-    def overlaps(self, other: File) -> bool:
-        if isinstance(other, MemoryFile):
-            return np.may_share_memory(self.memory.content, other.content)
-        return other is self.file
 
 
 class Room(NamedTuple):
-    """Bytes in each of the `Stores`."""
+    """Bytes of memory, and of the temporary file."""
 
     memory: int = 0
     file: int = 0
+
+
+class Stores(NamedTuple):
+    """The stretches of memory and of the temporary file in which one job's bands wait."""
+
+    memory: MemoryFile
+    file: TemporaryFile | None
+    start: Room = Room()
+    size: Room = Room()
+
+    def overlaps(self, band: View) -> bool:
+        offset, length = band.extents[0]
+        return any(
+            band.file is store and start < offset + length and offset < start + size
+            for store, start, size in zip((self.memory, self.file), self.start, self.size, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,13 @@ class Spill:
     width: int  # The columns of each.
     band: int  # The columns in a band. No band spans two matrices.
     rows_at_once: int
-    start: Room
-    memory_bytes: int
+    start: Room  # Within its job's `Stores`, after the job's earlier spills.
+    memory_bytes: int  # What all of the job's spills may take.
 
     @property
     def _pitch(self) -> int:
-        return _pitch(self.band, self.view)
+        """The bytes from one row of a band to the next."""
+        return self.band * self.view.dtype.itemsize
 
     @property
     def _bands_each(self) -> int:
@@ -87,9 +90,10 @@ class Spill:
 
     def _place(self, number: int, stores: Stores) -> tuple[MemoryFile | TemporaryFile, int]:
         if number < self._bands_in_memory:
-            return stores.memory, self.start.memory + number * self._band_bytes
+            return stores.memory, stores.start.memory + self.start.memory + number * self._band_bytes
         assert stores.file is not None
-        return stores.file, self.start.file + (number - self._bands_in_memory) * self._band_bytes
+        number -= self._bands_in_memory
+        return stores.file, stores.start.file + self.start.file + number * self._band_bytes
 
     def row_bands(self) -> list[range]:
         return split(self.view.rows, self.rows_at_once)
@@ -100,7 +104,8 @@ class Spill:
         held, piece = self._bands_in_memory, round_up(len(rows) * pitch)
         # Pieces for the file are gathered in the block, to be written whole. The others go straight to
         # their places.
-        in_memory = stores.memory.content[self.start.memory : self.end.memory].reshape(held, self._band_bytes)
+        memory = stores.memory.content[stores.start.memory :]
+        in_memory = memory[self.start.memory : self.end.memory].reshape(held, self._band_bytes)
         pieces = buffers.block[: (self._bands - held) * piece].reshape(self._bands - held, piece)
         targets = [
             (0, in_memory[:, rows.start * pitch : rows.stop * pitch]),
@@ -108,9 +113,7 @@ class Spill:
         ]
         for top, strip in view.part(rows).strips(buffers.strip):
             for first, target in targets:
-                cells = target.view(view.dtype.bits).reshape(
-                    len(target), len(rows), pitch // view.dtype.itemsize
-                )
+                cells = target.view(view.dtype.bits).reshape(len(target), len(rows), band)
                 cells = cells[:, top : top + len(strip)].swapaxes(0, 1)
                 for number, count, width in _runs(first, first + len(target), each, self.width, band):
                     left = number // each * self.width + number % each * band
@@ -127,8 +130,8 @@ class Spill:
     def columns(self, matrix: int, columns: range, stores: Stores) -> View:
         """One band of one matrix, once every row has been scattered."""
         store, offset = self._place(matrix * self._bands_each + columns.start // self.band, stores)
-        dtype, extents = self.view.dtype, (Extent(offset, self._band_bytes),)
-        return View(store, dtype, extents, self.view.rows, len(columns), self._pitch // dtype.itemsize)
+        extents = (Extent(offset, self._band_bytes),)
+        return View(store, self.view.dtype, extents, self.view.rows, len(columns), self.band)
 
 
 def _runs(first: int, end: int, each: int, width: int, band: int) -> Iterator[tuple[int, int, int]]:
@@ -139,22 +142,19 @@ def _runs(first: int, end: int, each: int, width: int, band: int) -> Iterator[tu
         first += count or 1
 
 
-def _pitch(band: int, view: View) -> int:
-    """The bytes from one row of a band to the next."""
-    size = band * view.dtype.itemsize
-    return round_up(size, _CACHE_LINE) if size > _CACHE_LINE else size
-
-
 def plan_spill(
-    view: View, width: int, band: int, block_bytes: int, start: Room, memory_bytes: int
+    view: View, matrix: Matrix, band: int, block_bytes: int, start: Room, memory_bytes: int
 ) -> Spill | None:
-    """None if a block is too small to hold whole disk blocks for every band."""
-    band = min(band, width)
-    pitch, bands = _pitch(band, view), view.columns // width * -(-width // band)
-    rows = block_bytes // bands // ALIGNMENT * ALIGNMENT // pitch
-    if rows < view.rows:
-        rows -= rows % (ALIGNMENT // math.gcd(pitch, ALIGNMENT))
-    return Spill(view, width, band, min(rows, view.rows), start, memory_bytes) if rows else None
+    """`view` lies the other way round from `matrix`. None if it can be read whole, with no spill."""
+    crossing = crossing_of(view, matrix.rows)
+    if not matrix.is_spilled(crossing, band):
+        return None
+    rows_at_once = matrix.rows_at_once(crossing, band, block_bytes)
+    return Spill(view, matrix.rows, band, rows_at_once, start, memory_bytes)
+
+
+def crossing_of(view: View, width: int) -> Crossing:
+    return Crossing(view.dtype.itemsize, view.columns // width)
 
 
 def side_by_side(views: list[View]) -> Iterator[View]:

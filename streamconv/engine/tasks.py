@@ -22,8 +22,8 @@ class _Order:
     max_memory: int | None
     allow_nonfinite: bool
     build: str
-    # dask takes tasks with equal arguments for one task, and may still hold an earlier run's result.
-    run: bytes = field(default_factory=lambda: os.urandom(16))
+    # dask takes tasks with equal arguments for one task, and may still hold an earlier conversion's result.
+    unique: bytes = field(default_factory=lambda: os.urandom(16))
 
 
 def write_shards_on(
@@ -54,13 +54,18 @@ def write_shards_on(
 def write_shard(order: _Order, shard: Shard) -> Receipts:
     """Each worker sizes its lanes for its own machine and container."""
     if order.build != build_id():
-        raise UsageError("a worker has another version of streamconv; install the same one everywhere")
+        raise UsageError(
+            "a worker has another version of streamconv, which might write other bytes. "
+            "Install the same version on every machine"
+        )
     writer, budget = order.writer, Budget(order.max_memory)
     if not os.path.isdir(writer.work_folder):
-        raise StorageError(f"a worker cannot see {writer.work_folder}; OUTPUT must be on shared storage")
-    with os_errors_reported(writer.work_folder):
-        budget.charge_files(
-            writer.work_folder, shard.size + max(tensor.entry.size for tensor in shard.tensors)
+        raise StorageError(
+            f"a worker cannot see {writer.work_folder}, where it has to write its shard. "
+            "Put OUTPUT on storage that every worker has mounted at the same path, or in a bucket"
         )
+    with os_errors_reported(writer.work_folder):
+        largest = max(term.view.size for tensor in shard.tensors for term in tensor.terms)
+        budget.charge_files(writer.work_folder, shard.size + 2 * largest)
         schedule = make_schedule([shard], budget, writer.write_memory, most_together=1)
         return write_shards(schedule, writer, order.allow_nonfinite, lambda _: None)
