@@ -29,7 +29,7 @@ def schedule_that_fits(
     for _ in range(2):
         budget.charge_files(writer.work_folder, max(lasting, 0) + temporary)
         schedule = make_schedule(shards, budget, writer.write_memory, most_together)
-        temporary = sum(schedule.spill_sizes) + (_most_open_bytes(schedule) if writer.uploads else 0)
+        temporary = schedule.room.file + (_most_open_bytes(schedule) if writer.uploads else 0)
     if disk.total and disk.free < lasting + temporary:  # Some network mounts report no size at all.
         advice = (
             "Shards wait there for their upload; set TMPDIR to a larger disk"
