@@ -78,7 +78,7 @@ def test_a_tokenizer_of_the_wrong_size_whether_given_or_staying(cli, tmp_path, o
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"tokenizer.model": b"IQ== 0\nIg== 1\n"}, "Llama 3"),
+        ({"tokenizer.model": b"IQ== 0\nIg== 1\n"}, "tiktoken file"),
         ({"tokenizer.model": SAMPLE.read_bytes()[:5000]}, "not a sound"),
         ({"tokenizer.json": {"model": {}}}, "not a sound"),
         ({"tokenizer.json": {"model": {"type": "bpe", "vocab": {"a": 0}}}}, "not a sound"),
@@ -91,9 +91,10 @@ def test_a_tokenizer_of_the_wrong_size_whether_given_or_staying(cli, tmp_path, o
         (BYTES | {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Class", None]}}}, "auto_map"),
         (BYTES | {"tokenizer_config.json": {"eos_token": "<absent>"}}, "<absent>"),
         (BYTES | {"tokenizer_config.json": {"model_max_length": "256"}}, "model_max_length"),
-        ({"tekken.json": {}}, "holds no tokenizer.json"),
+        ({"tekken.json": {}}, "Tekken format"),
+        ({"vocab.json": {"a": 0}}, "holds no tokenizer.json"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_nothing_unreadable_is_published(cli, tmp_path, out, files, message):
     cli("convert", GQA, out, "--tokenizer", fill(tmp_path / "tokenizer", files)).refused(message)

@@ -1,211 +1,205 @@
-"""From gathered files to a tokenizer that gives the same ids in every release of transformers.
+"""From gathered files to a tokenizer that gives the same ids in transformers 4 and 5.
 
-A tokenizer.json is carried over. A sentencepiece model without one gets one, since transformers' own
-conversion gives other ids. Files change only where they must.
+A vocabulary comes in one of three forms, each with a function here. A tokenizer.json is carried over. A
+sentencepiece model without one gets one, since transformers' own conversion gives other ids. GPT-2's
+vocab.json and merges.txt are carried over. Files change only where they must.
 """
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from dataclasses import dataclass
 
 from streamconv.errors import InputError
 from streamconv.memory import Budget
+from streamconv.tokenizer import config as configs
 from streamconv.tokenizer import folder as names
-from streamconv.tokenizer import from_spm
+from streamconv.tokenizer import from_spm, memory_needs
 from streamconv.tokenizer.chat_template import Templates, templates_in
+from streamconv.tokenizer.config import GENERIC_ALIASES, GENERIC_CLASS, LLAMA_CLASSES, AddedTokens, Config
 from streamconv.tokenizer.files import Tokenizer
-from streamconv.tokenizer.folder import TokenizerFolder, gather
-from streamconv.tokenizer.from_spm import TOKENIZER_CLASS, post_processor
-from streamconv.tokenizer.spm_model import Kind, load_processor, parse_spm_model
+from streamconv.tokenizer.folder import TokenizerFolder, UnsupportedTokenizerError, gather
+from streamconv.tokenizer.spm_model import is_tiktoken, load_processor, parse_spm_model
+from streamconv.tokenizer.tokenizer_json import LongList, TokenizerJson, read_ids
 from streamconv.tokenizer.turns import END_TOKENS
-from streamconv.tokenizer.vocabulary import LongList, read_ids, read_tokenizer_json
+from streamconv.tokenizer.vocabulary import Vocabulary
 
-# In the order in which transformers gives ids to those that the vocabulary lacks.
-_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-# For a tokenizer whose config leaves them to its class.
-_USUAL_TOKENS = {
-    "bos_token": ("<|begin_of_text|>", "<bos>", "<s>", "<|endoftext|>"),
-    "eos_token": ("<|end_of_text|>", "<eos>", "</s>", "<|endoftext|>"),
-    "unk_token": ("<unk>",),
-}
-# transformers 5 rebuilds these from the vocabulary alone, and ignores the rest of tokenizer.json.
-_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
-_SPM_CLASSES = re.compile(r"((Code)?Llama|Gemma|PreTrained)Tokenizer(Fast)?|TokenizersBackend")
-_FOR_EVERY_CLASS = {
-    "clean_up_tokenization_spaces": False,
-    "model_input_names": ["input_ids", "attention_mask"],
-}
+# The classes that add nothing of their own to the ids of a sentencepiece model.
+_SPM_CLASSES = (
+    *LLAMA_CLASSES,
+    *GENERIC_ALIASES,
+    GENERIC_CLASS,
+    "PreTrainedTokenizer",
+    "CodeLlamaTokenizer",
+    "CodeLlamaTokenizerFast",
+    "GemmaTokenizer",
+    "GemmaTokenizerFast",
+)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """What each form of vocabulary is turned into."""
+
+    vocabulary: Vocabulary
+    added: AddedTokens
+    config: Config
+    contents: dict[str, bytes]
 
 
 def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokenizer:
-    """One that `stays` where it is keeps its class, as its files are not ours to change."""
+    """A tokenizer that `stays` in the output folder keeps its class, as its files are not ours to change."""
     return assemble(gather(location, budget), stays)
 
 
 def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
     try:
-        return _assemble(found, stays)
+        if names.TOKENIZER_JSON in found.contents:
+            parts = _from_tokenizer_json(found, stays)
+        elif names.SPM_MODEL in found.contents:
+            parts = _from_sentencepiece(found)
+        elif names.VOCAB in found.contents and names.MERGES in found.contents:
+            parts = _from_vocab_and_merges(found)
+        else:
+            raise InputError(
+                f"{found.name} holds no {names.TOKENIZER_JSON}, {names.SPM_MODEL}, or {names.VOCAB} with "
+                f"{names.MERGES}. Give the tokenizer that the model was trained with"
+            )
+        return _tokenizer_of(parts, found, stays)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         reason = error if type(error) is ValueError else "a token or an option in it is missing or malformed"
-        raise InputError(f"{found.name} is not a sound Hugging Face tokenizer: {reason}") from None
-
-
-def _text_of(token: Any) -> str | None:
-    text = token["content"] if isinstance(token, dict) else token
-    if not isinstance(text, (str, type(None))):
-        raise TypeError
-    return text
-
-
-def _stated_config(found: TokenizerFolder) -> dict[str, Any]:
-    config, special = found.document(names.TOKENIZER_CONFIG), found.document(names.SPECIAL_TOKENS_MAP)
-    found.document(names.TEMPLATE_JSON)
-    for key in ("auto_map", "fast_tokenizer_files"):
-        if config.get(key):
-            raise InputError(
-                f"the {names.TOKENIZER_CONFIG} of {found.name} has {key}, which points to files that "
-                "streamconv cannot check or carry. Give a folder without it"
-            )
-    length = config.get("model_max_length")
-    if length is not None and not (isinstance(length, (int, float)) and length > 0):
-        raise ValueError("its model_max_length must be a positive number, without quotes")
-    # transformers reads the map of special tokens only for configs that do not list added tokens.
-    stated = config if "added_tokens_decoder" in config else config | special
-    return stated | {
-        role: _text_of(stated[role]) if stated is not config else stated[role]
-        for role in _ROLES
-        if role in stated
-    }
-
-
-def _added_tokens(found: TokenizerFolder, config: dict[str, Any]) -> dict[int, dict[str, Any]]:
-    if "added_tokens_decoder" in config:
-        added = {int(id): dict(token) for id, token in config["added_tokens_decoder"].items()}
-    else:
-        added = {id: {"content": text} for text, id in found.document(names.ADDED_TOKENS).items()}
-    if not all(type(id) is int and id >= 0 and _text_of(token) for id, token in added.items()):
-        raise TypeError
-    return added
-
-
-def _assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
-    stated = _stated_config(found)
-    # EasyLM's own script writes "" for the special tokens.
-    config = {key: value for key, value in stated.items() if key not in _ROLES or _text_of(value) != ""}
-    added, contents = _added_tokens(found, config), dict(found.contents)
-    kind = config.get("tokenizer_class")
-
-    if names.TOKENIZER_JSON in contents:
-        tokenizer_json = read_tokenizer_json(
-            contents[names.TOKENIZER_JSON], f"tokenizer.json of {found.name}", found.budget
-        )
-        ids = tokenizer_json.ids
-        added = {token["id"]: token for token in tokenizer_json.outline.get("added_tokens") or ()} | added
-        if names.SPM_MODEL in contents and not names.TIKTOKEN.match(contents[names.SPM_MODEL]):
-            found.budget.require(20 * len(contents[names.SPM_MODEL]), "this sentencepiece model")
-            load_processor(contents[names.SPM_MODEL], f"{names.SPM_MODEL} of {found.name}")
-        if not (stays and names.TOKENIZER_CONFIG in contents) and kind in (None, *_LLAMA_CLASSES):
-            usual = {role: text for role in _USUAL_TOKENS if (text := _usual(role, ids, added))}
-            left = {"padding_side": "left"} if kind else {}
-            config = {**usual, **left, **_FOR_EVERY_CLASS, **config, "tokenizer_class": TOKENIZER_CLASS}
-            # That class puts these flags into the tokenizer as it loads, and ours does not.
-            if kind and ("add_bos_token" in config or "add_eos_token" in config):
-                ends = post_processor(config, ids | {token["content"]: id for id, token in added.items()})
-                if ends != tokenizer_json.outline.get("post_processor"):
-                    found.budget.require(3 * len(tokenizer_json.content), "rewriting tokenizer.json")
-                    contents[names.TOKENIZER_JSON] = tokenizer_json.with_outline(
-                        tokenizer_json.outline | {"post_processor": ends}
-                    )
-    elif names.SPM_MODEL in contents:
-        if kind and not _SPM_CLASSES.fullmatch(kind):
-            raise InputError(
-                f"{found.name} is a {kind[:80]}, which only transformers can run; give its tokenizer.json"
-            )
-        name = found.name if len(contents) == 1 else f"{names.SPM_MODEL} of {found.name}"
-        model = parse_spm_model(contents[names.SPM_MODEL], name, found.budget)
-        load_processor(contents[names.SPM_MODEL], name)
-        config |= {"padding_side": config.get("padding_side", "left")} if kind else {}
-        config |= {role: _text_of(config[role]) for role in _ROLES if role in config}
-        # Only the tokens that have a part to play, as the whole vocabulary would take megabytes.
-        named = {
-            *_named_tokens(config),
-            *END_TOKENS,
-            *model.texts(Kind.UNKNOWN, Kind.CONTROL),
-            model.pieces[-1],
-        }
-        ids = {text: id for id, text in enumerate(model.pieces) if text in named}
-        _add_missing(config, ids, added)
-        contents[names.TOKENIZER_JSON], config, added = from_spm.convert(
-            model, config, added, name, found.budget
-        )
-        contents.pop(names.ADDED_TOKENS, None)
-    elif {names.VOCAB, names.MERGES} <= contents.keys():
-        ids = read_ids(LongList(contents[names.VOCAB], contents[names.VOCAB].index(b"{")), found.budget)
-        config = {"tokenizer_class": "GPT2Tokenizer", **config}
-    else:
         raise InputError(
-            f"{found.name} holds no {names.TOKENIZER_JSON}, {names.SPM_MODEL}, or {names.VOCAB} with "
-            f"{names.MERGES}"
-        )
+            f"{found.name} is not a sound Hugging Face tokenizer: {reason}. Download or save it again"
+        ) from None
 
-    _add_missing(config, ids, added)
-    ids |= {token["content"]: id for id, token in added.items()}
-    if not all(type(id) is int and id >= 0 for id in added):
-        raise TypeError
-    texts = {role: _text_of(config[role]) if role in config else _usual(role, ids, {}) for role in _ROLES}
-    roles = {
-        role: None if text is None else ids[text] for role, text in texts.items() if text or role in config
+
+def _wanted_tokens(config: Config) -> set[str]:
+    """The tokens whose ids we may need."""
+    usual = (text for texts in configs.USUAL_TOKENS.values() for text in texts)
+    return {*configs.named_tokens(config), *usual, *END_TOKENS}
+
+
+def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Parts:
+    file = TokenizerJson(found.contents[names.TOKENIZER_JSON])
+    spm_model = found.contents.get(names.SPM_MODEL)
+    if spm_model and is_tiktoken(spm_model):
+        spm_model = None
+    found.require_memory(memory_needs.to_carry_over(file, spm_model))
+    if spm_model:  # Nothing damaged is passed on, and llama.cpp reads this file.
+        load_processor(spm_model, found.describe(names.SPM_MODEL))
+
+    config = configs.without_blank_roles(configs.stated_config(found))
+    vocabulary = Vocabulary.of(file.read_ids().items(), _wanted_tokens(config))
+    outline = file.read_outline(found.describe(names.TOKENIZER_JSON), found.budget)
+    added = configs.checked({token["id"]: token for token in outline.get("added_tokens") or ()})
+    added |= configs.stated_added_tokens(found, config)
+    if stays and names.TOKENIZER_CONFIG in found.contents:
+        return _Parts(vocabulary, added, config, found.contents)
+
+    ids, contents = vocabulary.ids | configs.ids_of(added), dict(found.contents)
+    is_llamas = config.get("tokenizer_class") in LLAMA_CLASSES
+    config = configs.for_transformers_4(_with_generic_class(config, ids))
+    # LLaMA's class applies these two options as it loads, but the generic class needs them in the file.
+    if is_llamas and ("add_bos_token" in config or "add_eos_token" in config):
+        step = configs.post_processor(config, ids)
+        if step != outline.get("post_processor"):
+            contents[names.TOKENIZER_JSON] = file.with_outline(outline | {"post_processor": step})
+    return _Parts(vocabulary, added, config, contents)
+
+
+def _with_generic_class(config: Config, ids: dict[str, int]) -> Config:
+    """Replace a class that some release cannot load, or loads wrongly, and write out what it implied."""
+    stated_class = config.get("tokenizer_class")
+    implied: Config
+    if stated_class in LLAMA_CLASSES:
+        implied = {**configs.usual_roles(ids), "padding_side": "left"}
+    elif stated_class is None:
+        implied = configs.usual_roles(ids)
+    elif stated_class in GENERIC_ALIASES:
+        implied = {}
+    else:
+        return config
+    kept = {key: value for key, value in config.items() if key != "auto_map"}
+    return {**implied, **configs.GENERIC_OPTIONS, **kept, "tokenizer_class": GENERIC_CLASS}
+
+
+def _from_sentencepiece(found: TokenizerFolder) -> _Parts:
+    content, name = found.contents[names.SPM_MODEL], found.describe(names.SPM_MODEL)
+    if is_tiktoken(content):
+        raise UnsupportedTokenizerError(
+            f"{name} is a tiktoken file, as in Meta's download of Llama 3, and streamconv cannot convert "
+            "that kind of tokenizer. Give --tokenizer the Hugging Face folder of the same model, which has "
+            "a tokenizer.json"
+        )
+    found.require_memory(memory_needs.to_convert_sentencepiece(content))
+    config = configs.with_roles_as_text(configs.without_blank_roles(configs.stated_config(found)))
+    config = configs.for_transformers_4(config)
+    if stated_class := config.get("tokenizer_class"):
+        if stated_class not in _SPM_CLASSES:
+            raise UnsupportedTokenizerError(
+                f"{found.name} is a {stated_class[:80]}, whose ids streamconv cannot reproduce from "
+                f"{names.SPM_MODEL} alone. Give a folder that has its {names.TOKENIZER_JSON}"
+            )
+        config.setdefault("padding_side", "left")  # As LLaMA's and Gemma's classes do.
+
+    model = parse_spm_model(content, name)
+    load_processor(content, name)
+    vocabulary = Vocabulary.of(((text, id) for id, text in enumerate(model.pieces)), _wanted_tokens(config))
+    added = configs.with_named_tokens(configs.stated_added_tokens(found, config), config, vocabulary)
+    tokenizer_json, config, added = from_spm.convert(model, config, added, name, found.budget)
+    contents = {file: data for file, data in found.contents.items() if file != names.ADDED_TOKENS}
+    return _Parts(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
+
+
+def _from_vocab_and_merges(found: TokenizerFolder) -> _Parts:
+    content = found.contents[names.VOCAB]
+    if not content.lstrip().startswith(b"{"):
+        raise ValueError(f"its {names.VOCAB} is not a JSON object")
+    pieces = LongList(content, content.index(b"{"))
+    found.require_memory(memory_needs.to_read_ids(pieces))
+    config = configs.for_transformers_4(configs.without_blank_roles(configs.stated_config(found)))
+    vocabulary = Vocabulary.of(read_ids(pieces).items(), _wanted_tokens(config))
+    added = configs.stated_added_tokens(found, config)
+    return _Parts(vocabulary, added, {"tokenizer_class": "GPT2Tokenizer", **config}, found.contents)
+
+
+def _tokenizer_of(parts: _Parts, found: TokenizerFolder, stays: bool) -> Tokenizer:
+    vocabulary, config = parts.vocabulary, parts.config
+    added = configs.with_named_tokens(parts.added, config, vocabulary)
+    ids = vocabulary.ids | configs.ids_of(added)
+    role_texts = configs.usual_roles(ids) | {
+        role: configs.text_of(config[role]) for role in configs.ROLES if role in config
     }
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
-    special |= {text: ids[text] for text in _named_tokens(config) + list(filter(None, texts.values()))}
-    special |= {text: ids[text] for text in END_TOKENS if text in ids}
-    # The configs beside a tokenizer that stays are the old model's, and may predate it.
-    listed = [
-        id
-        for value in found.end_tokens
-        for id in (value if isinstance(value, list) else [value])
-        if type(id) is int and (not stays or id in special.values())
-    ]
-    templates = _templates(found, config)
+    special |= {text: ids[text] for text in (*role_texts.values(), *END_TOKENS) if text in ids}
+    # The configs beside a tokenizer that stays are those of the old model, and may be older than it.
+    listed_ends = [id for id in found.listed_ends if not stays or id in special.values()]
+    found.document(names.TEMPLATE_JSON)  # Only to refuse a damaged one.
+
     tokenizer = Tokenizer(
-        found.name, max(ids.values()) + 1, roles, special, listed, templates, contents, config, found.inputs
+        name=found.name,
+        vocabulary=vocabulary,
+        added={id: token["content"] for id, token in added.items()},
+        roles={role: None if text is None else ids[text] for role, text in role_texts.items()},
+        special=special,
+        listed_ends=listed_ends,
+        rows_of_own_model=found.rows_of_own_model,
+        templates=_templates(found, config),
+        contents=parts.contents,
+        config=config,
+        inputs=found.inputs,
+        budget=found.budget,
     )
-    if found.named_templates and not stays:
-        return tokenizer.with_templates(templates)
-    return tokenizer if config == stated and names.TOKENIZER_CONFIG in contents else tokenizer.with_config()
+    if found.named_templates and not stays:  # Their folder is not carried over, so they go into the config.
+        return tokenizer.with_templates(tokenizer.templates)
+    is_unchanged = names.TOKENIZER_CONFIG in parts.contents and config == configs.stated_config(found)
+    return tokenizer if is_unchanged else tokenizer.with_config(config)
 
 
-def _usual(role: str, ids: dict[str, int], added: dict[int, dict[str, Any]]) -> str | None:
-    texts = {token["content"] for token in added.values()}
-    return next((text for text in _USUAL_TOKENS.get(role, ()) if text in ids or text in texts), None)
-
-
-def _named_tokens(config: dict[str, Any]) -> list[str]:
-    extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    tokens = [*(config.get(role) for role in _ROLES), *(extra.values() if isinstance(extra, dict) else extra)]
-    return list(filter(None, map(_text_of, tokens)))
-
-
-def _add_missing(config: dict[str, Any], ids: dict[str, int], added: dict[int, dict[str, Any]]) -> None:
-    """transformers appends a special token that the vocabulary lacks."""
-    known = {token["content"]: id for id, token in added.items()}
-    for text in _named_tokens(config):
-        if (
-            text in (_text_of(config.get("bos_token")), _text_of(config.get("eos_token")))
-            and text not in ids
-            and text not in known
-        ):
-            raise ValueError(f"its vocabulary lacks {text[:80]!r}, which it names as BOS or EOS")
-        if text not in known:
-            known[text] = ids[text] if text in ids else max(max(ids.values()), *added, 0) + 1
-        added[known[text]] = {**added.get(known[text], {}), "content": text, "special": True}
-
-
-def _templates(found: TokenizerFolder, config: dict[str, Any]) -> Templates:
+def _templates(found: TokenizerFolder, config: Config) -> Templates:
     """As in transformers, template files win over the config."""
-    own = found.contents.get(names.TEMPLATE)
-    in_files = ({} if own is None else {"default": own.decode()}) | found.named_templates
+    in_files = dict(found.named_templates)
+    if names.TEMPLATE in found.contents:
+        in_files = {"default": found.contents[names.TEMPLATE].decode(), **in_files}
     if in_files or not config.get("chat_template"):
         return in_files
     return templates_in(config["chat_template"], found.name)

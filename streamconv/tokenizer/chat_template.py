@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import io
+import re
 from contextlib import suppress
 from typing import Any
 
 from streamconv.errors import InputError
 from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object
-from streamconv.formats.signatures import bad_download
 from streamconv.memory import Budget
 from streamconv.storage import locations, open_file
+from streamconv.tokenizer.folder import refuse_bad_download
 
 Templates = dict[str, str]  # By name. The usual one is "default".
+
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')  # Jinja opens with {{, {% or {#.
 
 
 def templates_in(value: Any, name: str) -> Templates:
@@ -26,18 +29,15 @@ def templates_in(value: Any, name: str) -> Templates:
 
 
 def read_templates(location: str, budget: Budget) -> Templates:
+    """From a Jinja file, or from a JSON file that has a chat_template."""
     content = open_file(location).read_whole(MAX_JSON_BYTES, "a chat template")
-    kind = bad_download(content.strip())
-    if kind and not content.lstrip().startswith(b"<"):
-        raise InputError(f"the chat template {location} is {kind}")
+    if not content.strip():
+        raise InputError(f"the chat template {location} is empty")
+    refuse_bad_download(content, f"the chat template {location}", is_free_text=True)
     try:
-        document = parse_object(content, location, budget)
-    except InputError:
-        if locations.base_name(location).lower().endswith(".json"):
-            raise
-    else:
-        return templates_in(document.get("chat_template"), location)
-    try:
-        return {"default": io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()}
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise InputError(f"the chat template {location} is not UTF-8 text; save it as UTF-8") from None
+    if locations.base_name(location).lower().endswith(".json") or _JSON_OBJECT.match(text):
+        return templates_in(parse_object(content, location, budget).get("chat_template"), location)
+    return {"default": text}

@@ -3,51 +3,60 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from streamconv.formats import json_file
+from streamconv.memory import Budget
 from streamconv.tokenizer.chat_template import Templates
+from streamconv.tokenizer.config import Config
 from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
 from streamconv.tokenizer.turns import find_turn_ends
+from streamconv.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     name: str
-    size: int  # One more than its largest id.
-    roles: dict[str, int | None]  # The id of its bos_token, eos_token and so on, where it has a say.
-    special: dict[str, int]
-    listed_ends: list[int]  # The end tokens in the configs beside it.
+    vocabulary: Vocabulary
+    added: dict[int, str]  # Tokens that are matched whole in a text. Some are in the vocabulary too.
+    roles: dict[str, int | None]  # The id of its bos_token, eos_token and so on. None: it has no such token.
+    special: dict[str, int]  # Those that are marked so, and well-known end tokens even if they are not.
+    listed_ends: list[int]  # The eos_token_id of the model in the tokenizer's folder.
+    rows_of_own_model: object  # That model's vocab_size.
     templates: Templates
-    contents: dict[str, bytes]
-    config: dict[str, Any]  # Written by us unless `contents` has it.
-    inputs: list[str]
+    contents: dict[str, bytes]  # By file name.
+    config: Config  # Written as tokenizer_config.json, unless `contents` has that file.
+    inputs: list[str]  # The locations that it was read from.
+    budget: Budget
 
-    def with_config(self, **changes: Any) -> Tokenizer:
-        """`config` holds what the map of special tokens said, and that file would overrule a change."""
-        contents = {
-            name: data
-            for name, data in self.contents.items()
-            if name not in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP)
-        }
-        return replace(self, contents=contents, config=self.config | changes)
+    @property
+    def size(self) -> int:
+        """One more than its largest id."""
+        return max(self.vocabulary.size, max(self.added, default=0) + 1)
+
+    def with_config(self, config: Config) -> Tokenizer:
+        """The map of special tokens goes: `config` holds what it said, and it would overrule a change."""
+        return replace(self._without_files(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP), config=config)
+
+    def _without_files(self, *names: str) -> Tokenizer:
+        return replace(
+            self, contents={name: data for name, data in self.contents.items() if name not in names}
+        )
 
     def with_templates(self, templates: Templates) -> Tokenizer:
-        """Every release of transformers reads them from the config, but a template file would win."""
+        """Every release of transformers reads templates from the config, but a template file would win."""
         listed = [{"name": name, "template": text} for name, text in templates.items()]
-        changed = self.with_config(
-            chat_template=templates["default"] if [*templates] == ["default"] else listed
+        stated = templates["default"] if list(templates) == ["default"] else listed
+        changed = self._without_files(TEMPLATE, TEMPLATE_JSON).with_config(
+            self.config | {"chat_template": stated}
         )
-        contents = {
-            name: data for name, data in changed.contents.items() if name not in (TEMPLATE, TEMPLATE_JSON)
-        }
-        return replace(changed, contents=contents, templates=templates)
+        return replace(changed, templates=templates)
 
     def with_padding(self, id: int) -> Tokenizer:
         if self.roles.get("pad_token") == id:
             return self
         text = next(text for text, known in self.special.items() if known == id)
-        return replace(self.with_config(pad_token=text), roles=self.roles | {"pad_token": id})
+        changed = self.with_config(self.config | {"pad_token": text})
+        return replace(changed, roles=self.roles | {"pad_token": id})
 
     @property
     def turn_ends(self) -> list[int]:
@@ -64,5 +73,6 @@ class Tokenizer:
         return [find_turn_ends(text, self.special, eos, listed) for text in self.templates.values()]
 
     def files(self, context: int) -> dict[str, bytes]:
+        """For the folder of a model that has this context length."""
         config = self.config | {"model_max_length": self.config.get("model_max_length", context)}
         return {TOKENIZER_CONFIG: json_file.serialize(config), **self.contents}

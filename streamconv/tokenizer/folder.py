@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
-import re
+import codecs
+import io
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ from streamconv.formats.signatures import bad_download
 from streamconv.memory import Budget
 from streamconv.sizes import MIB
 from streamconv.storage import File, is_folder, locations, open_file, open_folder, open_if_present
+from streamconv.tokenizer import memory_needs
 from streamconv.tokenizer.spm_model import MAX_MODEL_BYTES
 
 MAX_TOKENIZER_BYTES = 64 * MIB  # Gemma's tokenizer.json is 17 to 34 MB.
@@ -26,19 +27,12 @@ SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 VOCAB, MERGES = "vocab.json", "merges.txt"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
-TEKKEN = "tekken.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
-TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")  # How Llama 3's tokenizer.model opens.
+TEKKEN = "tekken.json"
 
 VOCABULARY_FILES = frozenset((SPM_MODEL, TOKENIZER_JSON, VOCAB))
-TOKENIZER_FILES = VOCABULARY_FILES | {
-    TOKENIZER_CONFIG,
-    SPECIAL_TOKENS_MAP,
-    ADDED_TOKENS,
-    MERGES,
-    TEMPLATE,
-    TEMPLATE_JSON,
-}
+_DOCUMENTS = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, TEMPLATE_JSON)
+TOKENIZER_FILES = VOCABULARY_FILES | {*_DOCUMENTS, MERGES, TEMPLATE}
 _LIMITS = {SPM_MODEL: MAX_MODEL_BYTES} | dict.fromkeys((TOKENIZER_JSON, VOCAB, MERGES), MAX_TOKENIZER_BYTES)
 
 
@@ -57,57 +51,66 @@ class TokenizerFolder:
     budget: Budget
     contents: dict[str, bytes] = field(default_factory=dict)
     named_templates: dict[str, str] = field(default_factory=dict)
-    end_tokens: list[object] = field(default_factory=list)  # The eos_token_id of each config beside it.
-    inputs: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)  # The location of each file that was read.
+    # What the configs of the model beside the tokenizer say, if there is one.
+    listed_ends: list[int] = field(default_factory=list)
+    rows_of_own_model: object = None
+
+    def describe(self, name: str) -> str:
+        """One of its files, for a message."""
+        is_the_file_itself = len(self.inputs) == 1 and self.inputs[0] == self.name
+        return self.name if is_the_file_itself else f"{name} of {self.name}"
 
     def document(self, name: str) -> dict[str, Any]:
         content = self.contents.get(name)
-        return {} if content is None else parse_object(content, f"{name} of {self.name}", self.budget)
+        return {} if content is None else parse_object(content, self.describe(name), self.budget)
 
-    def read(self, file: File, name: str) -> bytes:
-        limit = _LIMITS.get(name, MAX_JSON_BYTES)
-        file.refuse_over(limit, f"a {name}")
-        if file.size > MIB:
-            self.budget.require(2 * file.size, f"reading {file.name}")
-        content = file.read_whole(limit, f"a {name}")
-        kind = bad_download(content)
-        if kind and not (name in (MERGES, TEMPLATE) and content.lstrip()[:1] in (b"", b"<")):
-            raise InputError(f"{file.name} is {kind}")
-        self.inputs.append(file.location)
-        return content if name == SPM_MODEL else self._as_utf8(content, file.name)
-
-    def _as_utf8(self, content: bytes, name: str) -> bytes:
-        """transformers fails on the byte-order mark that Windows editors add."""
-        encoding = json.detect_encoding(content)
-        if encoding == "utf-8" and len(content) > MAX_JSON_BYTES:
-            return content  # It is decoded piece by piece later.
-        if len(content) > MIB:
-            self.budget.require(6 * len(content), f"reading {name}")
-        try:
-            return content.decode(encoding).encode()
-        except UnicodeError:
-            raise InputError(f"{name} is not text; save it as UTF-8") from None
+    def require_memory(self, for_vocabulary: int) -> None:
+        """Ask for all the memory at once, so that a refusal names a budget that is enough."""
+        documents = (self.contents[name] for name in _DOCUMENTS if name in self.contents)
+        needed = for_vocabulary + sum(map(memory_needs.to_parse, documents))
+        self.budget.require(needed, f"converting the tokenizer {self.name}")
 
 
 def gather(location: str, budget: Budget) -> TokenizerFolder:
-    found = TokenizerFolder(location, budget)
+    """From a folder, or from one file. A file named tokenizer.json brings its neighbours."""
     name = locations.base_name(location)
     if is_folder(location):
-        _gather_folder(found, location)
-        return found
-    file = open_file(location)
-    # A signature in a URL is good for that one file, and the server would refuse its neighbours.
-    if name == TOKENIZER_JSON and not (
-        locations.is_web(location) and "?" in location and _is_alone(location)
-    ):
-        _gather_folder(found, locations.parent(location))
+        files = _open_folder(location)
     else:
-        kind = TOKENIZER_JSON if name.lower().endswith(".json") else SPM_MODEL
-        found.contents[kind] = found.read(file, kind)
+        file = open_file(location)
+        if name == TOKENIZER_JSON and not _has_unreachable_neighbours(location):
+            files = _open_folder(locations.parent(location))
+        elif name.lower() == TEKKEN:
+            files = {TEKKEN: file}
+        else:
+            files = {TOKENIZER_JSON if name.lower().endswith(".json") else SPM_MODEL: file}
+    if TEKKEN in files:
+        raise UnsupportedTokenizerError(
+            f"{files[TEKKEN].name} is in Mistral's own Tekken format, which streamconv cannot convert. Give "
+            f"--tokenizer the Hugging Face folder of the same model, which has a {TOKENIZER_JSON}"
+        )
+
+    found = TokenizerFolder(location, budget)
+    for name in (GENERATION_CONFIG, CONFIG):
+        config = read_object(files.pop(name), budget) if name in files else {}
+        ends = config.get("eos_token_id")
+        found.listed_ends += [id for id in (ends if isinstance(ends, list) else [ends]) if type(id) is int]
+        if name == CONFIG:
+            found.rows_of_own_model = config.get("vocab_size")
+    for name, content in read_files(files, budget).items():
+        found.inputs.append(files[name].location)
+        if name in TOKENIZER_FILES:
+            found.contents[name] = content
+        else:
+            found.named_templates[locations.base_name(name).removesuffix(".jinja")] = content.decode()
     return found
 
 
-def _is_alone(location: str) -> bool:
+def _has_unreachable_neighbours(location: str) -> bool:
+    """The signature in a signed URL is good for that one file, and the server refuses any other."""
+    if not (locations.is_web(location) and "?" in location):
+        return False
     try:
         open_if_present(locations.child(locations.parent(location), TOKENIZER_CONFIG))
     except StorageError as error:
@@ -117,24 +120,55 @@ def _is_alone(location: str) -> bool:
     return False
 
 
-def _gather_folder(found: TokenizerFolder, location: str) -> None:
-    folder = None if locations.is_web(location) else open_folder(location)
-    listed = folder.files() if folder else None
+def _open_folder(location: str) -> dict[str, File]:
+    """By their paths within it. tekken.json is among them only if there is no other vocabulary."""
+    wanted = [*sorted(TOKENIZER_FILES), GENERATION_CONFIG, CONFIG]
+    if locations.is_web(location):  # A web server lists no files, so ask for each.
+        answers = {name: open_if_present(locations.child(location, name)) for name in wanted}
+        if not any(answers[name] for name in VOCABULARY_FILES):
+            answers[TEKKEN] = open_if_present(locations.child(location, TEKKEN))
+        return {name: file for name, file in answers.items() if file}
 
-    def open_named(name: str) -> File | None:
-        if folder and listed is not None:  # A link to nowhere is listed, and must not pass for no file.
-            return folder.open(name) if name in listed else None
-        return open_if_present(locations.child(location, name))
+    folder = open_folder(location)
+    listed = folder.files()  # A link to nowhere is listed, so that it fails to open and is reported.
+    if VOCABULARY_FILES.isdisjoint(listed):
+        wanted.append(TEKKEN)
+    paths = [name for name in wanted if name in listed]
+    if TEMPLATE_FOLDER in folder.subfolders():
+        templates = sorted(name for name in folder.files(TEMPLATE_FOLDER) if name.endswith(".jinja"))
+        paths += [f"{TEMPLATE_FOLDER}/{name}" for name in templates]
+    return {path: folder.open(path) for path in paths}
 
-    for name in sorted(TOKENIZER_FILES):
-        file = open_named(name)
-        if file:
-            found.contents[name] = found.read(file, name)
-    for name in (
-        sorted(folder.files(TEMPLATE_FOLDER)) if folder and TEMPLATE_FOLDER in folder.subfolders() else ()
-    ):
-        if folder and name.endswith(".jinja"):
-            content = found.read(folder.open(f"{TEMPLATE_FOLDER}/{name}"), TEMPLATE)
-            found.named_templates[name.removesuffix(".jinja")] = content.decode()
-    for file in filter(None, map(open_named, (GENERATION_CONFIG, CONFIG))):
-        found.end_tokens.append(read_object(file, found.budget).get("eos_token_id"))
+
+def read_files(files: dict[str, File], budget: Budget) -> dict[str, bytes]:
+    """`files` are by the names that they would have in a folder."""
+    for name, file in files.items():
+        file.refuse_over(_LIMITS.get(name, MAX_JSON_BYTES), f"a {name}")
+    needed = memory_needs.to_read(files.values())
+    if needed > MIB:
+        budget.require(needed, "reading the tokenizer's files")
+    return {name: _read(file, name) for name, file in files.items()}
+
+
+def _read(file: File, name: str) -> bytes:
+    content = file.read_whole(file.size, f"a {name}")
+    is_free_text = name == MERGES or name.endswith(".jinja")
+    refuse_bad_download(content, file.name, is_free_text)
+    if name == SPM_MODEL:
+        return content
+    try:
+        with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8") as text:
+            while text.read(
+                MIB // 16
+            ):  # Only to check it. Decoded at once it could take four times its size.
+                pass
+    except UnicodeDecodeError:
+        raise InputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
+    return content.removeprefix(codecs.BOM_UTF8)  # Windows editors add it, and transformers fails on it.
+
+
+def refuse_bad_download(content: bytes, name: str, is_free_text: bool) -> None:
+    """Free text, such as a template, may be empty or start like a web page."""
+    kind = bad_download(content)
+    if kind and not (is_free_text and content.lstrip()[:1] in (b"", b"<")):
+        raise InputError(f"{name} is {kind}")

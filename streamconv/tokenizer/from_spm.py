@@ -5,33 +5,39 @@ from __future__ import annotations
 import io
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace as with_changes
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from streamconv.errors import InputError
 from streamconv.memory import Budget
 from streamconv.sizes import MIB
+from streamconv.tokenizer.config import (
+    GENERIC_CLASS,
+    GENERIC_OPTIONS,
+    AddedTokens,
+    Config,
+    ids_of,
+    post_processor,
+)
+from streamconv.tokenizer.folder import UnsupportedTokenizerError
 from streamconv.tokenizer.normalizer import SPACE, normalizer_steps
 from streamconv.tokenizer.patterns import replace, replace_matches
 from streamconv.tokenizer.spm_model import Kind, SpmModel
 from streamconv.tokenizer.symbols import symbol_steps
 
-# transformers 5's LlamaTokenizer would discard the normalizer in tokenizer.json.
-TOKENIZER_CLASS = "PreTrainedTokenizerFast"
 MAX_MERGES_BYTES = 24 * MIB  # Gemma's 580,000 merges take 7 MB.
+_MOST_MERGES_PER_PIECE, _MOST_MERGES_BEYOND = 8, 100_000  # Real models have about two for each piece.
+_BYTES_TO_SORT = 16  # For each merge.
 
 _PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
-Added = dict[int, dict[str, Any]]
-
 
 def convert(
-    model: SpmModel, stated: Mapping[str, Any], added: Added, name: str, budget: Budget
-) -> tuple[bytes, dict[str, Any], Added]:
+    model: SpmModel, stated: Config, added: AddedTokens, name: str, budget: Budget
+) -> tuple[bytes, Config, AddedTokens]:
     """tokenizer.json, its config and its added tokens.
 
     `stated` and `added` are from a config beside the model.
@@ -44,9 +50,10 @@ def convert(
         config = _config(model, stated, added)
         return _tokenizer_json(model, config, added, budget), config, added
     except ValueError as reason:
-        raise InputError(
-            f"{name} cannot be written as a tokenizer.json that gives exactly its ids: {reason}. Convert "
-            "without a tokenizer and use sentencepiece itself, or give a Hugging Face tokenizer"
+        raise UnsupportedTokenizerError(
+            f"{name} cannot be written as a tokenizer.json that gives exactly its ids: {reason}. Give a "
+            "Hugging Face tokenizer if the model has one. Otherwise convert without a tokenizer, and "
+            "tokenize with sentencepiece itself"
         ) from None
 
 
@@ -66,7 +73,7 @@ def _refuse_inexact(model: SpmModel) -> None:
             raise ValueError(reason)
 
 
-def _added_tokens(model: SpmModel, stated: Added, is_legacy: bool) -> Added:
+def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> AddedTokens:
     own = (Kind.UNKNOWN, Kind.CONTROL)
     added = {
         id: {"content": model.pieces[id], **_PLAIN_TOKEN, "special": True}
@@ -92,17 +99,16 @@ def _added_tokens(model: SpmModel, stated: Added, is_legacy: bool) -> Added:
     return dict(sorted(added.items()))
 
 
-def _config(model: SpmModel, stated: Mapping[str, Any], added: Added) -> dict[str, Any]:
+def _config(model: SpmModel, stated: Config, added: AddedTokens) -> dict[str, Any]:
     ids = {"bos_token": model.bos, "eos_token": model.eos, "pad_token": model.pad}
     config = {
-        "tokenizer_class": TOKENIZER_CLASS,
+        "tokenizer_class": GENERIC_CLASS,
         **{role: model.pieces[id] for role, id in ids.items() if id is not None},
         "unk_token": model.texts(Kind.UNKNOWN)[0],
         "add_bos_token": model.bos is not None,
         "add_eos_token": False,
         "legacy": True,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
+        **GENERIC_OPTIONS,
     }
     # The prefix is built into tokenizer.json, and with this key transformers 4 would change it.
     config |= {
@@ -117,49 +123,33 @@ def _config(model: SpmModel, stated: Mapping[str, Any], added: Added) -> dict[st
     }
 
 
-def post_processor(config: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
-    """What a config's add_bos_token and add_eos_token ask for."""
-
-    def wanted(role: str, usually: bool) -> list[str]:
-        token = config.get(role) if config.get(f"add_{role}", usually) else None
-        return [token["content"] if isinstance(token, dict) else token] if token else []
-
-    before, after = wanted("bos_token", True), wanted("eos_token", False)
-
-    def sequence(name: str, type_id: int) -> list[dict[str, Any]]:
-        first, last = (
-            [{"SpecialToken": {"id": text, "type_id": type_id}} for text in side] for side in (before, after)
-        )
-        return [*first, {"Sequence": {"id": name, "type_id": type_id}}, *last]
-
-    return {
-        "type": "TemplateProcessing",
-        "single": sequence("A", 0),
-        "pair": sequence("A", 0) + sequence("B", 1),
-        "special_tokens": {
-            text: {"id": text, "ids": [ids[text]], "tokens": [text]} for text in before + after
-        },
-    }
-
-
-def _merges(model: SpmModel, budget: Budget) -> tuple[Iterator[str], int]:
-    """sentencepiece joins any two neighbours that make a piece, best score first. Also gives their size."""
-    normal, size = set(model.texts(Kind.NORMAL)), 0
-    ids, cuts, lengths = array("i"), array("h"), array("h")
+def _merges(model: SpmModel) -> Iterator[tuple[int, int]]:
+    """sentencepiece joins any two neighbours that make a piece. Gives the piece's id, and where they meet."""
+    normal = set(model.texts(Kind.NORMAL))
     for id, text in enumerate(model.pieces):
-        for cut in range(1, len(text)) if text in normal else ():
-            if text[:cut] in normal and text[cut:] in normal:
-                ids.append(id)
-                cuts.append(cut)
-                lengths.append(len(text))
-                size += len(text.encode()) + 5
-        if size > MAX_MERGES_BYTES:
-            raise ValueError(f"its merges would be over the limit of {MAX_MERGES_BYTES // MIB} MiB")
-        if id % 16_384 == 16_383:
-            budget.require(2 * MIB, "this tokenizer's merges")
-    budget.require(32 * len(ids), "this tokenizer's merges")
+        if text in normal:
+            for cut in range(1, len(text)):
+                if text[:cut] in normal and text[cut:] in normal:
+                    yield id, cut
+
+
+def _ranked_merges(model: SpmModel, budget: Budget) -> Iterator[str]:
+    """In the order in which sentencepiece tries them, best score first."""
+    ids, cuts, lengths, size = array("i"), array("h"), array("h"), 0
+    most = _MOST_MERGES_PER_PIECE * len(model.pieces) + _MOST_MERGES_BEYOND
+    for id, cut in _merges(model):
+        ids.append(id)
+        cuts.append(cut)
+        lengths.append(len(model.pieces[id]))
+        size += len(model.pieces[id].encode()) + len('" ", ')
+        if size > MAX_MERGES_BYTES or len(ids) > most:
+            raise ValueError(
+                f"its merges would be over the limit of {most:,}, or {MAX_MERGES_BYTES // MIB} MiB"
+            )
+    # The estimate that was made before the model was read covers this, unless it has unusually many merges.
+    budget.require(_BYTES_TO_SORT * len(ids) + 5 * (size + model.file_size) // 4, "this tokenizer's merges")
     order = np.lexsort((-np.asarray(lengths), -np.asarray(cuts), -np.asarray(model.scores)[np.asarray(ids)]))
-    return (f"{model.pieces[ids[at]][: cuts[at]]} {model.pieces[ids[at]][cuts[at] :]}" for at in order), size
+    return (f"{model.pieces[ids[at]][: cuts[at]]} {model.pieces[ids[at]][cuts[at] :]}" for at in order)
 
 
 def _write_items(out: io.BytesIO, items: Iterable[Any], kind: type) -> None:
@@ -170,7 +160,7 @@ def _write_items(out: io.BytesIO, items: Iterable[Any], kind: type) -> None:
         separator = b", "
 
 
-def _tokenizer_json(model: SpmModel, config: Mapping[str, Any], added: Added, budget: Budget) -> bytes:
+def _tokenizer_json(model: SpmModel, config: Config, added: AddedTokens, budget: Budget) -> bytes:
     seen_tokens = [token["content"] for token in added.values() if token["normalized"]]
     splitters = symbol_steps(model)
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -178,8 +168,6 @@ def _tokenizer_json(model: SpmModel, config: Mapping[str, Any], added: Added, bu
         decoders.append(replace_matches(r"\A +", ""))
     elif model.dummy_prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    if model.charsmap:
-        budget.require(4 * MIB, "this tokenizer's normalizer")
     outline: dict[str, Any] = {
         "version": "1.0",
         "truncation": None,
@@ -190,7 +178,7 @@ def _tokenizer_json(model: SpmModel, config: Mapping[str, Any], added: Added, bu
             "normalizers": normalizer_steps(model, seen_tokens, config["legacy"] is not False),
         },
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters} if splitters else None,
-        "post_processor": post_processor(config, {token["content"]: id for id, token in added.items()}),
+        "post_processor": post_processor(config, ids_of(added)),
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {
             "type": "BPE",
@@ -204,8 +192,7 @@ def _tokenizer_json(model: SpmModel, config: Mapping[str, Any], added: Added, bu
             "vocab": {},
         },
     }
-    merges, size = _merges(model, budget)
-    budget.require(3 * (size + 2 * model.file_size) // 2, "this tokenizer's merges")
+    merges = _ranked_merges(model, budget)
     out = io.BytesIO()
     out.write(json.dumps(outline, ensure_ascii=False).encode().removesuffix(b"}}}"))
     _write_items(out, ((text, id) for id, text in enumerate(model.pieces)), dict)

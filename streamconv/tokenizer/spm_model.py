@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from array import array
 from dataclasses import dataclass
@@ -11,15 +12,13 @@ from typing import Any, TypeVar
 
 from streamconv.errors import InputError
 from streamconv.formats.protobuf import fields
-from streamconv.formats.signatures import bad_download
-from streamconv.memory import Budget
 from streamconv.sizes import MIB
 
 MAX_MODEL_BYTES = 8 * MIB  # LLaMA's is 0.5 MB, and one with 256,000 pieces is 4 MB.
 MAX_FIELDS = 300_000  # Nearly all of them are pieces.
 MAX_PIECE_LENGTH = 512  # The most that sentencepiece's trainer allows.
 
-_BYTES_PER_PIECE = 280  # With the tables that are built of the pieces.
+_TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")  # A token in base64, and its id.
 _ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 
 T = TypeVar("T", int, bytes)
@@ -75,23 +74,21 @@ def _piece(message: int | bytes) -> tuple[str, float, Kind]:
     return text, score, Kind(_get(piece, 3, Kind.NORMAL.value))
 
 
+def is_tiktoken(head: bytes) -> bool:
+    """Llama 3's tokenizer has this other format under the same name, tokenizer.model."""
+    return bool(_TIKTOKEN.match(head))
+
+
 def load_processor(content: bytes, name: str) -> Any:
-    import sentencepiece  # Most runs have no tokenizer, and need not pay for the import.
+    import sentencepiece  # Most commands have no tokenizer, and need not wait for the import.
 
     try:
         return sentencepiece.SentencePieceProcessor(model_proto=content)
     except (RuntimeError, ValueError, OSError):
-        raise InputError(f"{name} is damaged: sentencepiece cannot load it") from None
+        raise InputError(f"sentencepiece cannot load {name}. Copy or download it again") from None
 
 
-def parse_spm_model(content: bytes, name: str, budget: Budget) -> SpmModel:
-    kind = bad_download(content)
-    if kind:
-        raise InputError(f"{name} is {kind}")
-    # Each piece opens with the byte of a line feed, and so does its text.
-    budget.require(
-        _BYTES_PER_PIECE * min(content.count(b"\n") // 2, MAX_FIELDS) + 5 * len(content), f"reading {name}"
-    )
+def parse_spm_model(content: bytes, name: str) -> SpmModel:
     try:
         pieces, scores, kinds, sections = [], array("f"), bytearray(), {}
         for count, (number, value) in enumerate(fields(content)):
@@ -130,6 +127,6 @@ def parse_spm_model(content: bytes, name: str, budget: Budget) -> SpmModel:
         )
     except (ValueError, struct.error) as error:
         raise InputError(
-            f"{name} is not a sound sentencepiece model ({error}). Llama 3's tokenizer.model is not one: "
-            "give its tokenizer.json, or the Hugging Face folder that holds it"
+            f"{name} is not a sound sentencepiece model ({error}). Give the tokenizer.model that the model "
+            "was trained with, or a Hugging Face tokenizer's folder"
         ) from None

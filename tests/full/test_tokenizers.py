@@ -11,7 +11,6 @@ import transformers
 from sentencepiece import sentencepiece_model_pb2
 
 import streamconv
-from streamconv.memory import Budget
 from streamconv.tokenizer.charsmap import read_charsmap
 from streamconv.tokenizer.spm_model import parse_spm_model
 from tests.support import CASES, DATA, ROOT, TOOLS, config_of, contents, edit, fill
@@ -81,10 +80,7 @@ def test_also_on_real_vocabularies_and_without_protobuf(source, folders, tmp_pat
 def test_every_rule_of_the_character_map_normalizes_alike(folders):
     ours = tokenizers.Tokenizer.from_file(str(folders[-1] / "tokenizer.json")).normalizer
     processor = sentencepiece.SentencePieceProcessor(str(SAMPLE))
-    rules = [
-        text
-        for text, _ in read_charsmap(parse_spm_model(SAMPLE.read_bytes(), "", Budget(None)).charsmap).rules()
-    ]
+    rules = [text for text, _ in read_charsmap(parse_spm_model(SAMPLE.read_bytes(), "").charsmap).rules()]
     assert len(rules) > 200_000
     for start in range(0, len(rules), 500):
         text = "".join(rules[start : start + 500])
@@ -93,7 +89,7 @@ def test_every_rule_of_the_character_map_normalizes_alike(folders):
 
 def test_our_reader_agrees_with_protobuf():
     proto = sentencepiece_model_pb2.ModelProto.FromString(SAMPLE.read_bytes())
-    model = parse_spm_model(SAMPLE.read_bytes(), "", Budget(None))
+    model = parse_spm_model(SAMPLE.read_bytes(), "")
     assert list(zip(model.pieces, model.scores, model.kinds, strict=True)) == [
         (piece.piece, piece.score, piece.type) for piece in proto.pieces
     ]

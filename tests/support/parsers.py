@@ -187,7 +187,7 @@ def seeds(parser):
     if parser == "sentencepiece":
         return [train("llama", vocab_size=700, character_coverage=0.98, user_defined_symbols="[INST]")]
     if parser == "charsmap":
-        return [parse_spm_model((DATA / "sample/tokenizer.model").read_bytes(), "sample", BUDGET).charsmap]
+        return [parse_spm_model((DATA / "sample/tokenizer.model").read_bytes(), "sample").charsmap]
     documents = [
         {
             "added_tokens": [{"id": 2, "content": "</s>"}],

@@ -1,0 +1,86 @@
+"""Upper estimates of the memory that each job on a tokenizer takes, from the bytes of its files alone.
+
+A job asks the budget for its whole estimate before it starts. Were it to ask step by step, each refusal
+would name a budget that is only enough for the next step. The factors are measured, with a margin.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from streamconv.sizes import MIB
+from streamconv.storage import File
+from streamconv.tokenizer.spm_model import MAX_FIELDS
+from streamconv.tokenizer.tokenizer_json import MAX_TOKENS, LongList, TokenizerJson
+
+
+def to_read(files: Collection[File]) -> int:
+    """A file is in memory twice while it is read."""
+    sizes = [file.size for file in files]
+    return sum(sizes) + max(sizes, default=0) + max((file.read_memory for file in files), default=0)
+
+
+def to_parse(content: bytes, span: slice = slice(None)) -> int:
+    """No less than `parse_object` asks for."""
+    start, stop, _ = span.indices(len(content))
+    values = sum(content.count(mark, start, stop) for mark in b",[{")
+    return 200 * values + 9 * (stop - start)
+
+
+def to_read_ids(vocabulary: LongList) -> int:
+    return 190 * min(vocabulary.most_items, MAX_TOKENS) + 2 * vocabulary.size + MIB
+
+
+def to_carry_over(file: TokenizerJson, spm_model: bytes | None) -> int:
+    """Checking the sentencepiece model, reading the ids and rewriting the file come one after another."""
+    steps = (
+        to_load_sentencepiece(spm_model) if spm_model else 0,
+        to_read_ids(file.vocabulary),
+        len(file.content),
+    )
+    return max(steps) + _for_outline(file) + 2 * MIB
+
+
+def _for_outline(file: TokenizerJson) -> int:
+    return sum(to_parse(file.content, span) for span in file.outline_spans())
+
+
+def _most_pieces(spm_model: bytes) -> int:
+    """In protobuf each piece opens with the byte of a line feed, and so does its text."""
+    return min(spm_model.count(b"\n") // 2, MAX_FIELDS)
+
+
+def to_load_sentencepiece(spm_model: bytes) -> int:
+    """In the sentencepiece library, which is imported for this."""
+    return 3 * MIB + 250 * _most_pieces(spm_model) + 3 * len(spm_model)
+
+
+def to_convert_sentencepiece(spm_model: bytes) -> int:
+    """For as many merges as real models have. The steps come one after another."""
+    pieces = _most_pieces(spm_model)
+    to_check_and_merge = 4 * MIB + 230 * pieces + 5 * len(spm_model)
+    to_rewrite_normalizer = 14 * MIB + 120 * pieces + 2 * len(spm_model)
+    return max(to_check_and_merge, to_rewrite_normalizer)
+
+
+def to_tokenize(text: str) -> int:
+    return 500 * len(text)
+
+
+def to_tokenize_with_sentencepiece(spm_model: bytes, text: str) -> int:
+    names_of_pieces = 100 * _most_pieces(spm_model) + len(spm_model)
+    return to_load_sentencepiece(spm_model) + names_of_pieces + to_tokenize(text)
+
+
+def to_tokenize_with_library(file: TokenizerJson, text: str, is_release_0: bool) -> int:
+    """In the tokenizers library, which takes more from release 1.0 on."""
+    per_token, per_merge, per_merge_as_pair = (360, 220, 580) if is_release_0 else (420, 520, 620)
+    if not file.vocabulary.is_object:  # A unigram model, for which the library builds a trie.
+        per_token = 1400
+    library = 12 * MIB + per_token * file.vocabulary.most_items
+    if file.merges:
+        are_pairs = isinstance(next(iter(file.merges), None), list)
+        library += (per_merge_as_pair if are_pairs else per_merge) * file.merges.most_items
+    decoded_file = (4 if b"\xf0" in file.content else 2) * len(file.content)  # Set by its widest character.
+    ours = to_read_ids(file.vocabulary) // 2 + _for_outline(file)
+    return library + decoded_file + ours + to_tokenize(text)

@@ -1,0 +1,128 @@
+"""Reading a tokenizer.json without holding all of it as objects, which would take many times its size.
+
+Nearly all of the file is two long lists, the vocabulary and the merges. They are parsed a batch of items
+at a time. The rest, which we call the outline, is parsed as usual.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from streamconv.formats.json_file import parse_object
+from streamconv.memory import Budget
+
+MAX_TOKENS = 2**20
+_MODEL_TYPES = ("BPE", "Unigram", "WordPiece", "WordLevel")
+
+_BATCH = 500
+_TEXT = rb'"[^"\\]{0,4096}(?:\\.[^"\\]{0,4096}){0,4096}"'
+_NUMBER = rb"-?\d[\d.eE+-]{0,40}"
+_MEMBER = rb"%b\s*:\s*%b" % (_TEXT, _NUMBER)  # "piece": id
+_ELEMENT = rb"(?:%b|\[\s*%b\s*,\s*(?:%b|%b)\s*\])" % (_TEXT, _TEXT, _TEXT, _NUMBER)  # "a b" or a pair
+# By the bracket that opens the list: a batch of items, and the comma or bracket after it.
+_NEXT_BATCH = {
+    opening: re.compile(rb"\s*(%b(?:\s*,\s*%b){0,%d})?\s*([,\]}])" % (item, item, _BATCH - 1))
+    for opening, item in ((b"{", _MEMBER), (b"[", _ELEMENT))
+}
+
+
+class LongList:
+    """The JSON object or array that opens at `start`. Raises ValueError if it is malformed."""
+
+    def __init__(self, content: bytes, start: int) -> None:
+        self._content, self.start, self.end = content, start, start + 1
+        self.is_object = content[start : start + 1] == b"{"
+        self._opening, self._closing = (b"{", b"}") if self.is_object else (b"[", b"]")
+        self._batches: list[slice] = []
+        follower = b","
+        while follower == b",":
+            match = _NEXT_BATCH[self._opening].match(content, self.end)
+            is_empty_list = match and not self._batches and match[2] == self._closing
+            if not match or match[2] not in (b",", self._closing) or not (match[1] or is_empty_list):
+                raise ValueError(f"it is malformed near byte {self.end:,}")
+            if match[1]:
+                self._batches.append(slice(*match.span(1)))
+            follower, self.end = match[2], match.end()
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def most_items(self) -> int:
+        return _BATCH * len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The items of an object are pairs of key and value."""
+        for span in self._batches:
+            batch = json.loads(self._opening + self._content[span] + self._closing)
+            yield from batch.items() if self.is_object else batch
+
+
+def read_ids(vocabulary: LongList) -> dict[str, int]:
+    """From an object of ids, or from a unigram model's array of [piece, score]."""
+    ids: dict[str, int] = {}
+    for position, item in enumerate(vocabulary):
+        if isinstance(item, str):
+            raise ValueError("its vocabulary has neither ids nor scores")
+        text, id = item if vocabulary.is_object else (item[0], position)
+        if type(id) is not int or not 0 <= id < MAX_TOKENS or position >= MAX_TOKENS:
+            raise ValueError(f"an id is not a whole number within the limit of {MAX_TOKENS:,}")
+        ids[text] = id
+    return ids
+
+
+class TokenizerJson:
+    """Finding the parts takes no memory to speak of. Raises ValueError where the file is unsound."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self._long_lists: dict[str, LongList] = {}
+        for key, openings in (("vocab", rb"[\[{]"), ("merges", rb"\[")):
+            match = re.search(rb'"%b"\s*:\s*(%b)' % (key.encode(), openings), content)
+            if match:
+                self._long_lists[key] = LongList(content, match.start(1))
+        if "vocab" not in self._long_lists:
+            raise ValueError("it has no vocabulary")
+        self.vocabulary, self.merges = self._long_lists["vocab"], self._long_lists.get("merges")
+
+    def outline_spans(self) -> list[slice]:
+        """What lies before, between and after the long lists."""
+        spans, position = [], 0
+        for items in sorted(self._long_lists.values(), key=lambda items: items.start):
+            spans.append(slice(position, items.start))
+            position = items.end
+        return [*spans, slice(position, len(self.content))]
+
+    def read_outline(self, name: str, budget: Budget) -> dict[str, Any]:
+        """The document, with None in place of each long list."""
+        text = b"null".join(memoryview(self.content)[span] for span in self.outline_spans())
+        outline = parse_object(text, name, budget)
+        model = outline.get("model")
+        if not isinstance(model, dict) or model.get("vocab", "absent") is not None:
+            raise ValueError("it has no model")
+        if model.get("type", "BPE") not in _MODEL_TYPES:
+            raise ValueError("its model is of an unknown type")
+        return outline
+
+    def read_ids(self) -> dict[str, int]:
+        ids = read_ids(self.vocabulary)
+        for merge in self.merges or ():
+            pair = merge.split(" ") if isinstance(merge, str) else merge
+            if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids:
+                raise ValueError("a merge is not a pair of its tokens")
+        return ids
+
+    def with_outline(self, outline: dict[str, Any]) -> bytes:
+        """A file with this outline and the same long lists."""
+        placeholders = {key: f"\0{key}" for key in outline["model"] if key in self._long_lists}
+        rest = json.dumps(outline | {"model": outline["model"] | placeholders}).encode()
+        parts: list[bytes | memoryview] = []
+        for key, placeholder in placeholders.items():
+            before, _, rest = rest.partition(json.dumps(placeholder).encode())
+            items = self._long_lists[key]
+            parts += [before, memoryview(self.content)[items.start : items.end]]
+        return b"".join([*parts, rest])
