@@ -1,16 +1,26 @@
-"""Reading from and publishing to a mock of the Hub, through the real huggingface_hub."""
+"""Reading from and publishing to a mock of the Hub."""
 
 import itertools
 import json
+import os
+import re
 import shutil
 import subprocess
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import fsspec.config
 import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import are_progress_bars_disabled
 
 import streamconv
-from tests.conftest import Outcome
-from tests.support import COMMAND, DATA, contents
+from streamconv.storage.remote import retries
+from streamconv.storage.remote.hub_branch import Branch
+from streamconv.storage.temporary import MemoryFile
+from tests.support import COMMAND, DATA, contents, fill
 from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment
 from tests.support.states import without_proof
 
@@ -18,15 +28,34 @@ SAMPLE, URL = DATA / "sample", "hf://org/model"
 
 
 @pytest.fixture
-def run(hub, tmp_path):
-    """In a process of its own, as the library reads its endpoint when it is imported."""
+def run(hub, cli, tmp_path, monkeypatch):
+    """The library has read its variables on being imported, so its constants are set instead."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
 
     def command(*args, token=TOKEN):
-        environment = hub_environment(hub, tmp_path, token)
-        finished = subprocess.run([*COMMAND, *args], env=environment, capture_output=True, text=True)
-        return Outcome(finished.returncode, finished.stdout, finished.stderr)
+        monkeypatch.setenv("HF_TOKEN", token)
+        return cli(*args)
 
     return command
+
+
+def first(count, is_meant, fault):
+    """A fault for the first so many of some requests."""
+    seen = itertools.count()
+    return lambda request: fault if is_meant(request) and next(seen) < count else None
+
+
+def is_part(request):
+    return request.method == "PUT"
+
+
+def is_commit(request):
+    return "/commit/" in request.path
 
 
 def holding(hub, files):
@@ -152,3 +181,123 @@ def test_each_step_is_a_branch(hub, run, run_folder):
     assert steps == {"step-1": 1, "step-2": 2}
     assert repository.files() == {"model.safetensors": b"main's own"}
     assert "model.safetensors" not in repository.files("step-1")
+
+
+UPLOADS_WITH_THE_LIBRARY = """
+import pathlib, sys
+from huggingface_hub import CommitOperationAdd, HfApi
+files = [CommitOperationAdd(path.name, path) for path in pathlib.Path(sys.argv[1]).iterdir()]
+HfApi().create_commit("org/model", files, commit_message="Upload")
+"""
+
+
+def test_the_hubs_own_library_sends_the_same_parts_and_the_same_commit(hub, run, tmp_path, out):
+    def sent():
+        operations = {
+            json.dumps(json.loads(line), sort_keys=True) for line in hub.commits_sent[-1].splitlines()[1:]
+        }
+        return sorted(hub.uploads), operations
+
+    hub.part_bytes, repository = 20_000, holding(hub, {"README.md": b"mine"})
+    assert run("convert", SAMPLE, URL).code == 0
+    ours, files = sent(), model_in(repository)
+    holding(hub, {})
+    hub.cdn.files.clear()
+    hub.uploads.clear()
+    environment = hub_environment(hub, tmp_path) | {
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    subprocess.run(
+        [sys.executable, "-c", UPLOADS_WITH_THE_LIBRARY, fill(out, files)], env=environment, check=True
+    )
+    assert sent() == ours
+    assert len(hub.uploads) > 8
+
+
+def test_parts_are_sent_side_by_side(hub, run):
+    hub.part_bytes, met = 10_000, threading.Barrier(4)
+    seen = itertools.count()
+    hub.fault = lambda request: is_part(request) and next(seen) < 4 and met.wait(20) and None
+    assert run("convert", SAMPLE, URL).code == 0
+    assert not met.broken
+
+
+@pytest.mark.parametrize("fault", ["stall", "timed out", "flip", 500])
+def test_a_part_that_fails_is_sent_again_alone(hub, run, monkeypatch, fault):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.4)
+    hub.part_bytes, hub.fault = 20_000, first(2, is_part, fault)
+    assert run("convert", SAMPLE, URL).code == 0
+    assert len(hub.uploads) == len(set(hub.uploads)) <= sum(map(is_part, hub.requests)) - 2
+    assert run("verify", SAMPLE, URL).code == 0
+
+
+def test_an_upload_that_stalls_with_its_body_half_sent_is_given_up(hub, run, monkeypatch):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.25)
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
+    holding(hub, {})
+    hub.part_bytes, hub.fault = 2**30, lambda request: is_part(request) and "stall"
+    more_than_sockets_hold = MemoryFile.of(bytes(32 * 2**20))
+    with pytest.raises(streamconv.StorageError, match="no answer for"):
+        Branch.at(URL).upload("model.safetensors", more_than_sockets_hold, connections=1)
+
+
+@pytest.mark.parametrize("step", ["/revision/", "/tree/", "/preupload/", "/batch", "/verify", "/commit/"])
+def test_no_request_waits_for_ever(hub, run, monkeypatch, step):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
+    hub.fault = first(1, lambda request: step in request.path, "stall")
+    assert run("convert", DATA / "gqa", URL).code == 0
+    assert "config.json" in hub.repositories["org/model"].files()
+
+
+@pytest.mark.parametrize("step", ["/repos/create", "/branch/", "/commit/"])
+def test_a_request_that_timed_out_but_took_effect_is_a_success(hub, run, step):
+    hub.fault = first(1, lambda request: step in request.path, "late")
+    assert run("convert", DATA / "gqa", f"{URL}@next").code == 0
+    assert sum(step in request.path for request in hub.requests) == 2
+    assert len(hub.repositories["org/model"].commits) == 2
+
+
+def test_a_commit_that_timed_out_and_did_not_land_is_no_success(hub, run):
+    repository = holding(hub, {})
+    hub.fault = lambda request: is_commit(request) and 504
+    run("convert", DATA / "gqa", URL).refused("HTTP 504")
+    hub.fault = first(1, lambda request: is_commit(request) and repository.commit("main", {"a": b""}), 504)
+    run("convert", DATA / "gqa", URL).refused("another commit")
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        ("/batch", "Private repository storage limit reached, please upgrade your plan"),
+        ("/resolve/", "Access to model org/model is restricted and you are not in the authorized list."),
+    ],
+)
+def test_a_full_quota_or_a_gate_is_named_in_the_hubs_words(hub, run, step, reason):
+    holding(hub, contents(DATA / "gqa"))
+    hub.fault = lambda request: (
+        step in request.path and (403, f"{reason} \x1b[2J {TOKEN} https://a/b?sig=SECRET")
+    )
+    outcome = run("convert", f"{URL}/streaming_params", "hf://org/other")
+    outcome.refused(reason)
+    assert not re.search(f"credentials|\x1b|SECRET|{TOKEN}", outcome.err)
+
+
+@pytest.mark.parametrize("words", [["inspect", URL], ["convert", SAMPLE, URL]])
+def test_offline_is_answered_without_a_request(hub, tmp_path, words):
+    environment = hub_environment(hub, tmp_path) | {"HF_HUB_OFFLINE": "1"}
+    finished = subprocess.run([*COMMAND, *words], env=environment, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr.count("\n"), hub.requests) == (1, 1, [])
+    assert "HF_HUB_OFFLINE" in finished.stderr
+
+
+def test_no_setting_of_the_process_changes_even_for_a_moment(hub, run):
+    def settings():
+        return dict(vars(constants)), dict(os.environ), are_progress_bars_disabled(), dict(fsspec.config.conf)
+
+    before, during = settings(), []
+    hub.fault = lambda _: during.append(settings())
+    with ThreadPoolExecutor(3) as executor:
+        streamconv.convert(SAMPLE, URL, executor=executor)
+    assert during
+    assert all(seen == before for seen in (*during, settings()))

@@ -10,7 +10,7 @@ import pytest
 
 import streamconv
 from streamconv import storage
-from streamconv.storage.remote import objects, retries
+from streamconv.storage.remote import retries
 from tests.support import CASES, COMMAND, DATA, FIXTURES, arguments, contents
 from tests.support.checkpoints import (
     FLAGS,
@@ -81,7 +81,7 @@ def test_a_retry_goes_on_from_the_same_offset(server):
 
 
 def test_a_silent_server_is_retried(server, out, wanted, monkeypatch):
-    monkeypatch.setattr(objects, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.5)
     count = itertools.count()
     server.fault = lambda request: "hang" if is_weights(request) and next(count) == 0 else None
     streamconv.convert(server.source, out)

@@ -19,8 +19,8 @@ from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
 from streamconv.plan import Shard
 from streamconv.record import RECORD, parse_record
-from streamconv.sizes import MIB
 from streamconv.storage import File, OutputFile, open_folder
+from streamconv.storage.interfaces import LEAST_UPLOAD_MEMORY
 from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import UploadedWhenFinished
 
@@ -29,7 +29,7 @@ from streamconv.storage.temporary import UploadedWhenFinished
 class _HubWriter(ShardWriter):
     branch: Branch
     uploads = True
-    write_memory = 24 * MIB
+    write_memory = LEAST_UPLOAD_MEMORY
 
     @property
     def work_folder(self) -> str:
@@ -67,7 +67,7 @@ class HubDestination(Destination):
         uploads: dict[str, Any] = receipts
         # On the Hub a shard's version is its SHA-256, so the proof can be part of the same commit.
         versions = {name: file.version for name, file in staying.items()}
-        versions |= {name: upload.upload_info.sha256.hex() for name, upload in uploads.items()}
+        versions |= {name: upload.id for name, upload in uploads.items()}
         proof = proof_of(self.output, versions)
         new_proof = {PROOF_FILE: proof} if proof and not holds_proof(self._folder, proof) else {}
         if not changes.to_write:

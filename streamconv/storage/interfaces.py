@@ -13,6 +13,11 @@ from streamconv.errors import InputError
 from streamconv.sizes import MIB, format_size
 from streamconv.storage.disk import DiskFile
 
+# One connection to a service is slow, so an upload uses several, as far as the memory budget allows.
+MOST_CONNECTIONS = 16
+CONNECTION_MEMORY = 3 * MIB // 2  # A part's chunk on its way, and the buffers of the socket and of TLS.
+LEAST_UPLOAD_MEMORY = 8 * MIB  # For one connection, and the threads and sessions that any upload needs.
+
 
 class File(ABC):
     """One version of a file, read at offsets by any thread. It holds nothing open, and can be pickled."""
@@ -21,7 +26,7 @@ class File(ABC):
     name: str  # For messages.
     size: int
     version: str | None = None  # Changes with the content, and maybe without. None if there is no telling.
-    is_remote = False
+    modified: float | None = None  # In seconds since the epoch. None if its service does not say.
     read_memory = 0  # What reading may take, beyond the caller's buffers.
 
     @abstractmethod
@@ -61,6 +66,7 @@ class OutputFile(ABC):
     disk: DiskFile
     path: str  # Opens the local bytes, for as long as this is open.
     start = 0  # Where in `disk` they begin.
+    connections = MOST_CONNECTIONS  # How many an upload of them may use.
 
     @abstractmethod
     def finish(self) -> object:

@@ -43,6 +43,7 @@ class LocalFile(File):
                 "URL itself (https://, gs://, s3:// or hf://), which is read without a local copy"
             )
         self.size, self.version, self._written_at = status.st_size, _version(status), status.st_mtime_ns
+        self.modified = status.st_mtime
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[DiskFile, os.stat_result]]:

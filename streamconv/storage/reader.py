@@ -18,6 +18,9 @@ class FileReader(io.BufferedIOBase):
     def seekable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._position
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = max((0, self._position, self._file.size)[whence] + offset, 0)
         return self._position

@@ -6,6 +6,8 @@ import os
 import tempfile
 from collections.abc import Callable
 
+import numpy as np
+
 from streamconv.arrays import Array
 from streamconv.errors import StorageError, os_errors_reported
 from streamconv.storage.disk import DiskFile
@@ -19,6 +21,10 @@ class MemoryFile(File):
 
     def __init__(self, content: Array) -> None:
         self.content, self.size = content, len(content)
+
+    @classmethod
+    def of(cls, content: bytes) -> MemoryFile:
+        return cls(np.frombuffer(content, np.uint8))
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
         return self.content[offset : offset + length]
@@ -59,9 +65,10 @@ class TemporaryFile(File):
 
 
 class UploadedWhenFinished(OutputFile):
-    def __init__(self, size: int, upload: Callable[[File], object]) -> None:
+    def __init__(self, size: int, upload: Callable[[File, int], object]) -> None:
+        """`upload` is given the local file, and the number of connections that it may use."""
         self._file, self._upload = TemporaryFile(tempfile.gettempdir(), size), upload
         self.disk, self.path = self._file.disk, f"/dev/fd/{self._file.disk.descriptor}"
 
     def finish(self) -> object:
-        return self._upload(self._file)
+        return self._upload(self._file, self.connections)

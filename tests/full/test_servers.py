@@ -11,21 +11,19 @@ import sys
 import threading
 import uuid
 
-import fsspec.config
 import numpy as np
 import pytest
-from botocore.exceptions import ClientError
-from gcsfs.core import GCSFileSystem
 from s3fs import S3FileSystem
-from s3fs.errors import translate_boto_error
 
 import streamconv
 from streamconv import StorageError, plan
+from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import gcs, lease
 from streamconv.storage.remote.objects import remote_object
 from streamconv.storage.remote.s3 import S3Object
 from streamconv.storage.temporary import UploadedWhenFinished
 from tests.support import CASES, COMMAND, DATA, ROOT, contents, servers
+from tests.support.buckets import client_settings
 from tests.support.checkpoints import SETTINGS, naive_conversion, random_params, save, save_folder
 from tests.support.faulty_server import faulty_server
 from tests.support.hub import TOKEN, mock_hub
@@ -48,20 +46,6 @@ def test_nginx_sends_the_weights_once_and_no_optimizer_state(tmp_path, out):
     streamconv.verify(source, out)
     assert 1 <= sum(replies) / sum(value.nbytes for value in params.values()) < 1.02
     assert sum(size > 2000 for size in replies) < 2 * len(params)
-
-
-@contextlib.contextmanager
-def client_settings(environment):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        settings = {}
-        fsspec.config.set_conf_env(settings, environment)
-        for protocol, values in settings.items():
-            patch.setitem(fsspec.config.conf, protocol, values)
-        S3FileSystem.clear_instance_cache()
-        GCSFileSystem.clear_instance_cache()
-        yield
 
 
 def filesystem_for(url):
@@ -188,16 +172,16 @@ def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypat
         output, calls = Prefix("s3").put(old), itertools.count(1)
 
         def failing(method, nth=nth, calls=calls):
-            async def call(*args, **kwargs):
-                if next(calls) >= nth:
-                    raise PermissionError
-                return await method(*args, **kwargs)
+            def call(target, *args, **kwargs):
+                if not target.location.endswith("/lock") and next(calls) >= nth:
+                    raise StorageError("refused")
+                return method(target, *args, **kwargs)
 
             return call
 
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(StorageError):
-            for kind, name in ((S3Object, "upload"), (S3Object, "join"), (S3FileSystem, "_rm_file")):
-                patch.setattr(kind, name, failing(getattr(kind, name)))
+            for name in ("upload", "join", "remove"):
+                patch.setattr(S3Object, name, failing(getattr(S3Object, name)))
             streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
             break
         assert_old_new_or_nothing(output.contents(), old, new)
@@ -269,17 +253,15 @@ def test_the_way_back_is_joined_in_the_bucket(tmp_path, out, scheme, monkeypatch
 @pytest.mark.parametrize("lasting", [False, True])
 def test_a_bit_that_flips_on_the_way_is_never_published(tmp_path, out, scheme, monkeypatch, lasting):
     monkeypatch.setattr("streamconv.storage.remote.retries.FIRST_PAUSE", 0.001)
-    kind, method, key = (
-        (S3FileSystem, "_call_s3", "Body") if scheme == "s3" else (GCSFileSystem, "_call", "data")
-    )
-    send, count, output = getattr(kind, method), itertools.count(), Prefix(scheme)
+    read, count, output = FileReader.read, itertools.count(), Prefix(scheme)
 
-    async def flipping(*args, **kwargs):
-        if len(kwargs.get(key) or "") > 5000 and (lasting or next(count) % 2 == 0):
-            kwargs[key] = kwargs[key][:-1] + bytes([kwargs[key][-1] ^ 1])
-        return await send(*args, **kwargs)
+    def flipping(body, size=-1):
+        data = read(body, size)
+        if len(data) > 5000 and (lasting or next(count) % 2 == 0):
+            return data[:-1] + bytes([data[-1] ^ 1])
+        return data
 
-    monkeypatch.setattr(kind, method, flipping)
+    monkeypatch.setattr(FileReader, "read", flipping)
     with pytest.raises(StorageError, match="checksum") if lasting else contextlib.nullcontext():
         streamconv.convert(DATA / "gqa", output.url)
     assert output.contents() == ({} if lasting else converted_locally(DATA / "gqa", out))
@@ -295,36 +277,6 @@ def test_a_gzip_encoded_object_on_gcs_is_read_whole_or_refused(cli, out):
     cli("inspect", f"{source.url}/streaming_params", "--json").refused("gzip encoding")
 
 
-def s3_error(status, code, message=""):
-    reply = {"Error": {"Code": code, "Message": message}, "ResponseMetadata": {"HTTPStatusCode": status}}
-    return translate_boto_error(ClientError(reply, "operation"))
-
-
-def test_a_service_without_conditional_writes(out, monkeypatch):
-    send, output = S3FileSystem._call_s3, Prefix("s3")
-
-    async def unconditional(*args, **kwargs):
-        if "IfNoneMatch" in kwargs:
-            raise s3_error(501, "NotImplemented")
-        return await send(*args, **kwargs)
-
-    monkeypatch.setattr(S3FileSystem, "_call_s3", unconditional)
-    streamconv.convert(DATA / "gqa", output.url)
-    assert output.contents() == converted_locally(DATA / "gqa", out)
-
-
-def test_expired_s3_credentials_are_named(cli, monkeypatch):
-    async def expired(_, method, *args, **kwargs):
-        raise (
-            s3_error(400, "400")
-            if method == "head_object"
-            else s3_error(400, "ExpiredToken", "The token has expired.")
-        )
-
-    monkeypatch.setattr(S3FileSystem, "_call_s3", expired)
-    cli("inspect", "s3://bucket/probe").refused("have expired")
-
-
 def test_the_uploads_of_any_earlier_run_are_aborted_and_no_others():
     output = Prefix("s3")
     prefix, call = output.url.removeprefix("s3://bucket/"), output.filesystem.call_s3
@@ -333,10 +285,6 @@ def test_the_uploads_of_any_earlier_run_are_aborted_and_no_others():
     streamconv.convert(DATA / "gqa", output.url)
     uploads = call("list_multipart_uploads", Bucket="bucket", Prefix=prefix)["Uploads"]
     assert [upload["Key"] for upload in uploads] == [f"{prefix}/theirs.tar"]
-
-
-def test_gcs_requests_have_a_time_out():
-    assert 0 < filesystem_for("gs://bucket").requests_timeout <= 120
 
 
 @pytest.mark.parametrize("extra", ["http", "s3", "gcs", "hub", "text"])

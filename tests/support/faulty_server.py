@@ -1,6 +1,7 @@
-"""A range server whose next replies can be told to go wrong."""
+"""A range server whose next replies can be told to go wrong. The mocks of the services build on it."""
 
 import contextlib
+import math
 import re
 import threading
 import time
@@ -8,12 +9,37 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
 
+_STEP = 2**18
+
 
 class Request(NamedTuple):
     path: str
     start: int
     end: int
     headers: dict
+    method: str = "GET"
+
+
+class Link(NamedTuple):
+    """What a distant service is like."""
+
+    bytes_a_second: float  # For each connection.
+    seconds_a_request: float
+
+
+class Discarded:
+    """Stands for uploaded bytes of which a server kept only the count."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
+def joined(parts):
+    is_discarded = any(isinstance(part, Discarded) for part in parts)
+    return Discarded(sum(map(len, parts))) if is_discarded else b"".join(parts)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -27,7 +53,34 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             super().handle()
 
+    def _paced(self, length):
+        """The steps in which a body moves, each once the link would have carried it."""
+        link, started = self.server.link, time.monotonic()
+        for start in range(0, length, _STEP):
+            end = min(start + _STEP, length)
+            if link:
+                time.sleep(max(started + end / link.bytes_a_second - time.monotonic(), 0))
+            yield start, end
+
+    def _receive(self, fault):
+        """The request's body. The fault "stall" leaves it unread, and "flip" damages it."""
+        if fault == "stall":
+            self.server.stopping.wait()
+            raise ConnectionError
+        length = int(self.headers.get("Content-Length", 0))
+        if self.command == "PUT" and length > self.server.largest_kept:
+            scratch = memoryview(bytearray(_STEP))
+            return Discarded(
+                sum(self.rfile.readinto(scratch[: end - start]) for start, end in self._paced(length))
+            )
+        body = b"".join(self.rfile.read(end - start) for start, end in self._paced(length))
+        if len(body) < length:
+            raise ConnectionError
+        return body[:-1] + bytes([body[-1] ^ 1]) if fault == "flip" and body else body
+
     def _reply(self, status, body=b"", headers=(), length=None):
+        if self.server.link:
+            time.sleep(self.server.link.seconds_a_request)
         self.send_response(status)
         for name, value in {
             "Content-Length": len(body) if length is None else length,
@@ -36,23 +89,30 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            for start, end in self._paced(len(body)):
+                self.wfile.write(memoryview(body)[start:end])
+
+    def _note_request(self):
+        """Returns the request, with the range that it asks for."""
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        start, end = (int(wanted[1]), int(wanted[2] or 2**62) + 1) if wanted else (0, 0)
+        self.server.requests.append(
+            request := Request(self.path, start, end, dict(self.headers), self.command)
+        )
+        return request
 
     def do_GET(self):
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        start, end = (int(wanted[1]), int(wanted[2]) + 1) if wanted else (0, 0)
-        request = Request(self.path, start, end, dict(self.headers))
-        self.server.requests.append(request)
-        path = unquote(self.path.partition("?")[0])
-        self._serve(self.server.files.get(path[1:]), start, end, self.server.fault(request))
+        request = self._note_request()
+        content = self.server.files.get(unquote(self.path.partition("?")[0])[1:])
+        self._serve(content, request.start, request.end, self.server.fault(request))
 
     do_HEAD = do_GET
 
-    def _serve(self, content, start, end, fault):
+    def _serve(self, content, start, end, fault, etag=None):
         if isinstance(fault, int) or content is None:
             self._reply(fault or 404, b"refused", {"Retry-After": "0"})
             return
-        headers = {} if fault == "no etag" else {"ETag": f'"{hash(content)}"'}
+        headers = {} if fault == "no etag" else {"ETag": etag or f'"{hash(content)}"'}
         if fault == "flip":
             content = content[:-1] + bytes([content[-1] ^ 1])
         if fault == "weak etag":
@@ -64,22 +124,31 @@ class Handler(BaseHTTPRequestHandler):
             self._reply(200, content, headers)
             return
         if fault == "hang":
-            time.sleep(3)
+            self.server.stopping.wait(3)
         end = min(end, len(content), start + 1000 if fault == "short range" else end)
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
         sent = {"drop": (end - start) // 2, "drop at once": 0}.get(fault, end - start)
-        self._reply(206, content[start : start + sent], headers, length=end - start)
+        self._reply(206, memoryview(content)[start : start + sent], headers, length=end - start)
         self.close_connection = sent < end - start
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # Clients open many connections at once.
 
 
 @contextlib.contextmanager
 def faulty_server(files, handler=Handler):
-    """Set `fault` to a function from a Request to None, a status, or one of the words in `_serve`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+    """Set `fault` to a function from a Request to None, a status, or one of the words in `_serve`.
+
+    `link` slows the server down, and uploads of over `largest_kept` bytes are taken on trust and discarded.
+    """
+    with _Server(("127.0.0.1", 0), handler) as server:
         server.files, server.requests, server.fault = files, [], lambda _: None
+        server.link, server.largest_kept, server.stopping = None, math.inf, threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.stopping.set()
             server.shutdown()

@@ -1,16 +1,26 @@
-"""As much of the Hugging Face Hub as huggingface_hub and we ask for, with a CDN at another address."""
+"""As much of the Hugging Face Hub as huggingface_hub and we ask for, with a CDN at another address.
+
+`fault` may also give a status with the Hub's reason, as a pair, or one of these words:
+
+    "stall"       the request is never read
+    "flip"        its body arrives damaged
+    "timed out"   a part gets S3's 400 RequestTimeout
+    "late"        the request takes effect, but its reply is a 504
+"""
 
 import base64
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import re
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
-from tests.support.faulty_server import Handler, Request, faulty_server
+from tests.support.faulty_server import Discarded, Handler, faulty_server, joined
 
 TOKEN, READ_ONLY_TOKEN = "hf_write", "hf_read"
+_PAGE = 5  # Entries in one page of a listing.
 
 
 class Repository:
@@ -31,34 +41,89 @@ def is_large(name):
     return name.endswith((".safetensors", ".model", "params"))
 
 
+@functools.lru_cache(128)
+def sha256_of(content):
+    return content.sha256 if isinstance(content, Discarded) else hashlib.sha256(content).hexdigest()
+
+
+def _git_id(content):
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+
+
 class _Hub(Handler):
-    def _json(self, document, status=200):
-        self._reply(status, json.dumps(document).encode())
+    def _json(self, document, status=200, headers=()):
+        self._reply(504 if self.fault == "late" else status, json.dumps(document).encode(), headers)
+
+    def _refuse(self, status, reason, headers=()):
+        self._json({"error": reason}, status, {"X-Error-Message": reason, **dict(headers)})
 
     def _missing(self, kind):
-        self._reply(404, b"{}", {"X-Error-Code": f"{kind}NotFound"})
+        self._refuse(404, f"{kind} not found", {"X-Error-Code": f"{kind}NotFound"})
+
+    def _listing(self, entries):
+        start = int(self.query.get("cursor", 0))
+        link = f'<{self.server.url}{self.path.partition("?")[0]}?cursor={start + _PAGE}>; rel="next"'
+        self._json(entries[start : start + _PAGE], headers={"Link": link} if entries[start + _PAGE :] else {})
+
+    def _put(self, path):
+        """The Hub's storage, which is S3 behind signed URLs."""
+        _, _, oid, *number = path.split("/")
+        md5 = self.headers.get("Content-MD5")
+        digest = (
+            base64.b64decode(md5) if isinstance(self.body, Discarded) else hashlib.md5(self.body).digest()
+        )
+        if "Authorization" in self.headers:
+            return self._reply(400, b"<Error><Code>InvalidArgument</Code></Error>")
+        if self.fault == "timed out":
+            return self._reply(400, b"<Error><Code>RequestTimeout</Code></Error>")
+        if md5 and base64.b64decode(md5) != digest:
+            return self._reply(400, b"<Error><Code>BadDigest</Code></Error>")
+        self.server.uploads.append(path)
+        etag = f'"{digest.hex()}"'
+        if number:
+            self.server.parts[oid, int(number[0]), etag] = self.body
+        else:
+            self._store(oid, self.body)
+        return self._reply(200, headers={"ETag": etag})
+
+    def _store(self, oid, content):
+        """Like the Hub, it takes the client's word for the SHA-256."""
+        if isinstance(content, Discarded):
+            content.sha256 = oid
+        self.server.cdn.files[oid] = content if isinstance(content, Discarded) else self.server.keep(content)
 
     def _route(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.path, 0, len(self.body), dict(self.headers))
-        hub.requests.append(request)
-        fault = hub.fault(request)
-        if fault:
+        hub, (path, _, query) = self.server, self.path.partition("?")
+        fault = self.fault = hub.fault(self._note_request())
+        self.query, self.body = dict(parse_qsl(query)), self._receive(fault)
+        if isinstance(fault, tuple):
+            return self._refuse(*fault)
+        if fault and isinstance(fault, int):
             return self._reply(fault, b"{}", {"RateLimit": '"resolvers";r=0;t=1'} if fault == 429 else {})
         if self.command == "PUT":
-            hub.uploads.append(path)
-            hub.cdn.files[hashlib.sha256(self.body).hexdigest()] = hub.keep(self.body)
-            return self._reply(200)
+            return self._put(path)
+        if path == "/api/complete_multipart":
+            asked = json.loads(self.body)
+            keys = [(asked["oid"], part["partNumber"], part["etag"]) for part in asked["parts"]]
+            self._store(asked["oid"], joined([hub.parts[key] for key in keys]))
+            return self._json({})
         if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
-            return self._json({"error": "no write access"}, 403)
+            return self._refuse(403, "This token has no write access")
+        if path == "/api/verify":
+            asked = json.loads(self.body)
+            is_whole = len(hub.cdn.files.get(asked["oid"], "")) == asked["size"]
+            return self._json({}) if is_whole else self._missing("Object")
         if path == "/api/validate-yaml":
             return self._json({})
         if path == "/api/repos/create":
             asked = json.loads(self.body)
             name = f"{asked['organization']}/{asked['name']}"
+            if name in hub.repositories:
+                return self._refuse(409, "You already created this model repo")
             hub.repositories[name] = Repository(asked.get("private") or asked.get("visibility") == "private")
             return self._json({"url": f"{hub.url}/{name}"})
+        if path.count("/") == 2 and path.startswith("/api/"):
+            return self._missing("Page")
         name, action, rest = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+?)(?:\.git)?(?:/([^/]+)/?(.*))?", path
         ).groups()
@@ -83,17 +148,24 @@ class _Hub(Handler):
 
     def _commits(self, _):
         facts = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
-        self._json([{"id": sha, **facts} for sha in reversed(self.repository.commits)])
+        self._listing([{"id": sha, **facts} for sha in reversed(self.repository.commits)])
 
     def _branch(self, _):
+        if self.files is not None:
+            return self._refuse(409, "Reference already exists")
         self.repository.branches[self.revision] = json.loads(self.body)["startingPoint"]
-        self._json({})
+        return self._json({})
 
     def _tree(self, folder):
-        entries = [
-            {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in self.files.items()
-        ]
-        self._missing("Entry") if folder else self._json(entries)
+        entries = []
+        for name, data in self.files.items():
+            entry = {"type": "file", "path": name, "size": len(data)}
+            if is_large(name):  # Its own oid is that of the pointer to it.
+                large = {"oid": sha256_of(data), "size": len(data), "pointerSize": 130}
+                entries.append(entry | {"oid": _git_id(large["oid"].encode()), "lfs": large})
+            else:
+                entries.append(entry | {"oid": _git_id(data)})
+        self._missing("Entry") if folder else self._listing(entries)
 
     def _resolve(self, name):
         content, headers = self.files.get(name), {"X-Repo-Commit": self._sha}
@@ -101,7 +173,7 @@ class _Hub(Handler):
         if content is None:
             self._missing("Entry")
         elif is_large(name):
-            oid = hashlib.sha256(content).hexdigest()
+            oid = sha256_of(content)
             self.server.cdn.files[oid] = content
             location = f"{self.server.cdn.url}/{oid}?sig=SECRET&for={wanted[0] if wanted else 'any'}"
             self._reply(
@@ -111,11 +183,7 @@ class _Hub(Handler):
         elif wanted:
             self._serve(content, int(wanted[1]), int(wanted[2]) + 1, None)
         else:
-            self._reply(
-                200,
-                content,
-                headers | {"ETag": hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()},
-            )
+            self._reply(200, content, headers | {"ETag": _git_id(content)})
 
     def _preupload(self, _):
         names = [file["path"] for file in json.loads(self.body)["files"]]
@@ -126,18 +194,26 @@ class _Hub(Handler):
         self._json({"files": modes})
 
     def _info(self, _):
-        objects = json.loads(self.body)["objects"]
+        hub, objects = self.server, json.loads(self.body)["objects"]
         for asked in objects:
-            if asked["oid"] not in self.server.cdn.files:
-                asked["actions"] = {"upload": {"href": f"{self.server.url}/upload/{asked['oid']}"}}
+            if asked["oid"] in hub.cdn.files:
+                continue
+            place, count = f"{hub.url}/upload/{asked['oid']}", -(-asked["size"] // hub.part_bytes)
+            upload = {"href": f"{place}?X-Amz-Signature=SECRET"}
+            if count > 1:
+                links = {f"{n:05}": f"{place}/{n}?X-Amz-Signature=SECRET" for n in range(1, count + 1)}
+                header = {"chunk_size": str(hub.part_bytes), **links}
+                upload = {"href": f"{hub.url}/api/complete_multipart?signature=SECRET", "header": header}
+            asked["actions"] = {"upload": upload, "verify": {"href": f"{hub.url}/api/verify"}}
         self._json({"transfer": "basic", "objects": objects})
 
     def _commit(self, _):
         files = dict(self.files)
+        self.server.commits_sent.append(self.body)
         for line in map(json.loads, self.body.splitlines()):
             kind, value = line["key"], line["value"]
             if kind == "header" and value.get("parentCommit", self._sha) != self._sha:
-                return self._json({"error": "a commit has happened since"}, 412)
+                return self._refuse(412, "A commit has happened since. Please refresh and try again.")
             if kind == "deletedFile":
                 del files[value["path"]]
             elif kind != "header":
@@ -153,6 +229,7 @@ class _Hub(Handler):
 def mock_hub():
     with faulty_server({}, _Hub) as hub, faulty_server({}) as hub.cdn:
         hub.repositories, hub.uploads, hub.keep = {}, [], bytes
+        hub.parts, hub.part_bytes, hub.commits_sent = {}, 16_000_000, []
         yield hub
 
 

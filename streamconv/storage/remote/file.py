@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.arrays import Array
+from streamconv.arrays import Array, split
 from streamconv.errors import InputError, SourceChangedError, StorageError, safe_text
 from streamconv.sizes import MIB, format_size
 from streamconv.storage.interfaces import File
@@ -18,23 +18,28 @@ from streamconv.storage.remote.objects import Stat, remote_object
 from streamconv.storage.remote.retries import call, run, with_retries
 
 _WHOLE_READS = 3
+# One connection to a service is slow, so a long read is cut into ranges that are fetched side by side. A
+# small budget makes short reads, and so uses few connections.
+_LEAST_RANGE, _MOST_RANGES = 2 * MIB, 8
+
+
+def git_id(content: bytes) -> str:
+    digest = hashlib.sha1(b"blob %d\0" % len(content), usedforsecurity=False)
+    digest.update(content)
+    return digest.hexdigest()
 
 
 def _matches(content: bytes, checksum: tuple[str, str] | None) -> bool:
     if checksum is None:
         return True
     kind, expected = checksum
-    digest = (
-        hashlib.sha1(b"blob %d\0" % len(content))
-        if kind == "git"
-        else hashlib.new(kind, usedforsecurity=False)
+    found = (
+        git_id(content) if kind == "git" else hashlib.new(kind, content, usedforsecurity=False).hexdigest()
     )
-    digest.update(content)
-    return digest.hexdigest() == expected
+    return found == expected
 
 
 class RemoteFile(File):
-    is_remote = True
     read_memory = 16 * MIB  # Socket and TLS buffers, and chunks on their way to the caller.
 
     def __init__(self, location: str, pinned: Stat | None = None) -> None:
@@ -43,6 +48,7 @@ class RemoteFile(File):
         self._object = remote_object(location)
         self._pinned = pinned or call(self.name, self._object.stat)
         self.size, self.version = self._pinned.size, self._pinned.version
+        self.checksum, self.modified = self._pinned.checksum, self._pinned.modified
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFile, (self.location, self._pinned)
@@ -53,7 +59,9 @@ class RemoteFile(File):
                 f"{self.name} is stored with gzip encoding, so it cannot be read in parts. Upload it again "
                 "without compression"
             )
-        run(self._fetch(offset, buffer[:length]))
+        count = min(max(length // _LEAST_RANGE, 1), _MOST_RANGES)
+        ranges = split(length, max(-(-length // count), 1))
+        run(self._fetch(offset + part.start, buffer[part.start : part.stop]) for part in ranges)
         return buffer[:length]
 
     def read_whole(self, limit: int, kind: str) -> bytes:
@@ -61,9 +69,9 @@ class RemoteFile(File):
         for _ in range(_WHOLE_READS):
             buffer = np.empty(self.size, np.uint8)
             if self.size:
-                run(self._fetch(0, buffer))
+                run([self._fetch(0, buffer)])
             content = buffer.tobytes()
-            if _matches(content, self._pinned.checksum):
+            if _matches(content, self.checksum):
                 return self._unpacked(content, limit, kind) if self._pinned.gzipped else content
         raise StorageError(
             f"{self.name} keeps arriving with another checksum than its server states", retry=True

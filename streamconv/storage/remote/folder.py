@@ -7,12 +7,11 @@ from contextlib import AbstractContextManager, suppress
 
 from streamconv.errors import NotFoundError, StorageError, safe_text
 from streamconv.storage import locations
-from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
+from streamconv.storage.interfaces import LEAST_UPLOAD_MEMORY, File, Folder, OutputFile, WritableFolder
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.lease import hold_lease
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, remote_object
-from streamconv.storage.remote.retries import call
-from streamconv.storage.temporary import UploadedWhenFinished
+from streamconv.storage.remote.objects import BucketObject, remote_object
+from streamconv.storage.temporary import MemoryFile, UploadedWhenFinished
 
 
 def is_remote_folder(location: str) -> bool:
@@ -33,14 +32,14 @@ class RemoteFolder(Folder):
         self.location = self._frozen = location
         self.name = safe_text(location)
         with suppress(NotFoundError):
-            self._frozen = call(self.name, remote_object(location).frozen)
+            self._frozen = remote_object(location).frozen()
 
     def _url(self, path: str) -> str:
         return locations.child(self._frozen, path)
 
     def _entries(self, path: str) -> dict[str, int | None]:
         try:
-            return call(self._url(path), remote_object(self._url(path)).entries)
+            return remote_object(self._url(path)).entries()
         except NotFoundError:
             return {}
 
@@ -55,7 +54,7 @@ class RemoteFolder(Folder):
 
 
 class BucketFolder(RemoteFolder, WritableFolder):
-    write_memory = 6 * PART_BYTES  # The parts in flight, and the libraries' copies of them.
+    write_memory = LEAST_UPLOAD_MEMORY
 
     def _object(self, path: str) -> BucketObject:
         found = remote_object(self._url(path))
@@ -63,26 +62,24 @@ class BucketFolder(RemoteFolder, WritableFolder):
         return found
 
     def create(self, path: str, size: int) -> OutputFile:
-        target = self._object(path)
-        return UploadedWhenFinished(size, lambda file: call(target.location, lambda: target.upload(file)))
+        return UploadedWhenFinished(size, self._object(path).upload)
+
+    def write(self, path: str, content: bytes) -> None:
+        self._object(path).upload(MemoryFile.of(content), connections=1)
 
     def join(self, parts: Sequence[str], path: str) -> None:
-        target = self._object(path)
-        call(target.location, lambda: target.join([self._url(part) for part in parts]))
+        self._object(path).join([self._url(part) for part in parts])
 
     def move(self, old_path: str, new_path: str) -> None:
         self.join([old_path], new_path)
         self.remove(old_path)
 
     def remove(self, path: str) -> None:
-        target = self._object(path)
-        with suppress(NotFoundError):  # A retry may find that its first attempt worked.
-            call(target.location, lambda: target.filesystem._rm_file(target.location))
+        self._object(path).remove()
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
-        root = self._object("")
         with suppress(StorageError):  # It takes a permission that a role may lack.
-            call(self.name, lambda: root.abort_uploads(is_ours))
+            self._object("").abort_uploads(is_ours)
 
     def make_subfolder(self, path: str) -> None:
         """A prefix needs no making."""
@@ -94,5 +91,4 @@ class BucketFolder(RemoteFolder, WritableFolder):
         """Nothing is pending."""
 
     def lock(self, subfolder: str) -> AbstractContextManager[Callable[[], None]]:
-        lock = self._object(f"{subfolder}/lock")
-        return hold_lease(lock.filesystem, lock.location, self.name)
+        return hold_lease(self._object(f"{subfolder}/lock"), self.name)

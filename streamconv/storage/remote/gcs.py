@@ -1,28 +1,36 @@
-"""Google Cloud Storage, through its JSON API."""
+"""Google Cloud Storage, through its JSON API. gcsfs gives the endpoint and the credentials.
+
+One upload cannot use several connections, so a large file is sent as several objects, which the service
+then composes into one.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import base64
-import hashlib
-import json
 from collections.abc import Sequence
-from functools import reduce
+from datetime import datetime
+from functools import partial, reduce
 from typing import Any
-
-import fsspec.config
+from urllib.parse import quote, urlencode
 
 # Not the package's default class, which opens gRPC channels to ask for each bucket's type.
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
-from streamconv.arrays import split
-from streamconv.storage.interfaces import File
-from streamconv.storage.remote import objects
-from streamconv.storage.remote.failures import Corrupted
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, read_part
-from streamconv.storage.remote.web import Address, HttpObject
+from streamconv.arrays import round_up, split
+from streamconv.storage.interfaces import MOST_CONNECTIONS, File
+from streamconv.storage.reader import FileReader
+from streamconv.storage.remote import retries
+from streamconv.storage.remote.failures import Corrupted, Refusal
+from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, entries_under
+from streamconv.storage.remote.parts import Part, in_base64
+from streamconv.storage.remote.retries import call, in_parallel
+from streamconv.storage.remote.web import Address, HttpObject, Reply, exchange
 
+Resource = dict[str, Any]  # The service's description of an object.
+
+_BINARY = "application/octet-stream"
 _MOST_COMPONENTS = 32
 _CRC32C_POLYNOMIAL = 0x82F63B78
 
@@ -36,9 +44,9 @@ def _multiply(left: int, right: int) -> int:
     return product
 
 
-def _crc32c_after(crc: int, following: dict[str, Any]) -> int:
+def _crc32c_after(crc: int, following: Resource) -> int:
     """Extend a checksum over one more object. A composed object has no other checksum."""
-    power, length = 1 << 23, following["size"]  # x^8, the shift for one byte.
+    power, length = 1 << 23, int(following["size"])  # x^8, the shift for one byte.
     while length:
         crc = _multiply(power, crc) if length & 1 else crc
         power, length = _multiply(power, power), length >> 1
@@ -48,71 +56,132 @@ def _crc32c_after(crc: int, following: dict[str, Any]) -> int:
 class GcsObject(HttpObject, BucketObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        # gcsfs would wait for ever. Its limit is on a whole request, which may carry a part.
-        own = {**fsspec.config.conf.get("gcs", {}), **fsspec.config.conf.get("gs", {})}
-        timeout = own.get("requests_timeout", 2 * objects.SILENCE_SECONDS)
-        self.filesystem = GCSFileSystem(use_listings_cache=False, requests_timeout=timeout)
+        self.filesystem = GCSFileSystem(use_listings_cache=False)
+        self._bucket, self._key, _ = self.filesystem.split_path(location)
+        self._objects = f"b/{self._bucket}/o"
+        self._path = f"{self._objects}/{quote(self._key, safe='')}"
+
+    def _url(self, path: str, api: str = "", **query: str) -> str:
+        """Uploads and downloads each have an API of their own."""
+        endpoint = self.filesystem.base.removesuffix("storage/v1/")
+        return f"{endpoint}{api}storage/v1/{path}?{urlencode(query, quote_via=quote)}".rstrip("?")
+
+    async def _authorized(self, url: str) -> Address:
+        headers: dict[str, str] = {}
+        await asyncio.to_thread(self.filesystem.credentials.apply, headers)  # It may renew the token.
+        return URL(url, encoded=True), headers
+
+    async def _ask(self, method: str, url: str, body: object = None, **headers: str) -> Reply:
+        return await exchange(method, await self._authorized(url), body, headers)
+
+    async def _describe(self) -> Resource:
+        if not self._key:
+            raise Refusal(404, {}, "")  # The bucket itself is no file.
+        return dict((await self._ask("GET", self._url(self._path))).json())
 
     async def stat(self) -> Stat:
-        info = await self.filesystem._info(self.location)
-        if info["type"] != "file":
-            raise FileNotFoundError
-        checksum = ("md5", base64.b64decode(info["md5Hash"]).hex()) if info.get("md5Hash") else None
-        return Stat(info["size"], str(info["generation"]), checksum, info.get("contentEncoding") == "gzip")
+        found = await self._describe()
+        checksum = ("md5", base64.b64decode(found["md5Hash"]).hex()) if found.get("md5Hash") else None
+        gzipped = found.get("contentEncoding") == "gzip"
+        # Not `updated`, which also changes with the object's labels. Python 3.10 does not know the Z.
+        created = datetime.fromisoformat(found["timeCreated"].replace("Z", "+00:00")).timestamp()
+        return Stat(int(found["size"]), str(found["generation"]), checksum, gzipped, created)
 
     async def _address(self, pinned: Stat | None) -> Address:
         assert pinned is not None
-        headers: dict[str, str] = {}
-        await asyncio.to_thread(self.filesystem.credentials.apply, headers)  # It may refresh the token.
-        url = f"{self.filesystem.url(self.location).partition('&')[0]}&generation={pinned.version}"
-        return URL(url, encoded=True), headers
+        url = self._url(self._path, "download/", alt="media", generation=str(pinned.version))
+        return await self._authorized(url)
 
-    async def upload(self, file: File) -> None:
-        call, (bucket, key, _) = self.filesystem._call, self.filesystem.split_path(self.location)
-        kind = "application/octet-stream"
-        started, _ = await call(
-            "POST",
-            f"{self.filesystem._location}/upload/storage/v1/b/{bucket}/o",
-            uploadType="resumable",
-            json={"name": key},
-            headers={"X-Upload-Content-Type": kind},
-        )
-        md5, reply = hashlib.md5(usedforsecurity=False), b"{}"
-        for part in split(file.size, PART_BYTES) or [range(0)]:
-            body = read_part(file, part)
-            await asyncio.to_thread(md5.update, body)
-            span = f"{part.start}-{part.stop - 1}" if part else "*"
-            headers = {"Content-Type": kind, "Content-Range": f"bytes {span}/{file.size}"}
-            if part.stop == file.size:  # With this, the service makes no object of damaged bytes.
-                headers["X-Goog-Hash"] = f"md5={base64.b64encode(md5.digest()).decode()}"
-            try:
-                received, reply = await call("PUT", started["Location"], headers=headers, data=body)
-            except Exception as error:
-                if "md5" in str(error).lower():
-                    raise Corrupted from None
-                raise
-            if part.stop < file.size and received.get("Range") != f"bytes=0-{part.stop - 1}":
+    def entries(self) -> dict[str, int | None]:
+        prefix = f"{self._key.rstrip('/')}/".lstrip("/")
+        sizes: dict[str, int | None] = {}
+        after: dict[str, str] = {}
+        while True:
+            url = self._url(self._objects, prefix=prefix, delimiter="/", **after)
+            page = call(self.location, partial(self._ask, "GET", url)).json()
+            sizes |= dict.fromkeys(page.get("prefixes", ()))
+            sizes |= {item["name"]: int(item["size"]) for item in page.get("items", ())}
+            if not page.get("nextPageToken"):
+                return entries_under(prefix, sizes)
+            after = {"pageToken": page["nextPageToken"]}
+
+    async def get(self) -> bytes:
+        return (await self._ask("GET", self._url(self._path, "download/", alt="media"))).body
+
+    async def put(self, content: bytes, only_if_absent: bool = False) -> None:
+        condition = {"ifGenerationMatch": "0"} if only_if_absent else {}
+        url = self._url(self._objects, "upload/", uploadType="media", name=self._key, **condition)
+        await self._ask("POST", url, content)
+
+    async def delete(self) -> None:
+        await self._ask("DELETE", self._url(self._path))
+
+    def _piece(self, number: int) -> GcsObject:
+        """The journal knows such a name as ours, and removes what an interrupted upload has left."""
+        return GcsObject(f"{self.location}.{number:016x}")
+
+    def upload(self, file: File, connections: int) -> None:
+        if file.size <= PART_BYTES:
+            self._send(Part(file))
+            return
+        count = _MOST_COMPONENTS - _MOST_COMPONENTS % min(connections, _MOST_COMPONENTS)  # As many for each.
+        spans = split(file.size, round_up(max(-(-file.size // count), PART_BYTES)))
+        pieces = [self._piece(number) for number in range(len(spans))]
+        sends = [partial(piece._send, Part(file, span)) for piece, span in zip(pieces, spans, strict=True)]
+        self._compose(in_parallel(sends, connections))
+        in_parallel([piece.remove for piece in pieces], connections)
+
+    def _send(self, part: Part) -> Resource:
+        md5 = in_base64(part.digest("md5"))
+        span = f"0-{part.size - 1}" if part.size else "*"
+        headers = {
+            "Content-Length": str(part.size),
+            "Content-Range": f"bytes {span}/{part.size}",
+            "X-Goog-Hash": f"md5={md5}",  # With this, the service makes no object of damaged bytes.
+        }
+
+        async def request(body: FileReader) -> Resource:
+            url = self._url(self._objects, "upload/", uploadType="resumable")
+            started = await self._ask("POST", url, {"name": self._key, "contentType": _BINARY})
+            made: Resource = (await self._ask("PUT", started.headers["Location"], body, **headers)).json()
+            if (int(made["size"]), made["md5Hash"]) != (part.size, md5):
+                await self.delete()
                 raise Corrupted
-        made = json.loads(reply)
-        await self._expect((int(made["size"]), base64.b64decode(made["md5Hash"])), (file.size, md5.digest()))
+            return made
 
-    async def join(self, parts: Sequence[str]) -> None:
-        filesystem = self.filesystem
-        infos = [await filesystem._info(part) for part in parts]
-        if len(parts) == 1:
-            await filesystem._cp_file(parts[0], self.location)
-        else:
-            left, heads = list(parts), list[str]()
-            while len(left) > _MOST_COMPONENTS:
-                heads.append(f"{parts[0]}.{len(heads):016x}")
-                await filesystem._merge(heads[-1], left[:_MOST_COMPONENTS])
-                left[:_MOST_COMPONENTS] = heads[-1:]
-            await filesystem._merge(self.location, left)
-        made = await filesystem._info(self.location)
-        expected = sum(info["size"] for info in infos), reduce(_crc32c_after, infos, 0)
-        await self._expect((made["size"], _crc32c_after(0, made)), expected)
+        return part.send(self.location, request)
 
-    async def _expect(self, found: object, expected: object) -> None:
-        if found != expected:
-            await self.filesystem._rm_file(self.location)
-            raise Corrupted
+    def join(self, parts: Sequence[str]) -> None:
+        sources = [GcsObject(part) for part in parts]
+        left = in_parallel([partial(call, one.location, one._describe) for one in sources], MOST_CONNECTIONS)
+        if len(sources) == 1:
+            self._checked(self._copy(sources[0]), left)
+            return
+        while len(left) > _MOST_COMPONENTS:
+            left[:_MOST_COMPONENTS] = [sources[0]._piece(len(left))._compose(left[:_MOST_COMPONENTS])]
+        self._compose(left)
+
+    def _have_service_work(self, url: str, body: Resource) -> Resource:
+        request = partial(self._ask, "POST", url, body)
+        return dict(call(self.location, request, silence=retries.COPY_SILENCE_SECONDS).json())
+
+    def _copy(self, source: GcsObject) -> Resource:
+        going_on: dict[str, str] = {}
+        while True:
+            reply = self._have_service_work(
+                self._url(f"{source._path}/rewriteTo/{self._path}", **going_on), {}
+            )
+            if reply["done"]:
+                return dict(reply["resource"])
+            going_on = {"rewriteToken": reply["rewriteToken"]}
+
+    def _compose(self, components: Sequence[Resource]) -> Resource:
+        names = [{"name": component["name"]} for component in components]
+        body = {"sourceObjects": names, "destination": {"contentType": _BINARY}}
+        return self._checked(self._have_service_work(self._url(f"{self._path}/compose"), body), components)
+
+    def _checked(self, made: Resource, components: Sequence[Resource]) -> Resource:
+        expected = sum(int(each["size"]) for each in components), reduce(_crc32c_after, components, 0)
+        if (int(made["size"]), _crc32c_after(0, made)) != expected:
+            raise self._remove_as_damaged()
+        return made

@@ -1,19 +1,29 @@
-"""Reading from the Hugging Face Hub."""
+"""Reading from the Hugging Face Hub.
+
+huggingface_hub gives the endpoint and the token. Its client is not used: that has no time-out, and can be
+set up only for the whole process.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import re
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, hf_hub_url
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub import constants, get_token
 from yarl import URL
 
 from streamconv.errors import SourceChangedError, StorageError, UsageError
+from streamconv.storage.remote.failures import Refusal
 from streamconv.storage.remote.objects import Stat
-from streamconv.storage.remote.web import Address, HttpObject
+from streamconv.storage.remote.retries import call
+from streamconv.storage.remote.web import Address, HttpObject, Reply, exchange
+from streamconv.version import __version__
+
+MAIN = "main"
 
 _URL = re.compile(
     r"hf://(?:(model|dataset|space)s/)?(\w[\w.-]*/\w[\w.-]*)"
@@ -22,6 +32,30 @@ _URL = re.compile(
 _OTHER_KINDS = ("buckets", "collections", "kernels", "papers", "models", "datasets", "spaces")
 # The ETag is the SHA-256 of a large file, and the git id of a small one.
 _CHECKSUMS = {64: "sha256", 40: "git"}
+
+
+def hub_token() -> str | None:
+    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+
+
+def hub_url(link: str) -> URL:
+    """`link` is a path on the Hub, or a URL that the Hub gave. A mirror passes those on as they are."""
+    path = link.removeprefix("https://huggingface.co")
+    return URL(constants.ENDPOINT.rstrip("/") + path if path.startswith("/") else link, encoded=True)
+
+
+async def _hub_address(link: str) -> Address:
+    url, headers = hub_url(link), {"User-Agent": f"streamconv/{__version__}"}
+    token = await asyncio.to_thread(hub_token)  # It may be renewed.
+    if token and url.origin() == hub_url("/").origin():
+        headers["Authorization"] = f"Bearer {token}"
+    return url, headers
+
+
+async def ask_hub(
+    method: str, link: str, body: object = None, headers: Mapping[str, str] | None = None
+) -> Reply:
+    return await exchange(method, await _hub_address(link), body, headers)
 
 
 class HubPath(NamedTuple):
@@ -38,13 +72,44 @@ class HubPath(NamedTuple):
                 f"{location} is not a kind of hf:// URL that streamconv knows. Write "
                 "hf://OWNER/REPO[@REVISION][/PATH], with datasets/ or spaces/ before OWNER for those"
             )
+        if constants.HF_HUB_OFFLINE:
+            raise StorageError(
+                f"{location} is on the Hub, but HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids going there. "
+                "Unset that variable, or give a local path: streamconv does not look in the Hub's local cache"
+            )
         return cls(match[1] or "model", match[2], match[3] and unquote(match[3]), (match[4] or "").strip("/"))
 
     @property
+    def _name(self) -> str:
+        return self.repository if self.kind == "model" else f"{self.kind}s/{self.repository}"
+
+    @property
+    def _quoted_revision(self) -> str:
+        return quote(self.revision or MAIN, safe="")
+
+    @property
     def url(self) -> str:
-        kind = "" if self.kind == "model" else f"{self.kind}s/"
-        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
-        return f"hf://{kind}{self.repository}{revision}/{self.path}".rstrip("/")
+        revision = f"@{self._quoted_revision}" if self.revision else ""
+        return f"hf://{self._name}{revision}/{self.path}".rstrip("/")
+
+    @property
+    def download_link(self) -> str:
+        return f"/{self._name}/resolve/{self._quoted_revision}/{quote(self.path)}"
+
+    def api_link(self, action: str) -> str:
+        return f"/api/{self.kind}s/{self.repository}/{action}/{self._quoted_revision}"
+
+    def commit(self) -> str:
+        """The one that the revision names now."""
+        return str(call(self.url, partial(ask_hub, "GET", self.api_link("revision"))).json()["sha"])
+
+    def listed(self, action: str) -> Iterator[dict[str, Any]]:
+        """Every entry of a listing, page by page."""
+        link: str | None = f"{self.api_link(action)}/{quote(self.path, safe='')}".rstrip("/")
+        while link:
+            page = call(self.url, partial(ask_hub, "GET", link))
+            yield from page.json()
+            link = page.next_page
 
 
 class HubObject(HttpObject):
@@ -54,14 +119,12 @@ class HubObject(HttpObject):
         self._stat: Stat | None = None
 
     async def _address(self, pinned: Stat | None) -> Address:
-        kind, repository, revision, path = self._path
-        url = hf_hub_url(repository, path, repo_type=kind, revision=revision)
-        return URL(url, encoded=True), build_hf_headers(library_name="streamconv")
+        return await _hub_address(self._path.download_link)
 
     async def stat(self) -> Stat:
         """Asks once. From then on the address names a commit, so later pushes change nothing."""
         if not self._path.path:
-            raise FileNotFoundError
+            raise Refusal(404, {}, "")  # The repository itself is no file.
         if not self._stat:
             reply = await self._resolve("HEAD", None)
             headers = reply.headers
@@ -69,7 +132,8 @@ class HubObject(HttpObject):
             etag = headers.get("X-Linked-Etag", headers.get("ETag", "")).removeprefix("W/").strip('"')
             if not (size and etag):
                 raise StorageError(
-                    f"{self.location}: the server does not answer as the Hugging Face Hub does"
+                    f"the server for {self.location} does not answer as the Hugging Face Hub does; "
+                    "check HF_ENDPOINT"
                 )
             self._path = self._path._replace(revision=headers.get("X-Repo-Commit", self._path.revision))
             if reply.status == 200:  # The Hub serves this file itself, and must be asked for that commit.
@@ -83,13 +147,11 @@ class HubObject(HttpObject):
             raise SourceChangedError.of(self.location)
         return await super()._get_range(start, end, pinned)
 
-    async def entries(self) -> dict[str, int | None]:
-        kind, repository, revision, path = self._path
-        tree = HfApi().list_repo_tree(repository, path or None, revision=revision, repo_type=kind)
-        found = await asyncio.to_thread(list, tree)
-        return {entry.path.rpartition("/")[2]: getattr(entry, "size", None) for entry in found}
+    def entries(self) -> dict[str, int | None]:
+        return {
+            entry["path"].rpartition("/")[2]: entry["size"] if entry["type"] == "file" else None
+            for entry in self._path.listed("tree")
+        }
 
-    async def frozen(self) -> str:
-        kind, repository, revision, _ = self._path
-        info = await asyncio.to_thread(HfApi().repo_info, repository, revision=revision, repo_type=kind)
-        return self._path._replace(revision=info.sha).url
+    def frozen(self) -> str:
+        return self._path._replace(revision=self._path.commit()).url

@@ -1,52 +1,49 @@
-"""Writing to a branch on the Hugging Face Hub, through huggingface_hub's public calls."""
+"""Writing to a branch on the Hugging Face Hub.
+
+A large file is sent to Git LFS, which knows it by its SHA-256 and shows it to nobody. One commit then names
+all the large files, and carries the small ones itself.
+"""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
-from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
+from streamconv.arrays import split
 from streamconv.errors import NotFoundError, StorageError, UsageError
-from streamconv.sizes import MIB
 from streamconv.storage.interfaces import File
-from streamconv.storage.reader import FileReader
-from streamconv.storage.remote.failures import status_of
-from streamconv.storage.remote.hub import HubPath
-from streamconv.storage.remote.retries import call
+from streamconv.storage.remote import retries
+from streamconv.storage.remote.failures import Refusal, explain
+from streamconv.storage.remote.file import git_id
+from streamconv.storage.remote.hub import MAIN, HubPath, ask_hub, hub_token, hub_url
+from streamconv.storage.remote.parts import Part, in_base64
+from streamconv.storage.remote.retries import call, in_parallel
+from streamconv.storage.remote.web import exchange
+from streamconv.storage.temporary import MemoryFile
 from streamconv.version import __version__
 
-T = TypeVar("T")
-
-_MAIN = "main"
-_LARGEST_IN_A_COMMIT = 10 * MIB  # The Hub stores anything larger apart from git.
-_READ_BYTES = 2 * MIB
+_LFS_HEADERS = dict.fromkeys(("Accept", "Content-Type"), "application/vnd.git-lfs+json")
+_SAMPLE_BYTES = 512  # From which the Hub tells text from binary data.
+_CONFLICT = 409
 
 
-@contextmanager
-def _plain_uploads() -> Iterator[None]:
-    """Uploads by Xet take memory that we cannot bound, and the library's progress bars would print."""
-    without_xet, without_bars = constants.HF_HUB_DISABLE_XET, are_progress_bars_disabled()
-    constants.HF_HUB_DISABLE_XET = True
-    if not without_bars:
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        constants.HF_HUB_DISABLE_XET = without_xet
-        if not without_bars:
-            enable_progress_bars()
+class Addition(NamedTuple):
+    """A file that is ready to be committed."""
+
+    name: str
+    id: str  # As the Hub lists it: the SHA-256 of a large file, or the git id of a small one.
+    operation: dict[str, Any]
 
 
 def require_token(location: str) -> None:
-    if not get_token():
+    if not hub_token():
         raise StorageError(
-            f"writing to {location} needs a token with write access; set HF_TOKEN or run `hf auth login`"
+            f"writing to {location} needs a token with write access. Set HF_TOKEN or run `hf auth login`, "
+            "and leave HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
         )
 
 
@@ -61,73 +58,161 @@ class Branch:
         if path.kind != "model" or path.path:
             raise UsageError(f"cannot write to {location}; on the Hub, OUTPUT is hf://OWNER/REPO[@BRANCH]")
         require_token(location)
-        return cls(path.repository, path.revision or _MAIN)
+        return cls(path.repository, path.revision or MAIN)
+
+    def _at(self, revision: str) -> HubPath:
+        return HubPath("model", self.repository, revision, "")
 
     def url_at(self, revision: str) -> str:
-        return HubPath("model", self.repository, revision, "").url
+        return self._at(revision).url
 
-    def _call(self, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        return call(self.url_at(self.name), lambda: asyncio.to_thread(request, *arguments, **options))
+    @property
+    def _tip(self) -> HubPath:
+        return self._at(self.name)
 
     def prepare(self) -> str:
         """Make the repository and the branch if need be, try our permission, and return the newest commit."""
-        api = HfApi()
-        if not self._call(api.repo_exists, self.repository):
-            self._call(api.create_repo, self.repository, private=True, exist_ok=True)
         try:
-            head = self._call(api.repo_info, self.repository, revision=self.name).sha
+            head = self._tip.commit()
         except NotFoundError:
-            # From the first commit, so that the new branch does not show main's model.
-            head = self._call(api.list_repo_commits, self.repository)[-1].commit_id
-            self._call(api.create_branch, self.repository, branch=self.name, revision=head, exist_ok=True)
+            self._create()
+            head = self._tip.commit()
         # Asking how a file would be stored sends nothing, and needs the same permission as a commit.
-        self._preupload(lambda: CommitOperationAdd("config.json", b"{}"))
-        return str(head)
+        self._is_large("config.json", MemoryFile.of(b"{}"))
+        return head
 
-    def _preupload(self, describe: Callable[[], CommitOperationAdd]) -> CommitOperationAdd:
-        def attempt() -> CommitOperationAdd:
-            addition = describe()
+    def _create(self) -> None:
+        async def create(link: str, description: dict[str, Any]) -> None:
             try:
-                HfApi().preupload_lfs_files(self.repository, [addition], revision=self.name, num_threads=1)
-            except RuntimeError as error:  # The library wraps a failed upload, which hides whether to retry.
-                raise (error.__cause__ or error) from None
-            return addition
+                await ask_hub("POST", link, description)
+            except Refusal as refusal:
+                if refusal.status != _CONFLICT:  # It exists, perhaps from an attempt whose reply was lost.
+                    raise
 
-        with _plain_uploads():
-            return self._call(attempt)
+        try:
+            self._at(MAIN).commit()
+        except NotFoundError:
+            owner, _, name = self.repository.partition("/")
+            description = {"name": name, "organization": owner, "private": True}
+            call(self._tip.url, partial(create, "/api/repos/create", description))
+        if self.name != MAIN:
+            # From the first commit, so that the new branch does not show main's model.
+            *_, first = self._at(MAIN).listed("commits")
+            call(self._tip.url, partial(create, self._tip.api_link("branch"), {"startingPoint": first["id"]}))
 
-    def upload(self, name: str, file: File) -> CommitOperationAdd:
-        """Send a file's bytes, unless the Hub has them. The result is small, and is for `commit`."""
-        addition = self._preupload(lambda: CommitOperationAdd(name, FileReader(file, _READ_BYTES)))  # type: ignore[arg-type]
-        if addition.path_or_fileobj == b"":  # The library drops the content once it is uploaded.
-            return addition
-        if file.size > _LARGEST_IN_A_COMMIT:
+    def _is_large(self, name: str, file: File) -> bool:
+        """Whether the Hub wants this file in LFS."""
+        described = {"path": name, "size": file.size, "sample": in_base64(file.read(0, _SAMPLE_BYTES))}
+        request = partial(ask_hub, "POST", self._tip.api_link("preupload"), {"files": [described]})
+        (answer,) = call(self._tip.url, request).json()["files"]
+        if answer.get("shouldIgnore"):
             raise StorageError(
-                f"{self.url_at(self.name)} did not take {name}; does its .gitignore exclude it?"
+                f"{self._tip.url} will not take {name}, which its .gitignore excludes; remove that rule"
             )
-        return CommitOperationAdd(name, file.read(0, file.size))
+        return answer["uploadMode"] == "lfs" and file.size > 0
+
+    def upload(self, name: str, file: File, connections: int) -> Addition:
+        """Send a large file's bytes, unless the Hub has them. The result is for `commit`."""
+        if not self._is_large(name, file):
+            content = file.read(0, file.size)
+            value = {"path": name, "encoding": "base64", "content": in_base64(content)}
+            return Addition(name, git_id(content), {"key": "file", "value": value})
+        sha256 = Part(file).digest("sha256").hex()
+        self._store(f"{self._tip.url}/{name}", file, sha256, connections)
+        large = {"path": name, "algo": "sha256", "oid": sha256, "size": file.size}
+        return Addition(name, sha256, {"key": "lfsFile", "value": large})
+
+    def _store(self, label: str, file: File, sha256: str, connections: int) -> None:
+        """Git LFS's batch API, with the Hub's own way to send a file in parts."""
+        identity = {"oid": sha256, "size": file.size}
+        batch = {
+            "operation": "upload",
+            "transfers": ["basic", "multipart"],
+            "objects": [identity],
+            "hash_algo": "sha256",
+            "ref": {"name": self.name},
+        }
+        link = f"/{self.repository}.git/info/lfs/objects/batch"
+        (answer,) = call(label, partial(ask_hub, "POST", link, batch, _LFS_HEADERS)).json()["objects"]
+        if "error" in answer:
+            raise explain(Refusal(answer["error"]["code"], {}, answer["error"]["message"]), label)
+        actions = answer.get("actions")
+        if not actions:
+            return
+        # With parts, the "header" holds their size and a signed URL for each, and "href" completes them.
+        link, header = actions["upload"]["href"], actions["upload"].get("header") or {}
+        if "chunk_size" in header:
+            links = {int(number): url for number, url in header.items() if number.isdecimal()}
+            spans = enumerate(split(file.size, int(header["chunk_size"])), 1)
+            sends = [partial(_send, label, links[number], Part(file, span)) for number, span in spans]
+            etags = enumerate(in_parallel(sends, connections), 1)
+            listed = {"oid": sha256, "parts": [{"partNumber": number, "etag": tag} for number, tag in etags]}
+            request = partial(exchange, "POST", (hub_url(link), {}), listed, _LFS_HEADERS)
+            call(label, request, silence=retries.COPY_SILENCE_SECONDS)
+        else:
+            _send(label, link, Part(file))
+        if "verify" in actions:
+            call(label, partial(ask_hub, "POST", actions["verify"]["href"], identity))
+
+    def _files_at(self, commit: str) -> dict[str, str]:
+        return {
+            entry["path"]: (entry.get("lfs") or entry)["oid"] for entry in self._at(commit).listed("tree")
+        }
 
     def commit(
         self, uploaded: Sequence[Any], small: Mapping[str, bytes], removed: Sequence[str], parent: str
     ) -> str:
-        operations = [
+        """`uploaded` holds what `upload` returned. Returns the commit at which the branch has these files."""
+        additions: list[Addition] = [
             *uploaded,
-            *(CommitOperationAdd(name, content) for name, content in small.items()),
-            *(CommitOperationDelete(name, is_folder=False) for name in removed),
+            *(self.upload(name, MemoryFile.of(content), connections=1) for name, content in small.items()),
         ]
-        message = f"Convert with streamconv {__version__}"
-        create = partial(HfApi().create_commit, self.repository, operations, commit_message=message)
-
-        def attempt() -> str:
-            try:
-                return str(create(revision=self.name, parent_commit=parent, num_threads=1).oid)
-            except Exception as error:
-                if status_of(error) in (409, 412):
-                    raise StorageError(
-                        f"{self.url_at(self.name)} got another commit during this run; run this again",
-                        retry=True,
-                    ) from None
+        before = self._files_at(parent)
+        wanted = {name: id for name, id in before.items() if name not in removed}
+        wanted |= {addition.name: addition.id for addition in additions}
+        if wanted == before:
+            return parent
+        header = {"summary": f"Convert with streamconv {__version__}", "parentCommit": parent}
+        operations = [
+            {"key": "header", "value": header},
+            *(addition.operation for addition in additions),
+            *({"key": "deletedFile", "value": {"path": name}} for name in removed),
+        ]
+        try:
+            return self._send_commit(b"".join(json.dumps(each).encode() + b"\n" for each in operations))
+        except StorageError:
+            # A commit can time out and still land. The next attempt is then refused, as its parent is old.
+            head = parent
+            with suppress(StorageError):
+                head = self._tip.commit()
+            if head == parent:
                 raise
+        if self._files_at(head) != wanted:
+            raise StorageError(
+                f"{self._tip.url} got another commit while this command was working, and that was left as "
+                "it is. Run the same command again",
+                retry=True,
+            )
+        return head
 
-        with _plain_uploads():
-            return self._call(attempt)
+    def _send_commit(self, lines: bytes) -> str:
+        headers = {"Content-Type": "application/x-ndjson"}
+
+        async def attempt() -> str:
+            try:
+                reply = await ask_hub("POST", self._tip.api_link("commit"), lines, headers)
+            except Refusal as refusal:
+                if refusal.status == _CONFLICT:  # That may be our own last attempt.
+                    raise ConnectionError(0, "another commit is in progress") from None
+                raise
+            return str(reply.json()["commitOid"])
+
+        # The Hub itself works on a commit for a minute before it says that it has timed out.
+        return call(self._tip.url, attempt, silence=4 * retries.SILENCE_SECONDS)
+
+
+def _send(label: str, signed_link: str, part: Part) -> str:
+    """Returns the part's ETag. The Hub's storage is S3, which refuses a body that has another MD5."""
+    headers = {"Content-Length": str(part.size), "Content-MD5": in_base64(part.digest("md5"))}
+    reply = part.send(label, lambda body: exchange("PUT", (hub_url(signed_link), {}), body, headers))
+    return reply.headers.get("ETag", "")

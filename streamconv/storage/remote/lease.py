@@ -12,10 +12,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from streamconv.errors import NotFoundError, StorageError
 from streamconv.storage.remote.failures import status_of
+from streamconv.storage.remote.objects import BucketObject
 from streamconv.storage.remote.retries import call
 from streamconv.workers import Workers, raise_if_stopping
 
@@ -28,34 +28,29 @@ _NO_CONDITIONAL_WRITES = 501
 
 
 class _Lease:
-    def __init__(self, filesystem: Any, url: str, folder_name: str) -> None:
-        self._filesystem, self._url, self._folder_name = filesystem, url, folder_name
+    def __init__(self, lock: BucketObject, folder_name: str) -> None:
+        self._lock, self._folder_name = lock, folder_name
         self._token = uuid.uuid4().hex.encode()
 
     def _read(self) -> bytes | None:
         try:
-            content: bytes = call(self._url, lambda: self._filesystem._cat_file(self._url))
+            return call(self._lock.location, self._lock.get)
         except NotFoundError:
             return None
-        return content
 
     def _is_ours(self) -> bool:
         return (self._read() or b"").startswith(self._token)
 
     async def _create(self) -> None:
         try:
-            await self._filesystem._pipe_file(self._url, self._token, mode="create")
+            await self._lock.put(self._token, only_if_absent=True)
         except Exception as error:
             if status_of(error) == _NO_CONDITIONAL_WRITES:
                 # Of two runs that start together, only the later writer then finds its own token.
-                await self._filesystem._pipe_file(self._url, self._token)
+                await self._lock.put(self._token)
                 await asyncio.sleep(SETTLE_SECONDS)
             elif status_of(error) not in _ALREADY_EXISTS:
                 raise
-
-    def remove(self) -> None:
-        with suppress(NotFoundError):
-            call(self._url, lambda: self._filesystem._rm_file(self._url))
 
     def acquire(self) -> None:
         busy = StorageError(
@@ -67,7 +62,7 @@ class _Lease:
             if current != first:
                 raise busy
             if time.monotonic() > deadline:
-                self.remove()
+                self._lock.remove()
                 break
             time.sleep(_POLL_SECONDS)
             current = self._read()
@@ -92,12 +87,12 @@ class _Lease:
                 self._write(b"%s %d" % (self._token, beat))
 
     def _write(self, content: bytes) -> None:
-        call(self._url, lambda: self._filesystem._pipe_file(self._url, content))
+        call(self._lock.location, lambda: self._lock.put(content))
 
 
 @contextmanager
-def hold_lease(filesystem: Any, url: str, folder_name: str) -> Iterator[Callable[[], None]]:
-    lease = _Lease(filesystem, url, folder_name)
+def hold_lease(lock: BucketObject, folder_name: str) -> Iterator[Callable[[], None]]:
+    lease = _Lease(lock, folder_name)
     lease.acquire()
     try:
         with Workers() as workers:
@@ -106,4 +101,4 @@ def hold_lease(filesystem: Any, url: str, folder_name: str) -> Iterator[Callable
     finally:
         with suppress(StorageError):
             lease.check()
-            lease.remove()
+            lock.remove()

@@ -1,27 +1,29 @@
 """What each kind of URL must offer. web.py, s3.py, gcs.py and hub.py each serve one.
 
-fsspec's own readers hold whole replies in memory, read ahead, and accept a server that ignores
-Range, and its writers check little. So fsspec gives the sessions, credentials and addresses, and the
-requests are made here.
+fsspec's own readers hold whole replies in memory, read ahead, and accept a server that ignores Range. The
+libraries' writers check little, and can wait for ever. So they give the sessions, credentials and addresses,
+and the requests are made here.
+
+A coroutine here is one attempt at a request, which its caller retries. A plain method does its own retrying.
 """
 
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from streamconv.errors import SourceChangedError, StorageError, StreamconvError
+from streamconv.errors import NotFoundError, SourceChangedError, StorageError, StreamconvError
 from streamconv.sizes import MIB
 from streamconv.storage.interfaces import File
 from streamconv.storage.locations import scheme_of
 from streamconv.storage.remote.failures import explain
+from streamconv.storage.remote.retries import call
 
-SILENCE_SECONDS = 30.0
-# S3 allows 10,000 parts, which makes 80 GB a shard. GCS wants a multiple of 256 KiB.
-PART_BYTES = 8 * MIB
+PART_BYTES = 8 * MIB  # Shorter parts would spend more of their time waiting for replies.
 CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 _KINDS = {
@@ -34,16 +36,12 @@ _KINDS = {
 }
 
 
-def read_part(file: File, part: range) -> bytes:
-    """Call it on the event loop's own thread. In a pool, glibc would keep a freed part for every thread."""
-    return file.read(part.start, len(part))
-
-
 class Stat(NamedTuple):
     size: int
     version: str | None
     checksum: tuple[str, str] | None = None  # Its kind, and its value in hexadecimal.
     gzipped: bool = False  # The size and the checksum are then those of the compressed bytes.
+    modified: float | None = None
 
 
 class RemoteObject(ABC):
@@ -58,10 +56,10 @@ class RemoteObject(ABC):
         """Bytes from `start` on, of the pinned version. They may stop before `end`, or run past it."""
 
     @abstractmethod
-    async def entries(self) -> dict[str, int | None]:
+    def entries(self) -> dict[str, int | None]:
         """With this address as a folder: the size of each file in it, and None for each subfolder."""
 
-    async def frozen(self) -> str:
+    def frozen(self) -> str:
         """An address at which this folder's files stay as they are now, if the service has one."""
         return self.location
 
@@ -80,28 +78,44 @@ class RemoteObject(ABC):
 
 
 class BucketObject(RemoteObject):
-    filesystem: Any
+    @abstractmethod
+    async def get(self) -> bytes:
+        """Read a few bytes in one request, whatever their version."""
 
     @abstractmethod
-    async def upload(self, file: File) -> None:
+    async def put(self, content: bytes, only_if_absent: bool = False) -> None:
+        """Write a few bytes in one request."""
+
+    @abstractmethod
+    async def delete(self) -> None: ...
+
+    @abstractmethod
+    def upload(self, file: File, connections: int) -> None:
         """The object appears whole, and only if the service received the file's bytes."""
 
     @abstractmethod
-    async def join(self, parts: Sequence[str]) -> None:
+    def join(self, parts: Sequence[str]) -> None:
         """Become these objects of the same bucket, end to end."""
 
-    async def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
+    def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
         """With this address as a folder. `is_ours` is given paths within it."""
 
-    async def entries(self) -> dict[str, int | None]:
-        url = self.location.rstrip("/")
-        itself = self.filesystem._strip_protocol(url)  # Consoles put an empty object there to mark a folder.
-        named = {entry["name"].rstrip("/"): entry for entry in await self.filesystem._ls(url, detail=True)}
-        return {
-            name.rpartition("/")[2]: entry["size"] if entry["type"] == "file" else None
-            for name, entry in named.items()
-            if name != itself
-        }
+    def remove(self) -> None:
+        with suppress(NotFoundError):  # A retry may find that its first attempt worked.
+            call(self.location, self.delete)
+
+    def _remove_as_damaged(self) -> StorageError:
+        self.remove()
+        return StorageError(
+            f"{self.location} came out with another size or checksum than what was sent, so it was removed. "
+            "Run the same command again",
+            retry=True,
+        )
+
+
+def entries_under(prefix: str, sizes: Mapping[str, int | None]) -> dict[str, int | None]:
+    """Turn the keys in a bucket's listing into names. Consoles mark a folder with an object at `prefix`."""
+    return {key.removeprefix(prefix).rstrip("/"): size for key, size in sizes.items() if key != prefix}
 
 
 def remote_object(location: str) -> RemoteObject:

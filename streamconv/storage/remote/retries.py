@@ -1,53 +1,108 @@
-"""Running requests on fsspec's event loop, with retries, until they succeed, fail or are stopped."""
+"""Running requests on fsspec's event loop, with retries, until they succeed, fail or are stopped.
+
+Every request goes through `with_retries`, which also gives up on one that has fallen silent. The
+libraries' own time-outs would not do: they start only once a request has been sent in full, so they never
+notice an upload that stalls.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import wait
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from fsspec.asyn import get_loop
 
 from streamconv.errors import StreamconvError
 from streamconv.memory import return_freed_memory
-from streamconv.storage.remote.failures import explain, is_transient, pause_asked_for
-from streamconv.workers import raise_if_stopping
+from streamconv.storage.remote.failures import Refusal, explain, is_transient, pause_asked_for
+from streamconv.workers import Workers, raise_if_stopping
 
 T = TypeVar("T")
 
+# How long a request may go without a byte sent or received.
+SILENCE_SECONDS = 30.0
+# The same for one that has the service copy or join gigabytes, during which it may say nothing.
+COPY_SILENCE_SECONDS = 900.0
 # Failures in a row, with nothing received in between. The pauses add up to about a minute.
 MOST_ATTEMPTS = 8
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
-# The storage libraries retry too, so the count alone would not bound the wait.
+# Attempts that end in silence are long, so the count alone would allow too long a wait.
 PATIENCE_SECONDS = 180.0
 LONGEST_ASKED_PAUSE = 600.0  # The Hub counts requests in windows of five minutes.
+_TIDY_SECONDS = 2.0
 _TRIM_SECONDS = 0.1
 
 
-def run(request: Coroutine[Any, Any, T]) -> T:
-    """Wait for a coroutine from any thread, and cancel it if that thread is told to stop."""
-    future = asyncio.run_coroutine_threadsafe(request, get_loop())
-    try:
-        while not wait([future], timeout=0.1).done:
+def _results(futures: Sequence[Future[T]]) -> list[T]:
+    """Raises at the first failure, or as soon as this thread is told to stop."""
+    waiting = set(futures)
+    while waiting:
+        done, waiting = wait(waiting, timeout=0.1, return_when=FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+        if waiting:
             raise_if_stopping()
-        return future.result()
+    return [future.result() for future in futures]
+
+
+def run(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run coroutines side by side, and wait for them from any thread. If one fails, all are cancelled."""
+    futures = [asyncio.run_coroutine_threadsafe(request, get_loop()) for request in requests]
+    try:
+        return _results(futures)
     finally:
-        future.cancel()
+        for future in futures:
+            future.cancel()
         # Socket reads of every size leave gaps in the heap, which add up to tens of MiB in a long transfer.
         return_freed_memory(at_most_every=_TRIM_SECONDS)
 
 
+def in_parallel(tasks: Iterable[Callable[[], T]], connections: int) -> list[T]:
+    """For tasks that each make several requests, or read the disk. The results are in the tasks' order."""
+    with Workers() as workers:
+        pool = workers.pool(connections)
+        return _results([pool.submit(task) for task in tasks])
+
+
+def try_briefly(request: Coroutine[Any, Any, object]) -> None:
+    """For tidying up after a failure or Ctrl-C, which must neither hide that nor keep the user waiting."""
+    future = asyncio.run_coroutine_threadsafe(request, get_loop())
+    with suppress(Exception):
+        future.result(_TIDY_SECONDS)
+    future.cancel()
+
+
+async def _unless_silent(request: Awaitable[T], progress: Callable[[], int], seconds: float) -> T:
+    task = asyncio.ensure_future(request)
+    seen, since = progress(), time.monotonic()
+    try:
+        while not task.done():
+            if progress() != seen:
+                seen, since = progress(), time.monotonic()
+            elif time.monotonic() - since > seconds:
+                raise TimeoutError(0, f"no answer for {seconds:g} seconds")
+            await asyncio.wait([task], timeout=seconds / 10)
+        return task.result()
+    finally:
+        task.cancel()
+
+
 async def with_retries(
-    name: str, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int
+    name: str,
+    attempt: Callable[[], Awaitable[T]],
+    progress: Callable[[], int] = int,
+    silence: float | None = None,
 ) -> T:
-    """An attempt after which `progress` has grown does not count as a failure."""
+    """`progress` counts bytes. An attempt that breaks off further on than any before is no failure."""
     failures, since, reached = 0, time.monotonic(), progress()
     while True:
         try:
-            return await attempt()
+            return await _unless_silent(attempt(), progress, silence or SILENCE_SECONDS)
         except StreamconvError:
             raise
         except Exception as error:
@@ -55,7 +110,8 @@ async def with_retries(
                 raise explain(error, name) from None
             if progress() > reached:
                 failures, since, reached = 0, time.monotonic(), progress()
-                continue
+                if not isinstance(error, Refusal):
+                    continue
             failures += 1
             if failures >= MOST_ATTEMPTS or time.monotonic() - since > PATIENCE_SECONDS:
                 raise explain(error, name) from None
@@ -65,5 +121,11 @@ async def with_retries(
         await asyncio.sleep(max(min(pause, LONGEST_PAUSE), asked))
 
 
-def call(name: str, attempt: Callable[[], Awaitable[T]]) -> T:
-    return run(with_retries(name, attempt))
+def call(
+    name: str,
+    attempt: Callable[[], Awaitable[T]],
+    progress: Callable[[], int] = int,
+    silence: float | None = None,
+) -> T:
+    """`with_retries`, from any thread but the event loop's."""
+    return run([with_retries(name, attempt, progress, silence)])[0]

@@ -1,170 +1,271 @@
-"""Amazon S3, and the services that speak its protocol."""
+"""Amazon S3, and the services that speak its protocol. s3fs gives the client, with the user's options.
+
+The requests keep to what all of them accept:
+
+- A body has one checksum. Cloudflare R2 refuses a second one, which botocore would add.
+- That checksum is an MD5, except in an S3 directory bucket, which knows none and takes a CRC-32.
+- Every part of an object but the last has the same size, as R2 requires.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import base64
-import hashlib
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import closing, suppress
 from functools import partial
+from itertools import accumulate
+from tempfile import gettempdir
 from typing import Any
 
+import fsspec.config
+from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
-from streamconv.arrays import split
-from streamconv.errors import SourceChangedError
-from streamconv.sizes import GIB, KIB
-from streamconv.storage.interfaces import File
-from streamconv.storage.remote.failures import Corrupted, status_of
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, read_part
-from streamconv.storage.remote.retries import with_retries
+from streamconv.arrays import allocate, round_up, split
+from streamconv.errors import NotFoundError, SourceChangedError
+from streamconv.sizes import KIB, MIB
+from streamconv.storage.interfaces import MOST_CONNECTIONS, File
+from streamconv.storage.reader import FileReader
+from streamconv.storage.remote import retries
+from streamconv.storage.remote.failures import Corrupted, Refusal
+from streamconv.storage.remote.file import RemoteFile
+from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, entries_under
+from streamconv.storage.remote.parts import Part, in_base64
+from streamconv.storage.remote.retries import call, in_parallel, try_briefly
+from streamconv.storage.temporary import MemoryFile, TemporaryFile
+
+Reply = dict[str, Any]
 
 _READ_SIZE = 256 * KIB
-_PARTS_AT_ONCE = 2
-_LARGEST_COPY = 5 * GIB
+_MOST_PARTS = 10_000
+# One copy within the service is as slow as one connection, so a larger object is copied in parts.
+_COPY_PART_BYTES, _COPIES_AT_ONCE = 64 * MIB, 4
+_DIRECTORY_BUCKET_ENDINGS = ("--x-s3", "--xa-s3")
 
 
-def _md5_in(reply: dict[str, Any]) -> str | None:
-    """An ETag is the content's MD5, unless the object came in parts or has a key of its own."""
-    has_key = reply.get("ServerSideEncryption", "AES256") != "AES256" or "SSECustomerAlgorithm" in reply
-    match = re.fullmatch(r'"?([0-9a-f]{32})"?', reply.get("ETag", ""))
-    return match[1] if match and not has_key else None
+def _filesystem() -> Any:
+    users = fsspec.config.conf.get("s3", {}).get("config_kwargs") or {}
+    ours = {
+        "retries": {"total_max_attempts": 1},  # with_retries does the retrying.
+        "connect_timeout": retries.SILENCE_SECONDS,
+        "read_timeout": retries.COPY_SILENCE_SECONDS,  # with_retries is stricter with other requests.
+        "max_pool_connections": 1000,  # A wait for a free one would look like silence.
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
+    }
+    # The checksum is signed, so the body need not be read once more to sign that too.
+    s3 = {"payload_signing_enabled": False, **users.get("s3", {})}
+    filesystem = S3FileSystem(use_listings_cache=False, config_kwargs={**ours, **users, "s3": s3})
+    filesystem.retries = 1  # s3fs shares an instance only among callers with the very same options.
+    return filesystem
 
 
-def _version(reply: dict[str, Any]) -> str | None:
+def _version(reply: Reply) -> str | None:
     return str(reply.get("ETag", "")).removeprefix("W/") or None
+
+
+def _equal_parts(size: int, least: int) -> list[range]:
+    return split(size, max(least, round_up(-(-size // _MOST_PARTS), MIB)))
 
 
 class S3Object(BucketObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        self.filesystem = S3FileSystem(use_listings_cache=False)
+        self.filesystem = _filesystem()
         self._bucket, self._key, self._version_id = self.filesystem.split_path(location)
+        self._in_directory_bucket = self._bucket.endswith(_DIRECTORY_BUCKET_ENDINGS)
+        self._prefix = f"{self._key.rstrip('/')}/".lstrip("/")
 
-    async def _request(self, method: str, **parameters: Any) -> Any:
+    async def _ask_bucket(self, method: str, **parameters: Any) -> Reply:
+        try:
+            return dict(await self.filesystem._call_s3(method, Bucket=self._bucket, **parameters))
+        except Exception as error:
+            if not isinstance(error.__cause__, ClientError):
+                raise
+            said, reply = error.__cause__.response["Error"], error.__cause__.response["ResponseMetadata"]
+        # A copy can fail after the service has answered 200. For a HEAD, botocore makes up a code.
+        status = reply["HTTPStatusCode"] if reply["HTTPStatusCode"] >= 300 else 500
+        words = () if str(said.get("Code")).isdecimal() else (said.get("Code"), said.get("Message"))
+        raise Refusal(status, reply.get("HTTPHeaders", {}), ": ".join(filter(None, words)))
+
+    async def _ask(self, method: str, **parameters: Any) -> Reply:
         if not self._key:
-            raise FileNotFoundError
+            raise Refusal(404, {}, "")  # The bucket itself is no file.
         chosen = {"VersionId": self._version_id} if self._version_id else {}
-        return await self.filesystem._call_s3(
-            method, Bucket=self._bucket, Key=self._key, **chosen, **parameters
-        )
+        return await self._ask_bucket(method, Key=self._key, **chosen, **parameters)
+
+    def _have_service_work(self, method: str, **parameters: Any) -> Reply:
+        request = partial(self._ask, method, **parameters)
+        return call(self.location, request, silence=retries.COPY_SILENCE_SECONDS)
+
+    def _md5_in(self, reply: Reply) -> str | None:
+        """An ETag is the content's MD5, unless the object came in parts or has a key of its own."""
+        has_key = reply.get("ServerSideEncryption", "AES256") != "AES256" or "SSECustomerAlgorithm" in reply
+        match = re.fullmatch(r'"?([0-9a-f]{32})"?', reply.get("ETag", ""))
+        return match[1] if match and not has_key and not self._in_directory_bucket else None
 
     async def stat(self) -> Stat:
         try:
-            head = await self._request("head_object")
-        except OSError as error:
-            if status_of(error) == 400:  # Only the reply to a GET says why, such as an expired token.
-                (await self._request("get_object", Range="bytes=0-0"))["Body"].close()
+            head = await self._ask("head_object")
+        except Refusal as refusal:
+            if refusal.status in (400, 403):  # Only the reply to a GET says why.
+                (await self._ask("get_object", Range="bytes=0-0"))["Body"].close()
             raise
-        md5 = _md5_in(head)
+        md5 = self._md5_in(head)
         gzipped = head.get("ContentEncoding") == "gzip"
-        return Stat(head["ContentLength"], _version(head), ("md5", md5) if md5 else None, gzipped)
+        modified = head["LastModified"].timestamp() if "LastModified" in head else None
+        return Stat(head["ContentLength"], _version(head), ("md5", md5) if md5 else None, gzipped, modified)
 
     async def stream(self, start: int, end: int, pinned: Stat) -> AsyncGenerator[bytes, None]:
-        reply = await self._request("get_object", Range=f"bytes={start}-{end - 1}")
-        try:
+        reply = await self._ask("get_object", Range=f"bytes={start}-{end - 1}")
+        with closing(reply["Body"]) as body:
             if _version(reply) != pinned.version:
                 raise SourceChangedError.of(self.location)
             self._check_range(reply.get("ContentRange"), start, pinned)
-            while chunk := await reply["Body"].read(_READ_SIZE):
+            while chunk := await body.read(_READ_SIZE):
                 yield chunk
-        finally:
-            reply["Body"].close()
 
-    async def upload(self, file: File) -> None:
-        async def send(method: str, part: range, **parameters: Any) -> str:
-            body = read_part(file, part)
-            md5 = await asyncio.to_thread(partial(hashlib.md5, body, usedforsecurity=False))
-            try:
-                reply = await self._request(
-                    method, Body=body, ContentMD5=base64.b64encode(md5.digest()).decode(), **parameters
-                )
-            except OSError as error:
-                if "BadDigest" in repr(getattr(error.__cause__, "response", "")):
-                    raise Corrupted from None
-                raise
-            if _md5_in(reply) not in (None, md5.hexdigest()):  # Not every service checks Content-MD5.
-                if method == "put_object":
-                    await self._request("delete_object")
-                raise Corrupted
-            return str(reply["ETag"])
-
-        if file.size <= PART_BYTES:
-            await send("put_object", range(file.size))
-        else:
-            await self._in_parts(
-                [partial(send, "upload_part", part) for part in split(file.size, PART_BYTES)]
-            )
-        await self._expect(file.size)
-
-    async def join(self, parts: Sequence[str]) -> None:
-        async def copy(source: S3Object, part: range, **parameters: Any) -> str:
-            span = f"bytes={part.start}-{part.stop - 1}"
-            reply = await self._request(
-                "upload_part_copy", CopySource=source._as_source(), CopySourceRange=span, **parameters
-            )
-            return str(reply["CopyPartResult"]["ETag"])
-
-        sources = {source: await source.stat() for source in map(S3Object, parts)}
-        size = sum(stat.size for stat in sources.values())
-        if len(sources) == 1 and size <= _LARGEST_COPY:
-            ((source, stat),) = sources.items()
-            await self._request("copy_object", CopySource=source._as_source())
-            await self._expect(size, stat.checksum)
-            return
-        copies = []
-        for source, stat in sources.items():
-            count = -(-stat.size // _LARGEST_COPY)  # Equal parts, as none but the last may be small.
-            copies += [partial(copy, source, part) for part in split(stat.size, -(-stat.size // count))]
-        await self._in_parts(copies)
-        await self._expect(size)
-
-    def _as_source(self) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": self._key}
-
-    async def _expect(self, size: int, checksum: tuple[str, str] | None = None) -> None:
-        found = await self.stat()
-        if found.size != size or (checksum and found.checksum not in (None, checksum)):
-            await self._request("delete_object")
-            raise Corrupted
-
-    async def _in_parts(self, parts: Sequence[Callable[..., Awaitable[str]]]) -> None:
-        """Each of `parts` sends one, and returns its ETag."""
-        upload = {"UploadId": (await self._request("create_multipart_upload"))["UploadId"]}
-        waiting, etags = enumerate(parts, 1), {}
-
-        async def send_each() -> None:
-            for number, send in waiting:
-                etags[number] = await with_retries(self.location, partial(send, PartNumber=number, **upload))
-
-        senders = [asyncio.ensure_future(send_each()) for _ in range(_PARTS_AT_ONCE)]
-        try:
-            await asyncio.gather(*senders)
-            listed = [{"PartNumber": number, "ETag": etag} for number, etag in sorted(etags.items())]
-            await self._request("complete_multipart_upload", MultipartUpload={"Parts": listed}, **upload)
-        except BaseException:
-            for sender in senders:
-                sender.cancel()
-            with suppress(Exception):
-                await self._request("abort_multipart_upload", **upload)
-            raise
-
-    async def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
-        """The parts of a killed upload are invisible, and billed until they are aborted."""
-        call, prefix = self.filesystem._call_s3, f"{self._key.rstrip('/')}/".lstrip("/")
+    def entries(self) -> dict[str, int | None]:
+        request = partial(self._ask_bucket, "list_objects_v2", Prefix=self._prefix, Delimiter="/")
+        sizes: dict[str, int | None] = {}
         after: dict[str, str] = {}
         while True:
-            page = await call("list_multipart_uploads", Bucket=self._bucket, Prefix=prefix, **after)
+            page = call(self.location, partial(request, **after))
+            sizes |= {folder["Prefix"]: None for folder in page.get("CommonPrefixes", ())}
+            sizes |= {file["Key"]: file["Size"] for file in page.get("Contents", ())}
+            if not page.get("IsTruncated"):
+                return entries_under(self._prefix, sizes)
+            after = {"ContinuationToken": page["NextContinuationToken"]}
+
+    async def get(self) -> bytes:
+        with closing((await self._ask("get_object"))["Body"]) as body:
+            return bytes(await body.read())
+
+    async def put(self, content: bytes, only_if_absent: bool = False) -> None:
+        condition = {"IfNoneMatch": "*"} if only_if_absent else {}
+        checksum, _ = self._checksum(Part(MemoryFile.of(content)))
+        await self._ask("put_object", Body=content, **checksum, **condition)
+
+    async def delete(self) -> None:
+        await self._ask("delete_object")
+
+    def _checksum(self, part: Part) -> tuple[dict[str, str], str | None]:
+        """The parameter with which the service checks a body, and the ETag that it may then give."""
+        if self._in_directory_bucket:
+            return {"ChecksumCRC32": in_base64(part.crc32())}, None
+        md5 = part.digest("md5")
+        return {"ContentMD5": in_base64(md5)}, md5.hex()
+
+    def _send(self, method: str, part: Part, **parameters: Any) -> Reply:
+        checksum, md5 = self._checksum(part)
+
+        async def request(body: FileReader) -> Reply:
+            reply = await self._ask(method, Body=body, ContentLength=part.size, **checksum, **parameters)
+            if self._md5_in(reply) not in (None, md5):  # Not every service checks Content-MD5.
+                if method == "put_object":
+                    await self.delete()
+                raise Corrupted
+            return reply | checksum
+
+        return part.send(self.location, request)
+
+    def upload(self, file: File, connections: int) -> None:
+        if file.size <= PART_BYTES:
+            self._send("put_object", Part(file))
+        else:
+            parts = [Part(file, span) for span in _equal_parts(file.size, PART_BYTES)]
+            self._in_parts([partial(self._send, "upload_part", part) for part in parts], connections)
+        self._expect(file.size)
+
+    def join(self, parts: Sequence[str]) -> None:
+        sources = in_parallel([partial(RemoteFile, part) for part in parts], MOST_CONNECTIONS)
+        size = sum(source.size for source in sources)
+        if len(sources) == 1 and size <= _COPY_PART_BYTES:
+            self._have_service_work("copy_object", CopySource=self._as_source(sources[0]))
+            self._expect(size, sources[0].checksum)
+            return
+        if len(sources) == 1:  # Several shards are copied at once, so each gets few connections.
+            spans, connections = _equal_parts(size, _COPY_PART_BYTES), _COPIES_AT_ONCE
+        else:  # A part that spans two sources has to pass through this machine, so parts are short.
+            spans, connections = _equal_parts(size, PART_BYTES), MOST_CONNECTIONS
+        self._in_parts([partial(self._copy_part, sources, span) for span in spans], connections)
+        self._expect(size)
+
+    def _as_source(self, file: File) -> dict[str, str]:
+        bucket, key, _ = self.filesystem.split_path(file.location)
+        return {"Bucket": bucket, "Key": key}
+
+    def _copy_part(self, sources: Sequence[File], span: range, **parameters: Any) -> Reply:
+        """`span` counts the bytes of the sources end to end."""
+        starts = accumulate((source.size for source in sources), initial=0)
+        pieces = [
+            (source, range(max(span.start - start, 0), min(span.stop - start, source.size)))
+            for source, start in zip(sources, starts, strict=False)
+            if start < span.stop and span.start < start + source.size
+        ]
+        if len(pieces) == 1:
+            source, piece = pieces[0]
+            parameters |= {"CopySourceRange": f"bytes={piece.start}-{piece.stop - 1}"}
+            reply = self._have_service_work(
+                "upload_part_copy", CopySource=self._as_source(source), **parameters
+            )
+            return dict(reply["CopyPartResult"])
+        with closing(TemporaryFile(gettempdir(), len(span))) as file:
+            filled, spare = 0, allocate(MIB)
+            for chunk in (chunk for source, piece in pieces for chunk in Part(source, piece).chunks()):
+                file.write(filled, chunk, spare)
+                filled += chunk.size
+            return self._send("upload_part", Part(file), **parameters)
+
+    def _expect(self, size: int, checksum: tuple[str, str] | None = None) -> None:
+        found = call(self.location, self.stat)
+        if found.size != size or (checksum and found.checksum not in (None, checksum)):
+            raise self._remove_as_damaged()
+
+    def _current_version(self) -> str | None:
+        with suppress(NotFoundError):
+            return call(self.location, self.stat).version
+        return None
+
+    def _in_parts(self, parts: Sequence[Callable[..., Reply]], connections: int) -> None:
+        """Each of `parts` is given a part number and the upload's id, and sends or copies that part."""
+        algorithm = {"ChecksumAlgorithm": "CRC32"} if self._in_directory_bucket else {}
+        kept = ("ETag", "ChecksumCRC32") if self._in_directory_bucket else ("ETag",)
+        started = call(self.location, partial(self._ask, "create_multipart_upload", **algorithm))
+        upload = {"UploadId": started["UploadId"]}
+        try:
+            tasks = [partial(part, PartNumber=number, **upload) for number, part in enumerate(parts, 1)]
+            listed = [
+                {"PartNumber": number} | {key: reply[key] for key in kept}
+                for number, reply in enumerate(in_parallel(tasks, connections), 1)
+            ]
+            self._complete(MultipartUpload={"Parts": listed}, **upload)
+        except BaseException:
+            try_briefly(self._ask("abort_multipart_upload", **upload))
+            raise
+
+    def _complete(self, **parameters: Any) -> None:
+        replaced = self._current_version()
+        try:
+            self._have_service_work("complete_multipart_upload", **parameters)
+        except NotFoundError:
+            # The upload is gone also when an earlier attempt completed it, and only the reply was lost.
+            if self._current_version() == replaced:
+                raise
+
+    def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
+        """The parts of a killed upload are invisible, and billed until they are aborted."""
+        request = partial(self._ask_bucket, "list_multipart_uploads", Prefix=self._prefix)
+        after: dict[str, str] = {}
+        while True:
+            page = call(self.location, partial(request, **after))
             for upload in page.get("Uploads", ()):
-                if is_ours(upload["Key"].removeprefix(prefix)):
-                    await call(
-                        "abort_multipart_upload",
-                        Bucket=self._bucket,
-                        Key=upload["Key"],
-                        UploadId=upload["UploadId"],
-                    )
+                if is_ours(upload["Key"].removeprefix(self._prefix)):
+                    named = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    call(self.location, partial(self._ask_bucket, "abort_multipart_upload", **named))
             if not page.get("IsTruncated"):
                 return
-            after = {"KeyMarker": page.get("NextKeyMarker", ""), "UploadIdMarker": page["NextUploadIdMarker"]}
+            # A directory bucket has only the first of these.
+            after = {
+                key: page[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{key}")
+            }

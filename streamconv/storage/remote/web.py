@@ -1,31 +1,55 @@
-"""Ranges over plain HTTP, which GCS and the Hub use too."""
+"""Requests and ranges over plain HTTP, which GCS and the Hub use too."""
 
 from __future__ import annotations
 
+import json
+import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from typing import Any
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, NamedTuple
+from urllib.parse import quote_plus
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from streamconv.errors import InputError, SourceChangedError, StorageError
-from streamconv.sizes import MIB
-from streamconv.storage.remote import objects
-from streamconv.storage.remote.failures import BadStatus
+from streamconv.sizes import KIB, MIB
+from streamconv.storage.remote.failures import Refusal, reason_in
 from streamconv.storage.remote.objects import CONTENT_RANGE, RemoteObject, Stat
 
 # A reply of no stated length is counted up to here, which is enough for any file that is read whole.
 _LONGEST_UNSIZED = 64 * MIB
+_LONGEST_REFUSAL = 8 * KIB
+_SECRET_PARAMETER = re.compile("sig|token|credential|key|secret|upload_?id", re.IGNORECASE)
+_SUCCESSES = (200, 201, 204, 206)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 
 Address = tuple[URL, dict[str, str]]  # With the headers that authorize a request to it.
 
 
-async def request(method: str, address: Address, headers: Mapping[str, str], follow: bool) -> Any:
+class Reply(NamedTuple):
+    host: str
+    headers: Mapping[str, str]
+    body: bytes
+    next_page: str | None
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.body)
+        except ValueError:
+            raise StorageError(
+                f"{self.host} did not answer in JSON, as the service would. Check the endpoint and the proxy"
+            ) from None
+
+
+async def request(
+    method: str, address: Address, headers: Mapping[str, str], follow: bool, body: object = None
+) -> Any:
+    """The reply is open, and its body is not yet read."""
     url, credentials = address
     # aiohttp refuses to add a login from .netrc to a request that has a token. Its switch for .netrc
     # also turns proxies off, so those are then looked up here.
@@ -34,21 +58,48 @@ async def request(method: str, address: Address, headers: Mapping[str, str], fol
         with suppress(LookupError):
             found, login = aiohttp.helpers.get_env_proxy_for_url(url)
             proxy = found.with_user(login.login).with_password(login.password) if login else found
-    # No limit on a whole reply, which may be long on a slow line. A signed URL must not be re-quoted.
-    silence = objects.SILENCE_SECONDS
     client = {
-        "timeout": aiohttp.ClientTimeout(total=None, sock_connect=silence, sock_read=silence),
+        "timeout": aiohttp.ClientTimeout(total=None),  # with_retries keeps the time.
         "trust_env": not has_token,
         "auto_decompress": False,
-        "requote_redirect_url": False,
+        "requote_redirect_url": False,  # That would break a signature.
     }
     session = await HTTPFileSystem(client_kwargs=client, encoded=True).set_session()
     headers = {"Accept-Encoding": "identity", **credentials, **headers}
-    reply = await session.request(method, url, headers=headers, allow_redirects=follow, proxy=proxy)
-    if reply.status not in (200, 206, *_REDIRECTS):
+    reply = await session.request(
+        method, url, headers=headers, data=body, allow_redirects=follow, proxy=proxy
+    )
+    if reply.status not in (*_SUCCESSES, *_REDIRECTS):
         async with reply:
-            raise BadStatus(reply.status, reply.headers, await reply.content.read(2048))
+            text = b""
+            while len(text) < _LONGEST_REFUSAL and (chunk := await reply.content.read(_LONGEST_REFUSAL)):
+                text += chunk
+        raise Refusal(reply.status, reply.headers, reason_in(reply.headers, text), _secrets_in(address))
     return reply
+
+
+def _secrets_in(address: Address) -> list[str]:
+    """What a refusal must not repeat to the user's logs."""
+    url, credentials = address
+    signed = [value for key, value in url.query.items() if _SECRET_PARAMETER.search(key)]
+    tokens = [
+        value.rpartition(" ")[2] for name, value in credentials.items() if name.lower() == "authorization"
+    ]
+    return [secret for secret in (*signed, *map(quote_plus, signed), *tokens, url.password) if secret]
+
+
+async def exchange(
+    method: str, address: Address, body: object = None, headers: Mapping[str, str] | None = None
+) -> Reply:
+    """A request whose reply is short. A body that is a dict is sent as JSON."""
+    if isinstance(body, dict):
+        body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
+    async with await request(method, address, headers or {}, follow=method != "PUT", body=body) as reply:
+        if reply.status in _REDIRECTS:
+            raise Refusal(reply.status, reply.headers, "")
+        content = await reply.read()
+        next_page = reply.links.get("next", {}).get("url")
+        return Reply(str(reply.url.host), reply.headers, content, next_page and str(next_page))
 
 
 class HttpObject(RemoteObject):
@@ -85,8 +136,8 @@ class HttpObject(RemoteObject):
         if self._target:
             try:
                 return await request("GET", self._target, headers, follow=True)
-            except BadStatus as refusal:
-                if refusal.code not in (400, 401, 403, 404, 410):
+            except Refusal as refusal:
+                if refusal.status not in (400, 401, 403, 404, 410):
                     raise
                 self._target = None  # Its signature may have expired.
         else:
@@ -134,8 +185,8 @@ class WebObject(HttpObject):
     async def stat(self) -> Stat:
         try:  # Not HEAD: a URL is signed for one method.
             reply = await self._get_range(0, 1, None)
-        except BadStatus as refusal:
-            if refusal.code == 416:
+        except Refusal as refusal:
+            if refusal.status == 416:
                 return Stat(0, None)
             raise
         async with reply:
@@ -149,7 +200,8 @@ class WebObject(HttpObject):
                     size += len(chunk)
                     if size > _LONGEST_UNSIZED:
                         raise self._ignores_range()
-            return Stat(size, _version(reply))
+            date = parsedate_tz(reply.headers.get("Last-Modified"))
+            return Stat(size, _version(reply), modified=mktime_tz(date) if date else None)
 
-    async def entries(self) -> dict[str, int | None]:
+    def entries(self) -> dict[str, int | None]:
         raise InputError(f"{self.location} is a web folder, which cannot be listed; give the file's own URL")

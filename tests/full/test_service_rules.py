@@ -1,0 +1,204 @@
+"""What S3, R2 and GCS document or are known to do, on mocks, through the real client libraries."""
+
+import itertools
+import threading
+import time
+
+import pytest
+from s3fs import S3FileSystem
+
+import streamconv
+from streamconv import StorageError, plan
+from streamconv.storage import open_file, open_folder, open_writable_folder
+from streamconv.storage.remote import retries, s3
+from tests.support import DATA, contents, servers
+from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_gcs, mock_s3
+from tests.support.checkpoints import SETTINGS, random_params, save
+
+MIB = 2**20
+BUCKETS = ["s3://bucket", "s3://r2-bucket", f"s3://{DIRECTORY_BUCKET}", "gs://bucket"]
+
+
+@pytest.fixture(scope="module")
+def mocks():
+    with (
+        mock_s3() as amazon,
+        mock_gcs() as google,
+        client_settings(servers.s3_environment(amazon.url) | servers.gcs_environment(google.url)),
+    ):
+        yield {"s3": amazon, "gs": google}
+
+
+@pytest.fixture
+def url():
+    return "s3://bucket"
+
+
+@pytest.fixture
+def server(mocks, url, monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
+    server = mocks[url[:2]]
+    server.files.clear()
+    server.requests.clear()
+    server.fault = lambda _: None
+    return server
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A checkpoint whose shards go in several parts, and its folder."""
+    folder = tmp_path_factory.mktemp("large")
+    source = save(folder / "model", random_params(vocab=9000, hidden=512, ffn=2500, layers=2, head_dim=128))
+    streamconv.convert(source, folder / "hf", settings=SETTINGS)
+    return source, folder / "hf"
+
+
+def shown(server):
+    return {
+        name.split("/", 2)[2]: data for name, data in server.files.items() if "/.streamconv-proof" not in name
+    }
+
+
+def first(count, is_meant, fault):
+    seen = itertools.count()
+    return lambda request: fault if is_meant(request) and next(seen) < count else None
+
+
+def is_part(request):
+    return request.method == "PUT" and int(request.headers.get("Content-Length", 0)) > MIB
+
+
+def is_copy(request):
+    return "x-amz-copy-source" in request.headers or "rewriteTo" in request.path
+
+
+def is_joining(request):
+    return request.method == "POST" and ("uploadId" in request.path or "/compose" in request.path)
+
+
+@pytest.mark.parametrize("url", BUCKETS)
+def test_there_and_back_under_each_services_rules(server, url, large, out, monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_PART_BYTES", 9 * MIB)
+    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 6 * MIB)
+    source, folder = large
+    streamconv.convert(source, f"{url}/hf", settings=SETTINGS)
+    assert shown(server) == contents(folder)
+    streamconv.verify(source, f"{url}/hf")
+
+    streamconv.to_easylm(folder, out)
+    streamconv.to_easylm(f"{url}/hf", f"{url}/back/out")
+    assert shown(server)["out"] == out.read_bytes()
+    assert not [name for name in server.files if "partial" in name]
+
+
+def test_the_mock_refuses_what_r2_and_directory_buckets_refuse(server):
+    md5 = {"ContentMD5": "1B2M2Y8AsgTpgAmY7PhCfg==", "Body": b"", "Key": "x"}
+    for bucket, reason in (("r2-bucket", "one non-default checksum"), (DIRECTORY_BUCKET, "not supported")):
+        with pytest.raises(OSError, match=reason):
+            S3FileSystem().call_s3("put_object", Bucket=bucket, **md5)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_a_copy_may_be_silent_for_longer_than_other_requests(server, url, out, monkeypatch):
+    streamconv.convert(DATA / "tied", f"{url}/hf", dtype="fp16")
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.3)
+    # s3fs by itself waits for 15 seconds.
+    pauses = iter([16 if url.startswith("s3") else 1])
+    server.fault = lambda request: time.sleep(next(pauses, 0)) if is_copy(request) else None
+    server.requests.clear()
+    streamconv.convert(DATA / "tied", f"{url}/hf", overwrite=True)
+    streamconv.convert(DATA / "tied", out)
+    assert shown(server) == contents(out)
+    copies = [request.path for request in server.requests if is_copy(request)]
+    assert len(copies) == len(set(copies)) > 0
+
+
+@pytest.mark.parametrize("url", BUCKETS)
+@pytest.mark.parametrize("fault", ["stall", "flip", "late", (400, "RequestTimeout", "idle"), 503])
+def test_a_part_that_fails_is_sent_again_alone(server, url, large, monkeypatch, fault):
+    if url.startswith("gs") and isinstance(fault, tuple):
+        fault = 408
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 1)
+    content = large[0].read_bytes()[: 20 * MIB]
+    server.fault = first(1, is_part, fault)
+    open_writable_folder(f"{url}/x").write("file", content)
+    assert shown(server) == {"file": content}
+    assert sum(map(is_part, server.requests)) == 3 + 1
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_parts_and_ranges_move_side_by_side(server, url, large):
+    def meeting(count, is_meant):
+        met, seen = threading.Barrier(count), itertools.count()
+        server.fault = lambda request: is_meant(request) and next(seen) < count and met.wait(20) and None
+        return met
+
+    parts = meeting(2, is_part)
+    streamconv.convert(large[0], f"{url}/hf", settings=SETTINGS)
+    ranges = meeting(4, lambda request: request.end - request.start > MIB)
+    name = "model-00003-of-00003.safetensors"
+    assert open_file(f"{url}/hf/{name}").read(0, 2**30) == (large[1] / name).read_bytes()
+    assert not (parts.broken or ranges.broken)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_parts_that_were_joined_although_the_reply_was_lost(server, url):
+    server.fault = first(1, is_joining, "late")
+    open_writable_folder(f"{url}/x").write("file", bytes(9 * MIB))
+    assert shown(server) == {"file": bytes(9 * MIB)}
+
+
+def test_an_upload_that_someone_aborted_is_not_taken_for_the_old_object(server, url):
+    server.files["bucket/x/file"] = b"\x01" * (9 * MIB)
+    server.fault = lambda request: server.uploads.clear() if is_joining(request) else None
+    with pytest.raises(StorageError, match="NoSuchUpload"):
+        open_writable_folder(f"{url}/x").write("file", bytes(9 * MIB))
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_a_silent_service_is_given_up_on(server, url, cli, monkeypatch):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
+    server.fault = lambda _: "stall"
+    cli("inspect", f"{url}/model").refused("no answer for 0.1 seconds")
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_a_refusal_is_given_in_the_services_words(server, url, cli):
+    reason = "The bucket has used up its quota"
+    server.fault = lambda _: (
+        403,
+        "QuotaExceeded",
+        f"{reason}\n\x9b2J X-Amz-Security-Token=SECRET Bearer SECRET",
+    )
+    outcome = cli("inspect", f"{url}/model")
+    outcome.refused("HTTP 403", reason)
+    assert not any(word in outcome.err for word in ("SECRET", "\x9b", "credentials"))
+
+
+def test_expired_credentials_are_named(server, url, cli):
+    server.fault = lambda _: (400, "ExpiredToken", "The provided token has expired.")
+    cli("inspect", f"{url}/model").refused("have expired")
+
+
+def test_a_service_without_conditional_writes(server, url, out):
+    server.fault = lambda request: "If-None-Match" in request.headers and (501, "NotImplemented", "")
+    streamconv.convert(DATA / "gqa", f"{url}/hf")
+    streamconv.convert(DATA / "gqa", out)
+    assert shown(server) == contents(out)
+
+
+@pytest.mark.parametrize("url", BUCKETS)
+def test_a_listing_of_several_pages(server, url):
+    names = [f"step {number}+%" for number in range(12)]
+    server.files |= {f"{url[5:]}/run/{path}": b"ab" for name in names for path in (name, f"{name}s/file")}
+    folder = open_folder(f"{url}/run")
+    assert folder.files() == dict.fromkeys(names, 2)
+    assert sorted(folder.subfolders()) == sorted(f"{name}s" for name in names)
+    assert (folder.open(names[0]).read(0, 2), folder.open(names[0]).modified) == (b"ab", 1767225600)
+
+
+@pytest.mark.parametrize("url", BUCKETS[:3])
+def test_killed_uploads_are_aborted_page_by_page(server, url):
+    server.uploads = {f"u{n}": {"name": f"{url[5:]}/hf/{'ours' if n else 'theirs'}{n}"} for n in range(12)}
+    open_writable_folder(f"{url}/hf").abort_uploads(lambda path: path.startswith("ours"))
+    assert list(server.uploads) == ["u0"]
