@@ -17,12 +17,17 @@ from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 
 import streamconv
+from streamconv.dtypes import DType
+from streamconv.engine.schedule import make_schedule
+from streamconv.sizes import MIB
+from streamconv.storage.interfaces import CONNECTION_MEMORY, LEAST_UPLOAD_MEMORY, MOST_CONNECTIONS
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import MemoryFile
 from tests.support import COMMAND, DATA, contents, fill
 from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment
 from tests.support.states import without_proof
+from tests.test_planning import REAL_WIDTHS, Above, model
 
 SAMPLE, URL = DATA / "sample", "hf://org/model"
 
@@ -200,7 +205,7 @@ def test_the_hubs_own_library_sends_the_same_parts_and_the_same_commit(hub, run,
 
     hub.part_bytes, repository = 20_000, holding(hub, {"README.md": b"mine"})
     assert run("convert", SAMPLE, URL).code == 0
-    ours, files = sent(), model_in(repository)
+    ours, files = sent(), {name: data for name, data in repository.files().items() if name != "README.md"}
     holding(hub, {})
     hub.cdn.files.clear()
     hub.uploads.clear()
@@ -301,3 +306,15 @@ def test_no_setting_of_the_process_changes_even_for_a_moment(hub, run):
         streamconv.convert(SAMPLE, URL, executor=executor)
     assert during
     assert all(seen == before for seen in (*during, settings()))
+
+
+def test_a_small_budget_gets_fewer_connections_and_no_refusal():
+    shards = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16)
+    counts = []
+    for extra in range(0, 64 * MIB, MIB):
+        lanes = make_schedule(shards, budget := Above(extra), LEAST_UPLOAD_MEMORY, 1).lanes
+        uploading = LEAST_UPLOAD_MEMORY + (lanes.upload_connections - 1) * CONNECTION_MEMORY
+        buffers = lanes.count * (lanes.strip_bytes + lanes.block_bytes + lanes.tile_bytes) + lanes.spare_bytes
+        assert uploading + buffers <= budget.allowed
+        counts.append(lanes.upload_connections)
+    assert (counts[0], counts[-1], counts) == (1, MOST_CONNECTIONS, sorted(counts))

@@ -59,6 +59,7 @@ def write_shards(
             files = {shard.name: open_files.enter_context(closing(writer.create(shard))) for shard in shards}
             for shard in shards:
                 files[shard.name].disk.syncs_early = schedule.syncs_early
+                files[shard.name].connections = schedule.lanes.upload_connections
                 for offset, content in shard.layout.literals:
                     files[shard.name].write(offset, content)
             writes = [write for job in batch for write in stream.submit(job, files)]

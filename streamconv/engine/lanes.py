@@ -14,6 +14,7 @@ from streamconv.arrays import ALIGNMENT, Array, allocate, round_up
 from streamconv.memory import Budget
 from streamconv.sizes import MIB
 from streamconv.storage import File
+from streamconv.storage.interfaces import CONNECTION_MEMORY, MOST_CONNECTIONS
 from streamconv.system import allowed_cores
 
 # More lanes than this would only queue for the disk.
@@ -38,6 +39,7 @@ class Needs:
     tile: int
     temporary: int  # What each lane's kernels allocate as they go.
     shared: int  # Outside the lanes.
+    uploads: bool = False  # Then `shared` pays for one connection, and more would be of use.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Lanes:
     block_bytes: int
     tile_bytes: int
     spare_bytes: int  # What the budget has left, in which a spill's bands can wait.
+    upload_connections: int = 1
 
 
 def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
@@ -55,6 +58,8 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     block = needs.block and round_up(max(needs.block, _LEAST_BLOCK))
     fixed, shared = needs.tile + needs.temporary, needs.shared + read_memory
     spare = budget.spare(shared + strip + block + fixed) - shared
+    connections = _upload_connections(spare - strip - block - fixed) if needs.uploads else 1
+    spare -= (connections - 1) * CONNECTION_MEMORY
 
     # One is always waiting for the disk.
     wanted = max(allowed_cores() + 1, _REMOTE_LANES if read_memory else 0)
@@ -65,7 +70,13 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     )
     strip = max(strip, min(share, room - block, _LARGEST_REMOTE_STRIP if read_memory else _LARGEST_STRIP))
     block = block and max(block, min(room - strip, LARGEST_BLOCK))
-    return Lanes(count, strip, block, needs.tile, max(spare - count * (strip + block + fixed) - _MARGIN, 0))
+    left = max(spare - count * (strip + block + fixed) - _MARGIN, 0)
+    return Lanes(count, strip, block, needs.tile, left, connections)
+
+
+def _upload_connections(above_the_least: int) -> int:
+    """They get up to half of what the budget has beyond the job's needs, as they set an upload's speed."""
+    return min(1 + above_the_least // 2 // CONNECTION_MEMORY, MOST_CONNECTIONS)
 
 
 class Buffers(threading.local):
