@@ -1,8 +1,16 @@
-"""How much memory a run may still take. Files go past the page cache, so this is nearly all resident."""
+"""How much memory a command may still take.
+
+The budget measures the process rather than predicting it, since storage libraries and tokenizers vary
+widely. Files are read and written past the page cache, so nearly all that counts is resident memory.
+
+Two things limit it. `--max-memory` covers streamconv alone: Python, our imports, and whatever is
+allocated from the start of the command. A container's limit covers a program that calls us as well.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 
 from streamconv import system
@@ -10,22 +18,21 @@ from streamconv.errors import UsageError
 from streamconv.sizes import MIB, format_size
 
 DEFAULT_MAX_MEMORY = 256 * MIB
-# Python with our imports takes about 36 MiB. A process that is far larger when it calls us has a host
-# program, such as one that has loaded torch, whose memory is not charged to the budget.
-_OWN_SIZE, _LARGEST_OWN_SIZE = 36 * MIB, 56 * MIB
+
+_OWN_SIZE = 36 * MIB  # About what Python takes with our imports.
+_LARGEST_OWN_SIZE = 56 * MIB  # A larger process belongs to another program, which has called us.
 # Thread stacks, library code that is paged in later, allocator slack, and pages on their way to the disk.
 _SLACK = 4 * MIB
-# Resident size differs a little from run to run, and a suggested budget has to work next time.
+# Resident size differs a little from one start to the next, and a budget that we name has to work.
 _JITTER = 3 * MIB
 _SMALL_STEP = 8 * MIB
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_last_trim = 0.0
 
 
 class BudgetError(UsageError):
     """The job needs more memory than it may take."""
-
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_last_trim = 0.0
 
 
 def return_freed_memory(at_most_every: float = 0) -> None:
@@ -37,57 +44,64 @@ def return_freed_memory(at_most_every: float = 0) -> None:
 
 
 class Budget:
-    """Measures the process rather than predicting it, as back ends and tokenizers vary widely."""
-
     def __init__(self, max_memory: int | None) -> None:
         self.max_memory = max_memory  # As the user gave it.
-        self._max_memory = DEFAULT_MAX_MEMORY if max_memory is None else max_memory
-        self._at_start = system.process_memory()
-        self._container = system.container_room()
-        # What may be held in all, page cache and files on a tmpfs included. None where nothing limits it.
-        self._total = min((cap for cap in (max_memory, self._container) if cap is not None), default=None)
+        self._limit = DEFAULT_MAX_MEMORY if max_memory is None else max_memory
+        self._at_start = start = system.process_memory()
+        has_host = start.resident > _LARGEST_OWN_SIZE
+        self._own_size = _OWN_SIZE if has_host else start.resident
+        self._container = system.container_room()  # What the container leaves for streamconv.
+        if has_host and self._container is not None:
+            self._container = max(self._container - start.anonymous, 0) + self._own_size
+        # The default budget does not count files on a tmpfs, as nobody has asked for a limit on them.
+        self._cap = min((cap for cap in (max_memory, self._container) if cap is not None), default=None)
         self._in_tmpfs = 0
 
     @property
     def is_capped(self) -> bool:
-        return self._total is not None
+        """Whether the user or a container has set a limit, which the page cache counts against too."""
+        return self._cap is not None
 
     def spare(self, least: int) -> int:
-        """Return the bytes that may still be allocated, or refuse if that is under `least`."""
+        """The bytes that may still be allocated for the main job. Refuses if that is under `least`."""
         return self._room(least, "this job; the least that works is")
 
     def require(self, amount: int, step: str) -> None:
-        """Refuse a step of the preparation before it takes the memory. Later steps may need more."""
-        # A budget that Python alone exceeds is better refused later, with the least for the whole job.
-        if amount > _SMALL_STEP or self._max_memory > _OWN_SIZE:
+        """Refuse a step of the preparation before it takes this memory. Later steps may need more."""
+        # If Python alone exceeds the budget, small steps go on, so that `spare` can name the whole need.
+        if amount > _SMALL_STEP or self._limit > _OWN_SIZE:
             self._room(amount, f"{step}, which needs at least")
+
+    def charge_files(self, folder: str, size: int) -> None:
+        """Say that the command will hold files of this size in `folder`, in place of any said before."""
+        self._in_tmpfs = size if system.is_tmpfs(folder) else 0
+        available = system.available_memory()
+        if available is not None and self._in_tmpfs > available:
+            raise BudgetError(
+                f"{folder} is a tmpfs, whose files are kept in memory: they need {format_size(size)}, and "
+                f"{format_size(available)} is available. Put OUTPUT and TMPDIR on a disk"
+            )
 
     def _room(self, least: int, job: str) -> int:
         return_freed_memory()
         now, start = system.process_memory(), self._at_start
-        own = start.resident if start.resident <= _LARGEST_OWN_SIZE else _OWN_SIZE
-        held = own + max(now.resident - start.resident, 0) + _SLACK
-        needed = max(held + least, own + now.peak - start.peak)
-        limit = self._max_memory
-        if self._total is not None:
-            limit = min(limit, self._total - self._in_tmpfs)
+        held = self._own_size + max(now.resident - start.resident, 0) + _SLACK
+        peak_so_far = self._own_size + now.peak - start.peak
+        needed = max(held + least, peak_so_far)
+        limit = self._limit if self._cap is None else min(self._limit, self._cap - self._in_tmpfs)
         if needed > limit:
             raise self._too_small(job, needed + self._in_tmpfs)
         return limit - held
 
     def _too_small(self, job: str, needed: int) -> BudgetError:
-        limit = f"--max-memory {self._max_memory / MIB:.4g}MiB"
         if self._container is not None and needed > self._container:
-            limit = f"the {self._container / MIB:.0f}MiB that this container has free"
-        tmpfs = ". Files on a tmpfs are memory too; put OUTPUT and TMPDIR on a disk" if self._in_tmpfs else ""
-        return BudgetError(f"{limit} is too small for {job} {-(-(needed + _JITTER) // MIB)}MiB{tmpfs}")
-
-    def charge_files(self, folder: str, size: int) -> None:
-        """Say that the run will hold files of this size in `folder`, in place of any said before."""
-        self._in_tmpfs = size if system.is_tmpfs(folder) else 0
-        available = system.available_memory()
-        if available is not None and self._in_tmpfs > available:
-            raise BudgetError(
-                f"{folder} is a tmpfs, whose files are memory: they need {format_size(size)}, and "
-                f"{format_size(available)} is available. Put OUTPUT and TMPDIR on a disk"
-            )
+            limit = f"the {self._container / MIB:.0f}MiB that this container has free for streamconv"
+            remedy = ". Raise the container's memory limit"
+        elif self.max_memory is None:
+            limit = f"the default budget of {self._limit // MIB}MiB"
+            remedy = ". Pass that as --max-memory"
+        else:
+            limit, remedy = f"--max-memory {self._limit / MIB:.4g}MiB", ""
+        if self._in_tmpfs:
+            remedy = ". Files on a tmpfs are memory too; put OUTPUT and TMPDIR on a disk"
+        return BudgetError(f"{limit} is too small for {job} {math.ceil((needed + _JITTER) / MIB)}MiB{remedy}")

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,10 +20,11 @@ _NO_LIMIT = 2**60  # cgroup v1 writes a huge number where v2 writes "max".
 class ProcessMemory(NamedTuple):
     resident: int
     peak: int
-    anonymous: int
+    anonymous: int  # The resident memory that is not a mapped file.
 
 
 def _numbers(path: Path) -> dict[bytes, int]:
+    """The kernel's tables have a name and a number on each line."""
     return {name: int(value) for name, value in re.findall(rb"(?m)^(\w+):?\s+(\d+)", path.read_bytes())}
 
 
@@ -47,26 +49,44 @@ def available_memory() -> int | None:
     return None
 
 
-def container_room() -> int | None:
-    """The tightest limit on this process's cgroups, less what other processes and tmpfs files hold there."""
-    rooms = []
+class _CgroupVersion(NamedTuple):
+    folder: str
+    limit_files: tuple[str, ...]
+    # The entries of memory.stat that the kernel cannot drop to make room, as it can the page cache.
+    held: tuple[bytes, ...]
+
+
+_VERSION_1 = _CgroupVersion("memory", ("memory.limit_in_bytes",), (b"total_rss", b"total_shmem"))
+# Past memory.max a process is killed. Past memory.high it is slowed down, nearly to a halt.
+_VERSION_2 = _CgroupVersion("", ("memory.max", "memory.high"), (b"anon", b"shmem"))
+
+
+def _memory_cgroups() -> Iterator[tuple[Path, _CgroupVersion]]:
+    """The folders of this process's cgroup and of those above it, whose limits all apply."""
     with suppress(OSError):
-        groups = (PROC / "self/cgroup").read_bytes()
-        for version_1, group in re.findall(rb"(?m)^\d+:([\w,]*\bmemory\b[\w,]*)?:/(.*)", groups):
-            root, limit_file, pinned = (
-                (CGROUPS / "memory", "memory.limit_in_bytes", (b"total_rss", b"total_shmem"))
-                if version_1
-                else (CGROUPS, "memory.max", (b"anon", b"shmem"))
-            )
-            own = Path(os.fsdecode(group))
-            for level in (own, *own.parents):
-                with suppress(OSError, ValueError):  # A level with no limit has no file, or says "max".
-                    rooms.append(int((root / level / limit_file).read_text()))
-                    used = _numbers(root / level / "memory.stat")
-                    rooms[-1] -= max(
-                        sum(used.get(name, 0) for name in pinned) - process_memory().anonymous, 0
-                    )
-    return min((max(room, 0) for room in rooms if room < _NO_LIMIT), default=None)
+        for line in os.fsdecode((PROC / "self/cgroup").read_bytes()).splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                version, own = _VERSION_1 if controllers else _VERSION_2, Path(group.lstrip("/"))
+                for level in (own, *own.parents):
+                    yield CGROUPS / version.folder / level, version
+
+
+def container_room() -> int | None:
+    """The tightest limit on this process, less what other processes and files on a tmpfs hold under it."""
+    rooms = []
+    for folder, version in _memory_cgroups():
+        held_by_others = 0
+        with suppress(OSError):
+            statistics = _numbers(folder / "memory.stat")
+            held = sum(statistics.get(name, 0) for name in version.held)
+            held_by_others = max(held - process_memory().anonymous, 0)
+        for name in version.limit_files:
+            with suppress(OSError, ValueError):  # With no limit there is no such file, or it says "max".
+                limit = int((folder / name).read_text())
+                if limit < _NO_LIMIT:
+                    rooms.append(max(limit - held_by_others, 0))
+    return min(rooms, default=None)
 
 
 def nearest_existing(path: str) -> Path:
