@@ -15,7 +15,7 @@ import time
 
 from streamconv import system
 from streamconv.errors import UsageError
-from streamconv.sizes import MIB, format_size
+from streamconv.sizes import KIB, MIB, format_size
 
 DEFAULT_MAX_MEMORY = 256 * MIB
 
@@ -26,6 +26,10 @@ _SLACK = 4 * MIB
 # Resident size differs a little from one start to the next, and a budget that we name has to work.
 _JITTER = 3 * MIB
 _SMALL_STEP = 8 * MIB
+# Measured on 1,260 layers: what a tensor takes from its header to its place in a schedule, and what the
+# smallest buffers add to that.
+_BYTES_PER_TENSOR, _LEAST_BUFFERS = 9 * KIB // 2, 8 * MIB
+MANY_TENSORS = 1024  # Fewer take too little memory to be worth a check of their own.
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _last_trim = 0.0
@@ -71,6 +75,11 @@ class Budget:
         # If Python alone exceeds the budget, small steps go on, so that `spare` can name the whole need.
         if amount > _SMALL_STEP or self._limit > _OWN_SIZE:
             self._room(amount, f"{step}, which needs at least")
+
+    def require_for_tensors(self, count: int) -> None:
+        """Refuse a model of this many tensors before they are listed, and name the whole job's need."""
+        if count >= MANY_TENSORS:
+            self._room(count * _BYTES_PER_TENSOR + _LEAST_BUFFERS, f"{count:,} tensors, which need about")
 
     def charge_files(self, folder: str, size: int) -> None:
         """Say that the command will hold files of this size in `folder`, in place of any said before."""

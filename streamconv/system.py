@@ -89,13 +89,13 @@ def container_room() -> int | None:
     return min(rooms, default=None)
 
 
-def nearest_existing(path: str) -> Path:
+def _nearest_existing(path: str) -> Path:
     return next(folder for folder in (Path(path), *Path(path).absolute().parents) if folder.exists())
 
 
 def is_tmpfs(path: str) -> bool:
     with suppress(OSError):
-        device = nearest_existing(path).stat().st_dev
+        device = _nearest_existing(path).stat().st_dev
         mount = rb"(?m)^\d+ \d+ %d:%d .* - (tmpfs|ramfs|devtmpfs) " % (os.major(device), os.minor(device))
         return bool(re.search(mount, (PROC / "self/mountinfo").read_bytes()))
     return False

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import streamconv
@@ -15,6 +16,9 @@ from benchmarks.synthetic import SETTINGS as WIDE_FLAGS
 from benchmarks.synthetic import Checkpoint
 from streamconv import system
 from streamconv.families.rules import Sizes
+from streamconv.formats.checkpoint import read_catalog
+from streamconv.memory import Budget
+from streamconv.storage import open_file
 from tests.support import COMMAND, DATA, fill
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.spm import many_pieces, model_of
@@ -137,6 +141,31 @@ def test_a_containers_limit_is_found_less_what_others_hold(cli, tmp_path, out, m
     assert cli("convert", DATA / "gqa", out).code == 0
 
 
+def in_a_container(tmp_path, monkeypatch, files):
+    fill(tmp_path, {"proc/self/cgroup": "0::/\n"} | {f"cgroup/{name}": text for name, text in files.items()})
+    monkeypatch.setattr(system, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(system, "CGROUPS", tmp_path / "cgroup")
+
+
+@pytest.mark.parametrize("limits", [("max", 660 * MIB), (660 * MIB, "max"), (2**31, 660 * MIB)])
+def test_what_the_calling_program_holds_in_a_container_is_not_free(tmp_path, monkeypatch, limits):
+    files = {"memory.max": f"{limits[0]}\n", "memory.high": f"{limits[1]}\n"}
+    in_a_container(tmp_path, monkeypatch, files | {"memory.stat": f"anon {600 * MIB}\n"})
+    monkeypatch.setattr(system, "process_memory", lambda: system.ProcessMemory(*[700 * MIB] * 2, 600 * MIB))
+    assert 50 * MIB < Budget(None).spare(0) <= 60 * MIB
+    with pytest.raises(streamconv.UsageError, match="this container has free"):
+        Budget(2**30).spare(61 * MIB)
+
+
+def test_many_tensors_are_refused_once_with_the_need_of_them_all(tmp_path, monkeypatch):
+    source = save(tmp_path / "model", {f"weight/{number}": np.zeros(1) for number in range(3000)})
+    monkeypatch.setattr(system, "process_memory", lambda: system.ProcessMemory(*[36 * MIB] * 3))
+    with pytest.raises(streamconv.UsageError, match="3,000 tensors") as refusal:
+        read_catalog(open_file(str(source)), Budget(45 * MIB))
+    named = int(re.findall(r"(\d+)MiB", str(refusal.value))[-1])
+    assert len(read_catalog(open_file(str(source)), Budget(named * MIB)).arrays) == 3000
+
+
 def test_files_on_a_tmpfs_count(cli, tmp_path, out, monkeypatch):
     assert system.is_tmpfs("/dev/shm/absent/below")
     monkeypatch.setattr(system, "is_tmpfs", lambda _: True)
@@ -144,4 +173,5 @@ def test_files_on_a_tmpfs_count(cli, tmp_path, out, monkeypatch):
     outcome = cli("convert", source, out, *FLAGS, "--max-memory=128m", "--json")
     outcome.refused("Files on a tmpfs are memory too", code=2)
     assert (json.loads(outcome.out)["error"]["type"], out.exists()) == ("UsageError", False)
-    streamconv.convert(source, out, settings=SETTINGS)
+    least = re.search(r"least that works is (\d+MiB)", outcome.err)[1]
+    streamconv.convert(source, out, settings=SETTINGS, max_memory=least)

@@ -15,8 +15,7 @@ from streamconv.dtypes import BY_LABEL
 from streamconv.errors import InputError
 from streamconv.formats.cursor import EXT_TAGS, MAP_TAGS, Cursor, CutShort, Malformed, OverLimit
 from streamconv.formats.signatures import SIGNATURE_BYTES, foreign_kind
-from streamconv.memory import Budget
-from streamconv.sizes import KIB
+from streamconv.memory import MANY_TENSORS, Budget, BudgetError
 from streamconv.storage import File
 from streamconv.views import Extent, StoredArray
 
@@ -25,8 +24,6 @@ MAX_CHUNKS = 20_000  # flax cuts at 1 GiB, so a 405B train state has fewer than 
 MAX_KEY_BYTES = 512  # Real keys are under 100.
 MAX_NESTING = 32  # Optimizer state nests about 12 deep.
 MAX_RANK = 8  # Stacked layers have rank 3.
-
-BYTES_PER_ARRAY = 4 * KIB  # What an array will take in the catalog and in a plan.
 
 _RECORD_TAG = 0x92
 _ARRAY_EXT_TYPES = (1, 3)
@@ -194,8 +191,17 @@ class _Walk:
                 raise Malformed(f"the weight {name} is repeated")
             scalar = StoredArray(self._file, (), type(leaf).__name__, ())
             self._catalog.arrays[name] = leaf if isinstance(leaf, StoredArray) else scalar
-            if len(self._catalog.arrays) % 1024 == 0:
-                self._budget.require(BYTES_PER_ARRAY * len(self._catalog.arrays), "this many tensors")
+            if len(self._catalog.arrays) == MANY_TENSORS:
+                self._require_memory()
+
+    def _require_memory(self) -> None:
+        """If the budget may be too small, count the arrays first, so that one refusal names the need."""
+        try:
+            self._budget.require_for_tensors(MAX_RECORDS)
+        except BudgetError:
+            counting = _CountingWalk(self._file, self._budget)
+            counting.run()
+            self._budget.require_for_tensors(counting.count)
 
     def _counter(self, leaf: object) -> int | None:
         if isinstance(leaf, StoredArray) and leaf.shape == () and leaf.dtype in ("int32", "int64"):
@@ -241,6 +247,14 @@ class _Walk:
             raise Malformed(f"the chunks do not add up to one array of shape {list(shape)}")
         extents = tuple(chunk.extents[0] for chunk in ordered)
         return StoredArray(self._file, shape, ordered[0].dtype, extents)
+
+
+class _CountingWalk(_Walk):
+    count = 0
+
+    def _keep(self, key: Key, leaf: object, start: int) -> None:
+        if key[:1] != ("opt_state",) and leaf is not None:
+            self.count += 1
 
 
 def _checked_shape(shape: object) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from streamconv.errors import InputError, NotFoundError, some_of
-from streamconv.formats.checkpoint import BYTES_PER_ARRAY, MAX_RECORDS
+from streamconv.formats.checkpoint import MAX_RECORDS
 from streamconv.formats.json_file import read_object
 from streamconv.formats.near_misses import near_miss, refuse_ungathered
 from streamconv.formats.tensor_file import is_safetensors, read_tensors
@@ -113,7 +113,7 @@ class ModelFolder:
             raise InputError(f"{index.name} has no weight_map from tensors to files in its own folder")
         if len(places) > MAX_RECORDS:
             raise InputError(f"{index.name} lists {len(places):,} tensors, over the limit of {MAX_RECORDS:,}")
-        self._budget.require(BYTES_PER_ARRAY * len(places), "this many tensors")
+        self._budget.require_for_tensors(len(places))
         return sorted(set(places.values()))
 
     def _refuse_missing(self, shards: Sequence[str], entry: str) -> None:

@@ -24,12 +24,21 @@ def schedule_that_fits(
     most_together = MOST_SHARDS_TOGETHER
     if writer.uploads:
         most_together = max(min(most_together, disk.free // (4 * largest)), 1)
-    # Files on a tmpfs change the lanes, which change the files. Two rounds come near enough.
-    temporary = 0
-    for _ in range(2):
-        budget.charge_files(writer.work_folder, max(lasting, 0) + temporary)
+
+    # Temporary files on a tmpfs take memory from the schedule, which in turn decides their size. We start
+    # from the most that they usually take, so that a refusal names a budget that works.
+    largest_tensor = max(
+        term.view.size for shard in shards for tensor in shard.tensors for term in tensor.terms
+    )
+    charged = 2 * largest_tensor + (MOST_OPEN_SHARDS * largest if writer.uploads else 0)
+    while True:
+        budget.charge_files(writer.work_folder, max(lasting, 0) + charged)
         schedule = make_schedule(shards, budget, writer.write_memory, most_together)
         temporary = schedule.room.file + (_most_open_bytes(schedule) if writer.uploads else 0)
+        if temporary <= charged:
+            break
+        charged = temporary
+
     if disk.total and disk.free < lasting + temporary:  # Some network mounts report no size at all.
         advice = (
             "Shards wait there for their upload; set TMPDIR to a larger disk"
