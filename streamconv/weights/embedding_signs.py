@@ -22,9 +22,9 @@ _MOST_COLUMNS = 512  # With 4,096 rows in 16 bits, that is 4 MiB.
 _MOST_SPREADS = 3.0  # Larger values are clipped, since two rows that share one outlier would seem alike.
 _FIRST_LOOK, _LEAST_PAIRS, _MOST_PAIRS = 24, 64, 256
 _LEAST_CERTAINTY = 3.0  # In standard errors.
-# A row has a close partner if its nearest row is twice as similar to it as its 40th nearest. In SmolLM2 and
-# GPT-2 that holds for over 60% of rows. In random or low-rank matrices it holds for under 5%.
-_FAR_NEIGHBOUR, _CLOSE_FACTOR, _LEAST_SHARE_WITH_PARTNER = 40, 2.0, 0.3
+# A row has a close partner if its nearest row is twice as similar to it as the last of the nearest 1% is.
+# In SmolLM2 and GPT-2 that holds for most rows. In random or low-rank matrices it holds for under 5%.
+_NEAR_SHARE, _CLOSE_FACTOR, _LEAST_SHARE_WITH_PARTNER = 0.01, 2.0, 0.3
 _IDENTICAL = 0.99  # Rows this similar were copied, not learned.
 _BATCH = 64  # Rows that are held in 32 bits at a time.
 
@@ -107,13 +107,10 @@ def _are_related(rows: Array, pairs: Array) -> bool:
 
 
 def _have_close_partners(rows: Array, ids: Array) -> bool:
-    count = 0
+    count, near = 0, int(_NEAR_SHARE * len(rows))
     for batch in _batches(ids):
         similarities = _similarities(rows[batch], rows)
         similarities.sort()
-        nearest, far = (
-            similarities[:, -2],
-            similarities[:, -1 - _FAR_NEIGHBOUR],
-        )  # The last is the row itself.
+        nearest, far = similarities[:, -2], similarities[:, -1 - near]  # The last is the row itself.
         count += int(np.sum((nearest > _CLOSE_FACTOR * far) & (nearest < _IDENTICAL)))
     return count >= _LEAST_SHARE_WITH_PARTNER * len(ids)
