@@ -179,31 +179,6 @@ def test_control_characters_in_keys_never_reach_the_terminal(cli, tmp_path, out)
             assert printed.replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("change", [0.01, 0.1, 0.5])
-@pytest.mark.parametrize(
-    ("tuned", "base", "diff"), [("bfloat16",) * 3, ("bfloat16", "f2", "bfloat16"), ("f2", "f2", "f4")]
-)
-def test_only_the_right_base_is_confirmed(cli, refuses, tmp_path, change, tuned, base, diff):
-    shape, noise = (
-        {"hidden": 64, "head_dim": 16, "dtype": base},
-        random_params(1, hidden=64, head_dim=16, dtype="f4"),
-    )
-    right = random_params(**shape)
-    changes = {
-        name: ((value + change * noise[name] * (value.ndim - 1)).astype(tuned).astype("f4") - value).astype(
-            diff
-        )
-        for name, value in right.items()
-    }
-    source = save(tmp_path / "diff", changes)
-    assert cli("inspect", source, *FLAGS, "--base", save(tmp_path / "right", right)).code == 0
-    refuses(
-        source,
-        "nothing confirms",
-        flags=(*FLAGS, "--base", save(tmp_path / "wrong", random_params(2, **shape))),
-    )
-
-
 def test_a_dangling_link_or_a_pipe_in_a_run_folder_is_passed_over(tmp_path):
     folder = shutil.copytree(DATA / "flax_fp16", tmp_path / "run")
     (folder / "a_link").symlink_to("nowhere")

@@ -1,6 +1,13 @@
-"""Telling a weight diff from a whole model, and a diff's base from any other model of its shapes."""
+"""Telling a weight diff from a whole model, and a diff's base from any other model of its shapes.
+
+Both rest on rounding. Two nearby 16-bit values differ by a number with few significant bits, so a diff's
+values are coarser than any model's. And adding the right base gives back the tuned model, so the sums fit
+16 bits exactly, which sums with another model seldom do.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,16 +23,26 @@ _DIFF_NORM_LIMIT = 0.25
 _NORM_SAMPLE = 65_536
 _SAMPLED_ROLES = (VALUE, ATTENTION_OUT, UP, DOWN)  # No rotary layout stands between the two files.
 _ENOUGH_VALUES = 30_000
-# Against each stand-in for the base, the inexact sums must be this much rarer, by this many standard errors.
-_MOST_MISSES, _LEAST_CERTAINTY = 0.85, 4.0
+
+_BF16_BITS = 8  # Significant bits, with the leading 1.
+# Of a model's values at most 50% can spare the last bit, and of those at most 50% can spare one more.
+_LEAST_SHARE_SPARING_A_BIT, _LEAST_SHARE_SPARING_ANOTHER = 0.55, 0.57
+_LEAST_VALUES, _LEAST_DISTINCT_VALUES = 2000, 200  # A quantized model's few values could be coarse by chance.
+
+# To win against a stand-in, a base's inexact sums must be this much rarer, by this many standard errors.
+_TO_WIN, _TO_WIN_CLEARLY = (0.85, 4.0), (0.78, 7.0)
+_LEAST_CHANGES = 100
+_LIKE_COARSENESS = 0.15  # In significant bits, on average.
+
+Rounding = Callable[[Array], Array]
 
 
 def _corner(weight: Weight, rows: int, columns: int) -> Array:
     return to_float(np.ascontiguousarray(weight.corner(rows, columns)), weight.view.dtype)
 
 
-def _looks_like_a_diff(weights: Weights) -> bool | None:
-    """None for a family whose norms cannot tell."""
+def _has_norm_near_zero(weights: Weights) -> bool | None:
+    """None for a family whose norms cannot tell: Gemma's start at 0, and OLMo's have no weights."""
     if not (weights.family.norm_starts_at_one and weights.has(FINAL_NORM)):
         return None
     with np.errstate(all="ignore"):
@@ -33,20 +50,30 @@ def _looks_like_a_diff(weights: Weights) -> bool | None:
         return bool(abs(norm.mean(dtype=np.float64)) < _DIFF_NORM_LIMIT)
 
 
+def _sign_of_a_diff(weights: Weights) -> str | None:
+    near_zero = _has_norm_near_zero(weights)
+    if near_zero:
+        return "its final norm is centred on 0, where a model's is near 1"
+    with np.errstate(all="ignore"):
+        if near_zero is None and _are_coarse(_sample(weights)[0]):
+            return "its values have as few significant bits as the differences of two models have"
+    return None
+
+
 def require_whole_model(source: str, weights: Weights) -> None:
-    if _looks_like_a_diff(weights):
+    if sign := _sign_of_a_diff(weights):
         raise InputError(
-            f"{source} seems to be a weight diff: its final norm is centred on 0, not near 1. "
+            f"{source} seems to be a weight diff, which is no working model by itself: {sign}. "
             "Give the model that it was made from with --base CHECKPOINT. If it is a whole model, "
             "pass --no-diff-check"
         )
 
 
 def require_whole_base(base: str, weights: Weights) -> None:
-    if _looks_like_a_diff(weights):
+    if sign := _sign_of_a_diff(weights):
         raise InputError(
-            f"the base {base} seems to be a diff itself: its final norm is centred on 0. "
-            "To add them anyway, pass --no-diff-check"
+            f"the base {base} seems to be a diff itself: {sign}. Give the whole model as --base, and the "
+            "diff as SOURCE. To use this base anyway, pass --no-diff-check"
         )
 
 
@@ -59,61 +86,131 @@ def require_same_shapes(source: str, diff: Weights, base: str, weights: Weights)
 
 
 def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> None:
-    if _looks_like_a_diff(diff) is False:
+    if _has_norm_near_zero(diff) is False:
         raise InputError(
             f"{source} seems to be a whole model, not a diff: its final norm is far from 0. "
             "SOURCE is the diff and --base the model. To add them anyway, pass --no-diff-check"
         )
     require_whole_base(base, weights)
     with np.errstate(all="ignore"):
-        confirmed = _sums_confirm(*_sample(diff, weights))
-    if not confirmed:
-        raise InputError(
-            f"nothing confirms that {base} is the base of {source}: their sums land on 16-bit values no more "
-            "often than chance would have it. Give the model that the diff was made from. If this is that "
-            "model, and the tuned one was saved in float32, which leaves no such sign, pass --no-diff-check"
-        )
-
-
-def _sample(diff: Weights, base: Weights) -> tuple[Array, Array]:
-    last = diff.sizes.layers - 1
-    changes, bases = np.empty(0), np.empty(0)
-    for place in ((role, layer) for role in _SAMPLED_ROLES for layer in dict.fromkeys((last, 0, last // 2))):
-        if changes.size < _ENOUGH_VALUES:
-            # Stored rows are read whole, so two files that lie the same way round share far more of them.
-            outputs = min(diff.stored[place].shape[0], 4096) if base.stored[place].transposed else 96
-            corner = outputs, min(_ENOUGH_VALUES // outputs + 1, 96)
-            change, original = (_corner(side.stored[place], *corner).ravel() for side in (diff, base))
-            changed = change != 0  # Training left the others alone, and any base would pass there.
-            changes, bases = np.append(changes, change[changed]), np.append(bases, original[changed])
-    return changes, bases
-
-
-def _fits_bf16(values: Array) -> Array:
-    result: Array = values.astype(np.float32).view(np.uint32) % 2**16 == 0
-    return result
-
-
-def _fits_fp16(values: Array) -> Array:
-    result: Array = values.astype(np.float32).astype(np.float16) == values.astype(np.float32)
-    return result
-
-
-def _sums_confirm(changes: Array, bases: Array) -> bool:
-    """A model that was saved in 16 bits is its base plus its diff, so the right sums fit 16 bits exactly.
-
-    Two stand-ins show what chance would give: the base shifted by one value, which is like an unrelated
-    model, and the base with its last bit flipped, which is like a close relative.
-    """
-    last_bit = 2**16 if _fits_bf16(bases).all() else 2**13 if _fits_fp16(bases).all() else 1
-    stand_ins = np.roll(bases, 1), (bases.astype(np.float32).view(np.uint32) ^ last_bit).view(np.float32)
-    return any(
-        all(_misses_less(fits(changes + bases), fits(changes + other)) for other in stand_ins)
-        for fits in (_fits_bf16, _fits_fp16)
+        if _may_be_the_base(*_sample(diff, weights)):
+            return
+    raise InputError(
+        f"nothing confirms that {base} is the base of the diff {source}. Adding the right base to this diff "
+        "would give exact 16-bit values, and adding this one does not. Give the model that the diff was made "
+        "from, in the dtype that it had then. To add them anyway, pass --no-diff-check"
     )
 
 
-def _misses_less(exact: Array, by_chance: Array) -> bool:
+def _sample(*models: Weights) -> Array:
+    """A row of values for each model, from the same places, which are finite and not 0 in the first.
+
+    Where a diff is 0, training left the weight alone, and any base would pass.
+    """
+    last = models[0].sizes.layers - 1
+    layers = dict.fromkeys((last, 0, last // 2))
+    values = np.empty((len(models), 0))
+    for place in ((role, layer) for role in _SAMPLED_ROLES for layer in layers):
+        if values.shape[1] >= _ENOUGH_VALUES:
+            break
+        # Stored rows are read whole, so take a corner that is long in the direction of those rows.
+        weight = models[-1].stored[place]
+        outputs = min(weight.shape[0], 4096) if weight.transposed else 96
+        inputs = min(_ENOUGH_VALUES // outputs + 1, 96)
+        found = np.array([_corner(model.stored[place], outputs, inputs).ravel() for model in models])
+        values = np.hstack([values, found[:, (found[0] != 0) & np.isfinite(found).all(axis=0)]])
+    return values
+
+
+def _significant_bits(values: Array) -> Array:
+    """From the first 1 to the last: 1 for 0.5 or 8, and 3 for 5. No value may be 0."""
+    digits = np.ldexp(np.frexp(np.abs(values))[0], 53).astype(np.int64)
+    last_one = digits & -digits
+    bits: Array = 53 - np.log2(last_one).astype(int)
+    return bits
+
+
+def _are_coarse(values: Array) -> bool:
+    """Whether they have fewer significant bits than those of a model that was rounded to bf16 or coarser.
+
+    The last bit alone could mislead. Ties are rounded to even, so in the average of two bf16 models it is 0
+    three times in four.
+    """
+    if values.size < _LEAST_VALUES or np.unique(np.abs(values)).size < _LEAST_DISTINCT_VALUES:
+        return False
+    bits = _significant_bits(values)
+    available = min(bits.max(), _BF16_BITS)
+    spare_one, spare_two = np.mean(bits <= available - 1), np.mean(bits <= available - 2)
+    return bool(
+        spare_one > _LEAST_SHARE_SPARING_A_BIT and spare_two > _LEAST_SHARE_SPARING_ANOTHER * spare_one
+    )
+
+
+def _to_bf16(values: Array) -> Array:
+    fractions, exponents = np.frexp(values)
+    rounded: Array = np.ldexp(np.rint(fractions * 2**_BF16_BITS), exponents - _BF16_BITS)
+    return rounded
+
+
+def _to_fp16(values: Array) -> Array:
+    return values.astype(np.float16).astype(np.float64)
+
+
+def _to_float32(values: Array) -> Array:
+    return values.astype(np.float32).astype(np.float64)
+
+
+def _fits(values: Array, rounding: Rounding) -> Array:
+    values = _to_float32(values)  # A conversion adds in float32.
+    fitting: Array = rounding(values) == values
+    return fitting
+
+
+def _rounding_of(values: Array) -> Rounding:
+    """The narrowest type that holds them, whatever type the file stores them in."""
+    return next((rounding for rounding in (_to_bf16, _to_fp16) if _fits(values, rounding).all()), _to_float32)
+
+
+def _contests(changes: Array, bases: Array, limits: tuple[float, float]) -> Array:
+    """Whether the sums fit a 16-bit type more often with this base than with a stand-in for it.
+
+    There is a row for each type, and a column for each stand-in: the base shifted by one value, which is
+    like an unrelated model, and the base with its last bit flipped, which is like a close relative.
+    """
+    last_bits: dict[Rounding, int] = {_to_bf16: 2**16, _to_fp16: 2**13, _to_float32: 1}
+    flipped = bases.astype(np.float32).view(np.uint32) ^ last_bits[_rounding_of(bases)]
+    stand_ins = np.roll(bases, 1), flipped.view(np.float32)
+    wins = []
+    for rounding in (_to_bf16, _to_fp16):
+        exact = _fits(changes + bases, rounding)
+        wins.append([_misses_less(exact, _fits(changes + other, rounding), *limits) for other in stand_ins])
+    return np.array(wins)
+
+
+def _misses_less(exact: Array, by_chance: Array, most_misses: float, least_certainty: float) -> bool:
     misses, chance_misses = int((~exact).sum()), int((~by_chance).sum())
     error = int((exact != by_chance).sum()) ** 0.5
-    return bool(misses < _MOST_MISSES * chance_misses and chance_misses - misses > _LEAST_CERTAINTY * error)
+    return bool(misses < most_misses * chance_misses and chance_misses - misses > least_certainty * error)
+
+
+def _may_be_the_base(changes: Array, bases: Array) -> bool:
+    """Whether it wins against both stand-ins, or at least wherever the right base would.
+
+    That depends on how the tuned model was saved, which no file says. If in float32, for example, even the
+    right base wins nothing. So for each type we make a diff of our own from this base, with changes of the
+    same size. One that is as coarse as the real diff shows what the right base could be expected to win.
+    """
+    wins = _contests(changes, bases, _TO_WIN)
+    if changes.size < _LEAST_CHANGES or wins.all(axis=1).any():
+        return True
+    bits, stored = _significant_bits(changes), _rounding_of(changes)
+    tolerance = _LIKE_COARSENESS + 5 * bits.std() / bits.size**0.5
+    unrounded = bases + changes * (np.pi / 3)  # A factor near 1 that fills every bit.
+    for saved in (_to_bf16, _to_fp16, _to_float32):
+        ours = stored(saved(unrounded) - bases)
+        changed = (ours != 0) & np.isfinite(ours)
+        if changed.any() and abs(_significant_bits(ours[changed]).mean() - bits.mean()) < tolerance:
+            expected = _contests(ours[changed], bases[changed], _TO_WIN_CLEARLY)
+            if wins[expected].all():
+                return True
+    return False
