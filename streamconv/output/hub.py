@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import cast
 
 from streamconv.engine.execute import Receipts, ShardWriter
-from streamconv.errors import InputError, NotFoundError, StorageError, safe_text, some_of
+from streamconv.errors import InputError, NotFoundError, StorageError, safe_text
 from streamconv.formats.json_file import MAX_JSON_BYTES
 from streamconv.output.card import README, is_unedited_card, model_card
 from streamconv.output.destination import Destination, Found, Output
@@ -21,8 +21,8 @@ from streamconv.plan import Shard
 from streamconv.record import RECORD, parse_record
 from streamconv.storage import File, OutputFile, open_folder
 from streamconv.storage.interfaces import LEAST_UPLOAD_MEMORY
-from streamconv.storage.remote.hub_branch import Branch
-from streamconv.storage.temporary import UploadedWhenFinished
+from streamconv.storage.remote.hub_branch import Addition, Branch
+from streamconv.storage.temporary import MemoryFile, UploadedWhenFinished
 
 
 @dataclass
@@ -64,23 +64,26 @@ class HubDestination(Destination):
 
     def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
         changes = plan_changes(self._folder, self.output, staying)
-        uploads: dict[str, Any] = receipts
-        # On the Hub a shard's version is its SHA-256, so the proof can be part of the same commit.
+        uploads = cast("dict[str, Addition]", receipts)
+        # On the Hub a shard's version is its checksum, so the proof can be part of the same commit.
         versions = {name: file.version for name, file in staying.items()}
-        versions |= {name: upload.id for name, upload in uploads.items()}
-        proof = proof_of(self.output, versions)
-        new_proof = {PROOF_FILE: proof} if proof and not holds_proof(self._folder, proof) else {}
-        if not changes.to_write:
-            if new_proof:
-                with suppress(StorageError):  # The model is there, and the next repeat merely compares it.
-                    self._branch.commit([], new_proof, [], self._parent)
-            return False
+        new_proof = self._new_proof(versions | {name: upload.id for name, upload in uploads.items()})
+        if changes.to_write:
+            written = {name: self.output.small_files[name] for name in changes.to_write} | self._new_card()
+            removed = sorted(changes.to_remove.difference(written, uploads))
+            self._branch.commit([*uploads.values(), *new_proof], written, removed, self._parent)
+        elif new_proof:
+            with suppress(StorageError):  # The model is there, and the next repeat merely compares it.
+                self._branch.commit(new_proof, {}, [], self._parent)
+        return bool(changes.to_write)
 
-        written = {name: self.output.small_files[name] for name in changes.to_write} | self._new_card()
-        removed = sorted(changes.to_remove.difference(written, uploads))
-        commit = self._branch.commit(list(uploads.values()), written | new_proof, removed, self._parent)
-        self._check_commit(commit, written)
-        return True
+    def _new_proof(self, shard_versions: Mapping[str, str | None]) -> list[Addition]:
+        """Empty if the branch has it already, or if there is none."""
+        proof = proof_of(self.output, shard_versions)
+        if proof and not holds_proof(self._folder, proof):
+            with suppress(StorageError):  # A .gitignore may exclude hidden files.
+                return [self._branch.upload(PROOF_FILE, MemoryFile.of(proof), connections=1)]
+        return []
 
     def _new_card(self) -> dict[str, bytes]:
         """Empty if the branch has a README that somebody else wrote or edited."""
@@ -96,14 +99,3 @@ class HubDestination(Destination):
             record = self._folder.open(RECORD).read_whole(MAX_JSON_BYTES, "a record")
             return is_unedited_card(readme, parse_record(json.loads(record)), is_adapter)
         return False
-
-    def _check_commit(self, commit: str, small_files: Mapping[str, bytes]) -> None:
-        found = open_folder(self._branch.url_at(commit)).files()
-        sizes = {shard.name: shard.size for shard in self.output.plan.shards}
-        sizes |= {name: len(content) for name, content in small_files.items()}
-        missing = [name for name, size in sizes.items() if found.get(name) != size]
-        if missing:
-            raise StorageError(
-                f"the commit to {self.name} lacks {some_of(missing)}. The Hub leaves out files that the "
-                "repository's .gitignore names; take them out of it, and run this command again"
-            )
