@@ -1,4 +1,7 @@
-"""Fail every write, sync and rename in turn, cut the power, and kill real processes."""
+"""Fail writes, syncs and renames in turn, cut the power, and kill real processes.
+
+These try some of the moments. tests/full/test_every_crash.py tries them all.
+"""
 
 import errno
 import itertools
@@ -67,12 +70,10 @@ class Faults:
         return faulty
 
 
-@pytest.mark.parametrize(
-    ("old", "fatal"), [("empty", False), ("same names", True), ("single file", False)], indirect=["old"]
-)
-def test_every_call_fails_in_turn(out, old, new, fatal):
+def fail_calls_in_turn(out, old, new, fatal, step):
+    """Returns how many shards the attempts after the failures kept."""
     resumed = set()
-    for nth in itertools.count(1):
+    for nth in itertools.count(1, step):
         reset(out, old)
         with pytest.MonkeyPatch.context() as patch:
             faults = Faults(patch, nth, fatal)
@@ -89,7 +90,12 @@ def test_every_call_fails_in_turn(out, old, new, fatal):
         if faults.calls < nth:
             break
     assert nth > 60
-    assert resumed == {0, 1, 2, 3}
+    return resumed
+
+
+@pytest.mark.parametrize("old", ["same names"], indirect=True)
+def test_calls_fail_in_turn(out, old, new):
+    assert fail_calls_in_turn(out, old, new, fatal=True, step=7) >= {0, 3}
 
 
 def test_a_power_cut_may_lose_any_changes_since_the_last_sync(out, old, new, monkeypatch):
@@ -154,21 +160,29 @@ def stalled_run(out, call, nth, *flags):
     return process
 
 
-@pytest.mark.parametrize(("call", "nth"), [("pwrite", 15), *(("replace", nth) for nth in range(1, 12, 2))])
-def test_a_killed_process(cli, out, old, new, call, nth):
+def kill_and_resume(cli, out, old, new, call, nth):
     reset(out, old)
     flags = ["--overwrite"] if old else []
     with stalled_run(out, call, nth, *flags) as process:
         refusal = cli("convert", SOURCE, out, *flags)
         process.kill()
-    refusal.refused("another streamconv run")
+    refusal.refused("another streamconv command")
     assert_old_new_or_nothing(contents(out), old, new)
     assert cli("convert", SOURCE, out, *flags).code == 0
     assert contents(out) == new
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("nth", [2, 4], ids=["a worker is stuck", "the main thread waits"])
+@pytest.mark.parametrize("old", ["same names"], indirect=True)
+@pytest.mark.parametrize(("call", "nth"), [("pwrite", 15), ("replace", 11)])
+def test_a_killed_process(cli, out, old, new, call, nth):
+    kill_and_resume(cli, out, old, new, call, nth)
+
+
+@pytest.mark.parametrize(
+    ("number", "nth"),
+    [(signal.SIGINT, 2), (signal.SIGTERM, 4)],
+    ids=["a worker is stuck", "the main thread waits"],
+)
 def test_a_signal_stops_it_and_says_how_to_go_on(out, new, number, nth):
     with stalled_run(out, "replace", nth) as process:
         process.send_signal(number)

@@ -198,7 +198,7 @@ def test_a_base_that_changes_fails_too(tmp_path, out):
 
 def test_a_second_run_is_refused_while_the_first_lives(cli, out, fresh):
     def second_run(_):
-        cli("convert", DATA / "sample", out, "--overwrite").refused("another streamconv run")
+        cli("convert", DATA / "sample", out, "--overwrite").refused("another streamconv command")
 
     streamconv.convert(GQA, out, on_start=second_run)
     assert contents(out) == fresh

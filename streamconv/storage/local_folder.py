@@ -122,7 +122,9 @@ class LocalFolder(WritableFolder):
             def check_held() -> None:
                 if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
                     raise StorageError(
-                        f"the lock on {self.name} was removed or taken by another run", retry=True
+                        f"the lock on {self.name} was removed, or taken by another streamconv command. "
+                        "Run this command again once no other is writing there",
+                        retry=True,
                     )
 
             try:
@@ -133,10 +135,11 @@ class LocalFolder(WritableFolder):
                 yield check_held
             except BlockingIOError:
                 raise StorageError(
-                    f"another streamconv run is writing to {self.name}; wait for it or stop it", retry=True
+                    f"another streamconv command is writing to {self.name}; wait for it or stop it",
+                    retry=True,
                 ) from None
             finally:
-                # A run that leaves no files leaves no folders either.
+                # A command that leaves no files leaves no folders either.
                 with suppress(OSError, StorageError):
                     with suppress(StorageError):  # Where there are no locks, there is no other holder.
                         self._flock(file.fileno())
@@ -153,6 +156,7 @@ class LocalFolder(WritableFolder):
             if error.errno not in _NO_LOCKS:
                 raise
             raise StorageError(
-                f"the file system of {self.name} does not support flock, so two runs could not be kept "
-                "apart. Mount it with locking (on Lustre, -o flock), or write to another disk"
+                f"the file system of {self.name} does not support flock, which keeps two commands from "
+                "writing there at once. Write to another disk, or mount this one with locking (on "
+                "Lustre, -o flock)"
             ) from None
