@@ -1,32 +1,19 @@
 """The public names that need numpy. Users import them from the package itself."""
 
-from streamconv.commands.convert import ConvertResult, convert
-from streamconv.commands.inspect import Description, inspect
-from streamconv.commands.options import ImportOptions, Options
-from streamconv.commands.score import NextToken, ScoreResult, score
-from streamconv.commands.steps import StepsResult
-from streamconv.commands.to_easylm import ImportResult, to_easylm
-from streamconv.commands.verify import VerifyResult, verify
-from streamconv.families.family import Trainer
-from streamconv.settings.claims import Setting
-from streamconv.sources.runs import Checkpoint
-
-__all__ = [
-    "Checkpoint",
-    "ConvertResult",
-    "Description",
-    "ImportOptions",
-    "ImportResult",
-    "NextToken",
-    "Options",
-    "ScoreResult",
-    "Setting",
-    "StepsResult",
-    "Trainer",
-    "VerifyResult",
-    "convert",
-    "inspect",
-    "score",
-    "to_easylm",
-    "verify",
-]
+from streamconv.commands.convert import ConvertResult as ConvertResult
+from streamconv.commands.convert import convert as convert
+from streamconv.commands.inspect import inspect as inspect
+from streamconv.commands.score import NextToken as NextToken
+from streamconv.commands.score import ScoreResult as ScoreResult
+from streamconv.commands.score import score as score
+from streamconv.commands.steps import StepsResult as StepsResult
+from streamconv.commands.to_easylm import ImportResult as ImportResult
+from streamconv.commands.to_easylm import to_easylm as to_easylm
+from streamconv.commands.verify import VerifyResult as VerifyResult
+from streamconv.commands.verify import verify as verify
+from streamconv.description import Description as Description
+from streamconv.options import ImportOptions as ImportOptions
+from streamconv.options import Options as Options
+from streamconv.settings.claims import Setting as Setting
+from streamconv.settings.trainers import Trainer as Trainer
+from streamconv.sources.runs import Checkpoint as Checkpoint

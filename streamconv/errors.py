@@ -50,6 +50,10 @@ class InputError(StreamconvError):
     """An input is damaged, ambiguous or of an unsupported kind."""
 
 
+class IncompleteError(InputError):
+    """A checkpoint ends too early, as it also does while it is being saved."""
+
+
 class Remedy(NamedTuple):
     """Settings that would settle a question, as the user types them, and when to choose them."""
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from streamconv.dtypes import DType
 from streamconv.families.family import Model
-from streamconv.families.rules import LM_HEAD, Rule
+from streamconv.families.rules import Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Piece, lay_out
 from streamconv.formats.safetensors_file import shard_layout
 from streamconv.sizes import MIB
 from streamconv.storage import File
 from streamconv.views import View, Weight
-from streamconv.weights.lora import Adapter, LowRank, with_layout
+from streamconv.weights.lora import Adapter, LowRank
 from streamconv.weights.matching import EASYLM, HF, Naming, Weights, places
 
 # A checkpoint is written in parts of at least this, which S3 can join and an interrupted run keeps.
@@ -132,29 +132,24 @@ class Ingredients:
 
     def tensors(self, naming: Naming, dtype: DType | None) -> dict[tuple[Rule, int | None], Tensor]:
         """With no `dtype`, each tensor keeps its own."""
-        model, weights = self.model, self.weights
-        unused = set(model.heads().values()) - {model.head} | (
-            {LM_HEAD} if model.tie_word_embeddings else set()
-        )
-        return {
-            (rule, layer): self._tensor(rule, layer, naming, dtype)
-            for rule, layer in places(weights.family, weights.sizes.layers)
-            if rule.role not in unused and (rule.role, layer) in weights.stored
-        }
-
-    def _tensor(self, rule: Rule, layer: int | None, naming: Naming, dtype: DType | None) -> Tensor:
-        terms = tuple(
-            weights.get(rule, layer, self.model) for weights in (self.weights, self.base) if weights
-        )
-        product = self.adapter.products.get((rule.role, layer)) if self.adapter else None
-        shape = self.weights.sizes.shape(replace(rule, axes=naming.axes(rule)))
-        return Tensor(
-            Entry(naming.name_of(rule, layer), dtype or terms[0].view.dtype, shape),
-            terms,
-            product and with_layout(product, EASYLM.interleaved_head(rule, self.model)),
-            naming.transposes(rule),
-            naming.interleaved_head(rule, self.model),
-        )
+        model = self.model
+        terms = [weights.with_tied_weights() for weights in (self.weights, self.base) if weights]
+        other_heads = set(model.heads().values()) - {model.head}
+        tensors = {}
+        for rule, layer in places(self.weights.family, self.weights.sizes.layers):
+            is_left_out = rule.role in other_heads or (rule.tied_to and model.tie_word_embeddings)
+            if is_left_out or (rule.role, layer) not in terms[0].stored:
+                continue
+            weights = tuple(term.get(rule, layer, model) for term in terms)
+            shape = tuple(map(self.weights.sizes.length, naming.axes(rule)))
+            tensors[rule, layer] = Tensor(
+                Entry(naming.name_of(rule, layer), dtype or weights[0].view.dtype, shape),
+                weights,
+                self.adapter.product(rule, layer, model) if self.adapter else None,
+                naming.transposes(rule),
+                naming.interleaved_head(rule, model),
+            )
+        return tensors
 
 
 def source_order(tensor: Tensor) -> tuple[str, int, int]:
@@ -178,6 +173,20 @@ def plan_folder(ingredients: Ingredients, dtype: DType | None) -> Plan:
             for number, group in enumerate(groups, 1)
         )
     )
+
+
+def plan_adapter(ingredients: Ingredients, dtype: DType | None) -> Plan:
+    """The LoRA factors alone, in the one file and under the names that PEFT loads."""
+    adapter, weights, tensors = ingredients.adapter, ingredients.weights, []
+    for rule, layer in places(weights.family, weights.sizes.layers):
+        product = adapter and adapter.product(rule, layer, ingredients.model)
+        if product:
+            module = "base_model.model." + HF.name_of(rule, layer).removesuffix(".weight")
+            for name, factor in (("lora_A", product.down), ("lora_B", product.up)):
+                entry = Entry(f"{module}.{name}.weight", dtype or factor.view.dtype, factor.shape)
+                tensors.append(Tensor(entry, (factor,)))
+    layout = shard_layout([tensor.entry for tensor in tensors])
+    return Plan((_shard(hf_folder.ADAPTER_WEIGHTS, layout, tensors),))
 
 
 def plan_checkpoint(ingredients: Ingredients, dtype: DType | None, streaming: bool = True) -> Plan:

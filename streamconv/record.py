@@ -1,19 +1,33 @@
-"""streamconv.json: what a folder was made from. It gets published, so it has no time, path or secret."""
+"""What an output was made from. It gets published, so it has no time, path or secret.
+
+A folder has it as streamconv.json. A checkpoint has a shorter one within the JSON beside it.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from streamconv.dtypes import DType
 from streamconv.errors import InputError
-from streamconv.formats import json_file
-from streamconv.settings.claims import Setting
+from streamconv.formats import hf_folder, json_file
+from streamconv.options import DTYPES, CheckedOptions
+from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
+from streamconv.sources.parts import Parts
+from streamconv.storage import locations
+from streamconv.tokenizer import TOKENIZER_FILES
 from streamconv.version import __version__
 
 RECORD = "streamconv.json"
+RECORD_KEY = "streamconv"
 FORMAT_VERSION = 1
+
+# The format fixes these two origins. The wording of all others may change.
+_TYPED_ORIGINS = (FROM_SET.label, FROM_ROPE_LAYOUT.label)
+_UNRECORDED_OPTIONS = ("settings", "max_memory", "rope_layout")
 
 
 @dataclass(frozen=True)
@@ -26,23 +40,66 @@ class Record:
     sha256: dict[str, str]  # Of the small files that the source alone cannot give.
     streamconv_version: str = __version__
 
+    @property
+    def dtype(self) -> DType | None:
+        return DTYPES.get(str(self.options.get("dtype")))
+
+    @property
+    def typed_settings(self) -> dict[str, Setting]:
+        return {key: setting for key, setting in self.settings.items() if setting.origin in _TYPED_ORIGINS}
+
+    def document(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
     def content(self) -> bytes:
-        return json_file.serialize({"format_version": FORMAT_VERSION, **asdict(self)})
+        return json_file.serialize(self.document())
+
+    def brief(self) -> dict[str, Any]:
+        """For a checkpoint's JSON, which holds every setting's value already."""
+        return replace(self, settings=self.typed_settings).document()
 
     def says_the_same(self, content: bytes) -> bool:
-        """Whether another record is of the same source.
-
-        The files beside it show whether the result is the same.
-        """
+        """Whether another record vouches for the same files. Its origins and its version may differ."""
         try:
             other = parse_record(json.loads(content))
         except (ValueError, RecursionError, InputError):
             return False
-        return (other.source, other.base) == (self.source, self.base)
+        return (other.source, other.base, other.sha256) == (self.source, self.base, self.sha256)
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def shown_settings(parts: Parts, decisions: Mapping[str, Decision]) -> dict[str, Setting]:
+    """Under their names in config.json."""
+    name_of = parts.weights.family.config_name
+    return {name_of(key): Setting(value, origin.label) for key, (value, origin) in decisions.items()}
+
+
+def make_record(
+    parts: Parts,
+    decisions: Mapping[str, Decision],
+    options: CheckedOptions,
+    dtype: DType | None,
+    small_files: Mapping[str, bytes],
+) -> Record:
+    source, base = parts.source, parts.base
+    # Of most options it says only that they were given, as their values are paths.
+    given = {name: True for name, value in vars(options).items() if value and name not in _UNRECORDED_OPTIONS}
+    named = {"dtype": next(name for name in DTYPES if DTYPES[name] is dtype), "preset": options.preset}
+    return Record(
+        source={"name": source.published_name, "size": source.size, "step": parts.step},
+        base={"name": locations.base_name(base.files[0].location), "size": base.size} if base else None,
+        model_type=parts.weights.family.model_type,
+        settings=shown_settings(parts, decisions),
+        options={name: value for name, value in sorted((given | named).items()) if value},
+        sha256={
+            name: digest(content)
+            for name, content in sorted(small_files.items())
+            if name in (hf_folder.GENERATION_CONFIG, *TOKENIZER_FILES)
+        },
+    )
 
 
 def parse_record(document: Any) -> Record:
@@ -62,7 +119,7 @@ def parse_record(document: Any) -> Record:
             str(document["streamconv_version"]),
         )
     except (LookupError, TypeError, ValueError, AttributeError):
-        raise InputError(f"{RECORD} is damaged") from None
+        raise InputError(f"{RECORD} does not have the fields of a record that streamconv wrote") from None
     if not all(name.isprintable() and "/" not in name for name in record.sha256):
         raise InputError(f"{RECORD} names a file outside its folder")
     return record

@@ -10,7 +10,7 @@ import streamconv
 from streamconv.families.gemma import Gemma
 from streamconv.families.gptj import GptJ
 from streamconv.families.olmo import Olmo
-from tests.support import DATA, config_of, flax_logits
+from tests.support import DATA, config_of, fill, flax_logits
 from tests.support.checkpoints import assert_same_tensors, load, load_tensors, save
 from tests.support.hollow import hollow_checkpoint
 
@@ -58,20 +58,35 @@ def test_presets_under_their_trainers_names_and_ours(tmp_path, family, size, typ
     assert (found.problem, found.family, found.settings[key].value) == (None, family.title, value)
 
 
-def test_a_mistral_preset_names_the_family_and_a_bases_window_is_dropped(tmp_path):
-    source = hollow_checkpoint(tmp_path / "model", "llama3_8b", vocab=32_000)
-    (tmp_path / "config.json").write_text('{"model_type": "mistral", "sliding_window": 4096}')
-    for options in ({}, {"config": tmp_path / "config.json"}):
-        found = streamconv.inspect(source, preset="mistral_7b", **options)
-        assert (found.family, found.settings["sliding_window"].value) == ("Mistral", None)
+def test_a_mistral_preset_names_the_family(tmp_path):
+    found = streamconv.inspect(
+        hollow_checkpoint(tmp_path / "model", "llama3_8b", vocab=32_000), preset="mistral_7b"
+    )
+    assert (found.family, found.settings["sliding_window"].value) == ("Mistral", None)
 
 
-def test_olmos_eps_gets_a_note(tmp_path, out):
+@pytest.mark.parametrize(
+    ("fixture", "context"), [("mistral", 128), ("gqa", 4096)], ids=["its fork", "LLaMA's"]
+)
+def test_a_bases_window_comes_back_unless_the_run_went_past_it(tmp_path, fixture, context):
+    for window, wanted in ((context, context), (context - 1, None)):
+        base = fill(tmp_path / "base", {"config.json": {"model_type": "mistral", "sliding_window": window}})
+        out = tmp_path / str(window)
+        streamconv.convert(DATA / fixture, out, config=base)
+        assert (config_of(out)["model_type"], config_of(out)["sliding_window"]) == ("mistral", wanted)
+        assert error_of(out, fixture) < 1e-4
+        streamconv.verify(DATA / fixture, out)
+
+
+def test_an_olmo_eps_that_transformers_cannot_honour(cli, tmp_path, out):
     folder = shutil.copytree(DATA / "olmo", tmp_path / "run")
     config = {"num_attention_heads": 4, "rms_norm_eps": 1e-6}
     (folder / "metadata_40.pkl").write_bytes(pickle.dumps({"olmo_config": config}))
-    assert "rms_norm_eps 1e-06" in streamconv.convert(folder, out).notes[0]
+    cli("convert", folder, out).refused("rms_norm_eps is 1e-06", "--set rms_norm_eps=1e-05 to accept")
+    assert cli("convert", folder, out, "--set=rms_norm_eps=1e-5").code == 0
     assert config_of(out)["clip_qkv"] is None
+    assert cli("verify", folder, out).code == 0
+    assert streamconv.to_easylm(folder, tmp_path / "stripped").settings["rms_norm_eps"].value == 1e-6
 
 
 @pytest.mark.parametrize("whole_head", [0, None])
@@ -89,9 +104,11 @@ def test_gptjs_rotary_dim_of_nothing_is_the_whole_head(tmp_path, out, whole_head
     assert config_of(out)["rotary_dim"] == 16
 
 
-def test_a_merge_is_rounded_once_to_the_bases_dtype(tmp_path, out):
-    streamconv.convert(ADAPTER, tmp_path / "wide", base=BASE, dtype="fp32")
-    assert streamconv.convert(ADAPTER, out, base=BASE).dtype == "bfloat16"
+def test_a_merge_is_float32_unless_it_is_to_be_rounded_once(cli, tmp_path, out):
+    cli("convert", ADAPTER, out).refused("--base. Its metadata names base.")
+    assert streamconv.convert(ADAPTER, tmp_path / "wide", base=BASE, dtype="keep").dtype == "float32"
+    assert error_of(tmp_path / "wide", "lora_adapter") < 1e-4
+    streamconv.convert(ADAPTER, out, base=BASE, dtype="bf16")
     rounded = {name: value.astype("bfloat16") for name, value in load_tensors(tmp_path / "wide").items()}
     assert_same_tensors(load_tensors(out), rounded)
 

@@ -9,7 +9,16 @@ import pytest
 import streamconv
 from streamconv import Setting
 from tests.support import CASES, DATA, config_of, fill, model_files
-from tests.support.checkpoints import FLAGS, SETTINGS, load, random_params, save, save_metadata
+from tests.support.checkpoints import (
+    FLAGS,
+    SETTINGS,
+    assert_same_tensors,
+    load,
+    load_tensors,
+    random_params,
+    save,
+    save_metadata,
+)
 from tests.support.hollow import hollow_checkpoint
 
 
@@ -64,10 +73,7 @@ def test_settings_as_people_type_them(cli, bare, out):
     text = (out / "config.json").read_text()
     assert '"max_position_embeddings": 4096,' in text
     assert '"rope_theta": 500000.0,' in text
-    assert json.loads((out / "generation_config.json").read_text()) == {
-        "bos_token_id": 1,
-        "eos_token_id": [2, 3],
-    }
+    assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [2, 3]}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -125,6 +131,7 @@ def test_two_heads_need_a_choice(cli, bare, out):
 
 def test_rope_layout_stands_in_for_metadata(tmp_path):
     settings = {**SETTINGS, "rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "rope_theta": 5e6}
+    settings |= {"bos_token_id": 1, "eos_token_id": 2}
     streamconv.convert(DATA / "half_rope", tmp_path / "a")
     streamconv.convert(
         DATA / "half_rope", tmp_path / "b", no_metadata=True, rope_layout="half", settings=settings
@@ -159,7 +166,10 @@ def test_set_overrides_and_a_base_model_fills_in(tmp_path):
     found = streamconv.inspect(DATA / "gqa", config=tmp_path / "c.json", settings={"rope_theta": 4}).settings
     assert found["rope_theta"] == Setting(4.0, "--set")
     assert found["max_position_embeddings"] == Setting(4096, "metadata.pkl")
-    assert (found["bos_token_id"], found["eos_token_id"]) == (Setting(1, "default"), Setting(7, "--config"))
+    assert (found["bos_token_id"], found["eos_token_id"]) == (
+        Setting(None, "default"),
+        Setting(7, "--config"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -168,7 +178,7 @@ def test_set_overrides_and_a_base_model_fills_in(tmp_path):
         ({"rms_norm_eps": 0.002}, "rms_norm_eps is 1e-05 (metadata.pkl) or 0.002 (--config)"),
         ({"head_dim": 12}, "num_attention_heads is 4 (metadata.pkl) or 2"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling is null (fixed in the trainer) or"),
-        ({"model_type": "mistral"}, "model_type is llama (metadata.pkl) or mistral (--config)"),
+        ({"model_type": "olmo"}, "model_type is llama (metadata.pkl) or olmo (--config)"),
     ],
 )
 def test_a_base_that_disagrees_with_the_run_stops_it(cli, tmp_path, out, config, told):
@@ -209,11 +219,9 @@ def test_the_head_count_alone_is_not_enough(cli, bare, out):
 
 def test_a_preset_is_suggested_with_what_it_would_set_and_never_taken(tmp_path):
     problem = streamconv.inspect(hollow_checkpoint(tmp_path / "7b", "llama_7b")).problem
-    assert (
-        "--preset llama_7b would set num_attention_heads 32, rms_norm_eps 1e-06, rope_theta 10000.0"
-        in problem
-    )
-    assert "--preset llama2_7b would set num_attention_heads 32, rms_norm_eps 1e-05" in problem
+    for name, context, eps in (("llama_7b", 2048, 1e-6), ("llama2_7b", 4096, 1e-5)):
+        settings = f"num_attention_heads 32, max_position_embeddings {context}, rms_norm_eps {eps}"
+        assert f"--preset {name} would set {settings}, rope_theta 10000" in problem
     assert "--preset 3b would set" in streamconv.inspect(hollow_checkpoint(tmp_path / "3b", "3b")).problem
 
 
@@ -236,7 +244,7 @@ def test_llama_3s_shapes_leave_its_scaling_open(tmp_path):
 
 def test_a_padded_llama_3_vocabulary_keeps_its_own_bos_and_eos(tmp_path):
     source = hollow_checkpoint(tmp_path / "model", "llama3_8b", vocab=128_264)
-    save_metadata(tmp_path, bos_token_id=1, eos_token_id=2, rope_theta=5e5)
+    save_metadata(tmp_path, bos_token_id=1, eos_token_id=2, rope_theta=5e5, use_scaled_rope=False)
     found = streamconv.inspect(source, preset="8b3").settings
     assert (found["bos_token_id"].value, found["eos_token_id"].value) == (128000, 128001)
 
@@ -285,16 +293,29 @@ def test_trained_weights_contradict_wrong_settings(cli, out, wrong):
     assert cli("verify", DATA / "sample", out).code == 0
 
 
-def test_trained_weights_suggest_the_head_count_and_show_the_half_layout(cli, tmp_path, out):
-    cli("convert", DATA / "sample", out, "--no-metadata").refused(
-        "repeat every 20, which fits --set num_attention_heads=4"
-    )
+@pytest.fixture
+def half_layout_sample(tmp_path):
     params = load(DATA / "sample/streaming_params")
     for name in filter(lambda name: "/wq/" in name or "/wk/" in name, params):
         params[name] = params[name].reshape(80, 4, 10, 2).swapaxes(2, 3).reshape(80, 80)
-    source = save(tmp_path / "half", params)
-    cli("convert", source, out, *FLAGS).refused("--set num_attention_heads=4 --rope-layout half")
-    assert streamconv.inspect(source, settings=SETTINGS, rope_layout="half").rotary_period == 10
+    return save(tmp_path / "half", params)
+
+
+def test_trained_weights_suggest_the_head_count(cli, out):
+    cli("convert", DATA / "sample", out, "--no-metadata").refused(
+        "every 20 outputs, which fits --set num_attention_heads=4 --rope-layout interleaved"
+    )
+
+
+def test_with_a_stated_head_count_the_weights_give_the_layout(cli, half_layout_sample, tmp_path, out):
+    result = streamconv.convert(half_layout_sample, out, settings=SETTINGS)
+    assert result.settings["rope_layout"] == Setting("half", "shown by the weights")
+    streamconv.convert(DATA / "sample", tmp_path / "wanted")
+    assert_same_tensors(load_tensors(out), load_tensors(tmp_path / "wanted"))
+    assert "rope_layout" not in streamconv.verify(half_layout_sample, out).unchecked_settings
+    cli("convert", half_layout_sample, out, *FLAGS, "--rope-layout=interleaved").refused(
+        "Pass --set num_attention_heads=4 --rope-layout half"
+    )
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -38,9 +38,12 @@ def folder(tmp_path):
 def test_it_equals_upstreams_output_and_gives_its_flags(cli, out, source, fixture):
     outcome = cli("to-easylm", source, out)
     assert out.read_bytes() == (fixture / "model.easylm").read_bytes()
-    flags = " ".join(expected(fixture.name)["trainer_flags"])
-    assert f"For EasyLM 2024: --load_checkpoint=params::{out} {flags}\n" in outcome.out
-    assert f"For Tulu: --load_checkpoint=params::{out} --load_llama_config=json::{out}.json\n" in outcome.out
+    commands = [" ".join(line.split()) for line in outcome.out.replace("\\\n", "").splitlines()]
+    start = f"python -m EasyLM.models.llama.llama_train --load_checkpoint=params::{out}"
+    assert " ".join([start, *expected(fixture.name)["trainer_flags"]]) in commands
+    assert (
+        f"{start} --load_llama_config=json::{out}.json --num_epochs=1 --tokenizer_pad_token_id=0" in commands
+    )
     assert "EasyLM 2023 would run this model wrongly: it has no grouped-query attention" in outcome.out
     assert cli("verify", fixture / "model.easylm", source).code == 0
     assert streamconv.score(source, ids=[1, 2, 3]).loss == pytest.approx(
@@ -88,7 +91,7 @@ def test_a_window_cuts_the_context(folder, out):
         ({"model.layers.0.self_attn.q_proj.bias": np.ones(64, "f4")}, {}, "No LLaMA trainer has such biases"),
         ({"model.layers.0.extra.weight": np.ones(3, "f4")}, {}, "no place for: model.layers.0.extra.weight"),
         ({"lm_head.weight": np.ones((256, 64), "i1")}, {}, "quantized"),
-        ({"lm_head.weight": None}, {}, "lacks lm_head.weight"),
+        ({"lm_head.weight": None}, {}, "is missing lm_head.weight"),
         ({}, {"quantization_config": {"bits": 4}}, "quantized"),
         ({}, {"model_type": "qwen2"}, "seems to be qwen2"),
         ({}, {"num_attention_heads": 3}, "does not fit"),
@@ -210,9 +213,7 @@ def test_the_drop_in(drop_in_back, out, flags):
 
 def test_the_drop_in_refuses_other_sizes_and_can_write_the_plain_layout(drop_in_back, out):
     flags = ["--hf_model", GQA / "hf", "--output_file", out]
-    drop_in_back(*flags, "--llama.num_attention_heads=8").refused(
-        "num_attention_heads 8", "config.json has 4"
-    )
+    drop_in_back(*flags, "--llama.num_attention_heads=8").refused("num_attention_heads 8", "hf has 4")
     drop_in_back(*flags, "--model_size=8b3").refused("8b3 gives hidden_size 4096")
     assert "flax_params::" in drop_in_back(*flags, "--nostreaming").out
     found = streamconv.inspect(out, config=f"{out}.json")

@@ -77,20 +77,22 @@ def test_a_converter_that_truncates_in_place_of_rounding(cli, tmp_path, out, mon
 
 LAST = "model-00004-of-00004.safetensors"
 DAMAGE = {
-    "stale model.safetensors": lambda folder: (folder / "model.safetensors").write_text("old"),
+    "model.safetensors is not a safetensors file": lambda folder: (folder / "model.safetensors").write_text(
+        "old"
+    ),
     "stale model-00001-of-00002": lambda folder: (folder / "model-00001-of-00002.safetensors").touch(),
-    f"{LAST} does not exist": lambda folder: (folder / LAST).unlink(),
+    f"is missing {LAST}": lambda folder: (folder / LAST).unlink(),
     f"{LAST} is cut short": lambda folder: os.truncate(folder / LAST, 100_000),
     "do not fill it exactly": lambda folder: os.truncate(folder / LAST, 10**6),
     "500000.0 for rope_theta": lambda folder: edit(folder / "config.json", rope_theta=5e5),
     "256.0 for max_position": lambda folder: edit(folder / "config.json", max_position_embeddings=256.0),
     "for rope_parameters": lambda folder: edit(folder / "config.json", rope_parameters={}),
     "7 for eos_token_id": lambda folder: edit(folder / "generation_config.json", eos_token_id=7),
-    "nothing for lm_head.weight": lambda folder: edit(folder / "model.safetensors.index.json", weight_map={}),
+    "nothing for total_parameters": lambda folder: edit(folder / "model.safetensors.index.json", metadata={}),
     "adapter_config.json": lambda folder: fill(folder, {"adapter_config.json": {}}),
     "tokenizer.json has changed": lambda folder: edit(folder / "tokenizer.json", normalizer=None),
     "gained chat_template.jinja": lambda folder: fill(folder, {"chat_template.jinja": "x"}),
-    "streamconv.json is damaged": lambda folder: edit(folder / "streamconv.json", settings=3),
+    "not have the fields of a record": lambda folder: edit(folder / "streamconv.json", settings=3),
     "from a later streamconv": lambda folder: edit(folder / "streamconv.json", format_version=2),
     "config.json is empty": lambda folder: os.truncate(folder / "config.json", 0),
 }
@@ -104,7 +106,7 @@ def test_damage_to_the_folder(converted, message):
 
 
 def test_a_stated_dtype_and_tokenizer_are_checked(cli, converted):
-    cli("verify", SAMPLE, converted, "--dtype", "fp16").refused("is bfloat16", "float16")
+    cli("verify", SAMPLE, converted, "--dtype", "fp16").refused("'bfloat16'", "'float16' is expected")
     edit(converted / "tokenizer_config.json", add_bos_token=False)
     cli("verify", SAMPLE, converted, "--tokenizer", SAMPLE / "tokenizer.model").refused(
         "tokenizer_config.json"

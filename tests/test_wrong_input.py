@@ -55,9 +55,8 @@ def test_archive(refuses, tmp_path, kind):
     refuses(shutil.make_archive(tmp_path / "run", kind, DATA / "gqa"), f"{kind} archive", "unpack")
 
 
-def test_what_is_already_converted(refuses, tmp_path):
+def test_one_shard_of_a_folder(refuses, tmp_path):
     streamconv.convert(DATA / "gqa", tmp_path / "hf")
-    refuses(tmp_path / "hf", "already a converted")
     refuses(tmp_path / "hf/model-00001-of-00004.safetensors", "safetensors")
 
 
@@ -135,7 +134,7 @@ def test_other_families_by_their_weights(refuses, tmp_path, name, family):
         (pickle.dumps({"llama_config": {"model_type": "olmo"}}), "OLMo"),
         (pickle.dumps({"llama_config": {"rms_norm_eps": "small"}}), "rms_norm_eps"),
         (pickle.dumps([1]), "not EasyLM's metadata"),
-        (pickle.dumps({"llama_config": {}})[:-3], "damaged"),
+        (pickle.dumps({"llama_config": {}})[:-3], "not a whole pickle"),
         (POINTER, "Git LFS"),
         (b"", "empty"),
     ],

@@ -9,9 +9,12 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from streamconv import UsageError, __version__
-from streamconv.commands.options import FLAGS, ImportOptions, flag_of
+from streamconv.options import FLAGS, IMPORT_FLAGS, Group, flag_of
 
-_SOURCE = "a checkpoint or its run folder: a path, or an https, gs, s3 or hf URL"
+_SOURCE = (
+    "a checkpoint, a training run's folder, a Hugging Face folder or Meta's files: a path, or an https, gs, "
+    "s3 or hf URL"
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,15 +29,14 @@ class Parser(argparse.ArgumentParser):
 
     def add_options(self, names: Iterable[str]) -> None:
         """Flags for these options of the Python functions, and the flags that every command has."""
+        groups: dict[Group, Any] = {group: self.add_argument_group(group.value) for group in Group}
+        groups[Group.USUAL] = self
         for name in names:
             flag = FLAGS[name]
+            kind = {"action": "store_true"}
             if flag.metavar:
-                action = "append" if name == "settings" else "store"
-                self.add_argument(
-                    flag_of(name), dest=name, action=action, metavar=flag.metavar, help=flag.help
-                )
-            else:
-                self.add_argument(flag_of(name), dest=name, action="store_true", help=flag.help)
+                kind = {"action": "append" if name == "settings" else "store", "metavar": flag.metavar}
+            groups[flag.group].add_argument(flag_of(name), dest=name, help=flag.help, **kind)
         self.add_argument("--json", action="store_true", help="print the result, or the failure, as JSON")
         self.add_argument("--quiet", action="store_true", help="print no progress and no summary")
 
@@ -73,7 +75,7 @@ def parse_ids(words: Iterable[str]) -> list[int]:
 
 
 def build_parser() -> Parser:
-    to_hf = "streamconv convert run/streaming_params hf --tokenizer tokenizer.model"
+    to_hf = "streamconv convert run hf --tokenizer tokenizer.model"
     parser = Parser(
         prog="streamconv", description="Convert checkpoints between EasyLM and Hugging Face.", example=to_hf
     )
@@ -88,23 +90,30 @@ def build_parser() -> Parser:
 
     convert = command(
         "convert",
-        "write a checkpoint as a Hugging Face folder; run it again to resume",
+        "write a model as a Hugging Face folder; repeat the command to resume",
         to_hf,
         source=_SOURCE,
         output="a folder, an s3 or gs URL, or hf://OWNER/REPO[@BRANCH]",
     )
+    to_easylm = command(
+        "to-easylm",
+        "write a model as an EasyLM checkpoint; repeat the command to resume",
+        "streamconv to-easylm hf://HuggingFaceTB/SmolLM2-135M-Instruct base.easylm",
+        source=_SOURCE,
+        output="the checkpoint to write: a path, or an s3 or gs URL",
+    )
     inspect = command(
         "inspect",
-        "describe a checkpoint, a run or a Hugging Face folder, and what converting it would write",
+        "describe a model or a training run, and what converting it would write",
         "streamconv inspect run --step latest",
-        source=f"{_SOURCE}; or a Hugging Face folder",
+        source=_SOURCE,
     )
     verify = command(
         "verify",
-        "compare a checkpoint with a folder, whichever was made from the other",
-        "streamconv verify run/streaming_params hf",
+        "check that OUTPUT holds exactly what SOURCE gives",
+        "streamconv verify run hf",
         source=_SOURCE,
-        output="the Hugging Face folder",
+        output="the folder or the checkpoint that was made from SOURCE",
     )
     for each in (convert, inspect, verify):
         each.add_argument(
@@ -114,16 +123,9 @@ def build_parser() -> Parser:
         replace = "replace a model that is already in OUTPUT" if each is convert else argparse.SUPPRESS
         each.add_argument("--overwrite", action="store_true", help=replace)
         each.add_options(FLAGS)
-
-    to_easylm = command(
-        "to-easylm",
-        "write a Hugging Face model as an EasyLM checkpoint; run it again to resume",
-        "streamconv to-easylm hf://HuggingFaceTB/SmolLM2-135M-Instruct base.easylm",
-        source="a model folder: a path, or an https, gs, s3 or hf URL",
-        output="the checkpoint to write: a path, or an s3 or gs URL",
-    )
+    to_easylm.add_argument("--step", metavar="N|latest", help="which of a run's checkpoints")
     to_easylm.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")
-    to_easylm.add_options(ImportOptions.__annotations__)
+    to_easylm.add_options(IMPORT_FLAGS)
 
     score = command(
         "score",

@@ -13,15 +13,14 @@ from functools import partial
 from typing import Any
 
 import streamconv
-from streamconv import ImportOptions, InputError, UsageError
+from streamconv import InputError, UsageError
 from streamconv.cli.arguments import Parser, options_in, parse_value
 from streamconv.cli.shell import announcer, report
-from streamconv.commands.options import FLAGS, checked_location
 from streamconv.errors import SettingError
-from streamconv.families.llama import UPSTREAM_FIELDS
-from streamconv.memory import Budget
-from streamconv.settings.presets import preset_name, preset_values
-from streamconv.sources.stored_model import StoredModel
+from streamconv.families import FAMILIES
+from streamconv.families.llama_scripts import UPSTREAM_FIELDS
+from streamconv.options import FLAGS, IMPORT_FLAGS, checked_location
+from streamconv.settings.presets import Preset, preset_name
 
 _OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}
 _SIZES = UPSTREAM_FIELDS[:6]
@@ -101,7 +100,7 @@ def convert_hf_to_easylm(words: Sequence[str]) -> int:
     parser = _parser(
         "convert_hf_to_easylm",
         "Stands in for EasyLM's and Tulu's scripts, and replaces an earlier output. Sizes come from "
-        "config.json.",
+        "the model's config.json or params.json.",
         "--hf_model=llama-2-7b --output_file=llama-2-7b.easylm",
     )
     source = parser.add_mutually_exclusive_group(required=True)
@@ -115,7 +114,7 @@ def convert_hf_to_easylm(words: Sequence[str]) -> int:
     parser.add_argument("--float_dtype", metavar="bf16|fp16|fp32")
     _add_switch(parser, "streaming", True)
     _add_switch(parser, "use_safetensors", False)  # The folder shows which it has.
-    parser.add_options(ImportOptions.__annotations__)
+    parser.add_options(IMPORT_FLAGS)
     args = parser.parse_args(words)
     options, folder = (
         options_in(args),
@@ -130,27 +129,32 @@ def convert_hf_to_easylm(words: Sequence[str]) -> int:
         )
         args.float_dtype = (args.float_dtype or "bf16") if args.streaming else "fp32"
     options["dtype"] = options["dtype"] or args.float_dtype or None
-    _refuse_other_sizes(args, folder)
+    _refuse_other_sizes(args, folder, options)
+    others = {field: value for field, value in _fields_in(args).items() if field not in _SIZES}
+    options["settings"] = others | options["settings"]
     options |= {"overwrite": True, "streaming": args.streaming, "on_start": announcer(args)}
     return report(partial(streamconv.to_easylm, folder, args.output_file, **options), args)
 
 
-def _refuse_other_sizes(args: argparse.Namespace, folder: str) -> None:
+def _refuse_other_sizes(args: argparse.Namespace, folder: str, options: dict[str, Any]) -> None:
     fields = {field: value for field, value in _fields_in(args).items() if field in _SIZES}
     if not (fields or args.model_size):
         return
-    stored = StoredModel(folder, Budget(None))
-    model = stored.resolve().model
-    # Fine-tuning often adds tokens, so a preset's vocabulary does not count.
-    preset = preset_values(stored.family, preset_name(args.model_size)) if args.model_size else {}
-    claimed = {
-        field: (preset[field], f"--model_size {args.model_size}") for field in _SIZES[1:] if field in preset
-    }
-    for field, (value, flag) in (
-        claimed | {field: (value, _OWN_FLAGS[field]) for field, value in fields.items()}
-    ).items():
-        if value != getattr(model, field):
+    found = streamconv.inspect(folder, **options)
+    if found.error:
+        raise found.error
+    claimed = {field: (value, _OWN_FLAGS[field]) for field, value in fields.items()}
+    family = next(family for family in FAMILIES if family.title == found.family)
+    if args.model_size:
+        preset = Preset(preset_name(args.model_size)).claims(family)[0].values
+        # Fine-tuning often adds tokens, so a preset's vocabulary does not count.
+        claimed = {
+            field: (preset[field], f"--model_size {args.model_size}") for field in _SIZES[1:]
+        } | claimed
+    for field, (value, flag) in claimed.items():
+        actual = found.settings[family.config_name(field)].value
+        if value != actual:
             raise InputError(
-                f"{flag} gives {field} {value}, but {stored.config.name} has {getattr(model, field)}. "
-                "Sizes come from config.json, so leave the flag out"
+                f"{flag} gives {field} {value}, but the model in {found.source} has {actual}. Sizes come "
+                "from the model's own files, so leave the flag out"
             )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from streamconv import (
+    Checkpoint,
     ConvertResult,
     Description,
     ImportResult,
@@ -17,13 +18,21 @@ from streamconv import (
 )
 from streamconv.sizes import format_size
 
+_LAYOUTS = {
+    "streaming": "EasyLM checkpoint",
+    "flax": "plain flax checkpoint",
+    "safetensors": "Hugging Face folder, safetensors",
+    "pytorch": "Hugging Face folder, PyTorch files",
+    "meta": "Meta's own files",
+}
 
-def lines_of(result: object, with_trainers: bool = True) -> Iterator[str]:
+
+def lines_of(result: object) -> Iterator[str]:
     match result:
         case Description():
-            yield from _description_lines(result, with_trainers)
+            yield from _description_lines(result)
         case ConvertResult():
-            yield _conversion_line(result)
+            yield from _conversion_lines(result)
         case ImportResult():
             yield from _import_lines(result)
         case VerifyResult():
@@ -40,99 +49,133 @@ def lines_of(result: object, with_trainers: bool = True) -> Iterator[str]:
                 yield from (f"step {step}: {line}" for line in lines)
 
 
-def _description_lines(found: Description, with_trainers: bool) -> Iterator[str]:
+def note_lines(notes: Sequence[str]) -> list[str]:
+    return [f"note        {note}" for note in notes]
+
+
+def lines_to_check(found: Description) -> Iterator[str]:
+    """What a person should look at before a conversion starts. `inspect` has the rest."""
+    step = "" if found.step is None else f", step {found.step}"
+    yield f"source      {found.source} ({format_size(found.source_bytes)}{step})"
+    yield f"family      {found.family}"
+    yield from _setting_lines(found, found.settings_to_check)
+    yield from note_lines(found.notes)
+
+
+def _setting_lines(found: Description, keys: Iterable[str]) -> Iterator[str]:
+    for key in keys:
+        value = found.settings[key].value
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield f"  {key:24} {text:12} {found.settings[key].origin}"
+
+
+def _description_lines(found: Description) -> Iterator[str]:
     yield f"source      {found.source} ({format_size(found.source_bytes)})"
-    for saved in found.checkpoints if len(found.checkpoints) > 1 or not found.layout else ():
-        step = "unknown" if saved.step is None else saved.step
-        yield f"  step {step:<9} {saved.kind:18} {format_size(saved.size):>10}  {saved.name}"
-    if found.layout in ("streaming", "flax"):
-        stacked = "" if found.stack_axis is None else f", layers stacked on axis {found.stack_axis}"
-        yield f"layout      {found.layout} {'train state' if found.train_state else 'params'}{stacked}"
-        yield f"step        {'unknown' if found.step is None else found.step}"
-    elif found.layout:
-        yield f"layout      Hugging Face folder, {found.layout}"
+    if len(found.checkpoints) > 1 or not found.layout:
+        yield from _checkpoint_lines(found.checkpoints)
+    if found.layout:
+        contents = [
+            _LAYOUTS[found.layout],
+            "with optimizer state" if found.train_state else "",
+            "a LoRA adapter" if found.adapter else "",
+            "" if found.stack_axis is None else f"layers stacked on axis {found.stack_axis}",
+        ]
+        yield f"kind        {', '.join(filter(None, contents))}"
+        dtypes = ", ".join(found.dtypes)
+        yield f"weights     {found.parameters:,} parameters in {found.tensors} tensors ({dtypes})"
+    if found.step is not None:
+        yield f"step        {found.step}"
     if found.family:
         yield f"family      {found.family}"
-    if found.layout:
-        yield (
-            f"weights     {found.parameters:,} parameters in {found.tensors} tensors "
-            f"({', '.join(found.dtypes)})"
-        )
-    if found.rotary_signs:
-        yield f"rotary      {found.rotary_signs}"
     for part, size in found.skipped.items():
         yield f"skipped     {part} ({format_size(size)})"
     if found.settings:
         yield "settings"
-    for key, setting in found.settings.items():
-        value = setting.value[0] if key == "architectures" else setting.value
-        yield f"  {key:24} {value if isinstance(value, str) else json.dumps(value):17} {setting.origin}"
+    yield from _setting_lines(found, found.settings)
     if found.output_bytes is not None:
-        largest = format_size(max(found.shards.values(), default=0))
-        what = (
-            f"{len(found.shards)} shards in {found.output_dtype}, the largest {largest}"
-            if found.shards
-            else None
+        shards = (
+            f"{len(found.shards)} shard{'s' * (len(found.shards) > 1)}" if found.shards else "one checkpoint"
         )
-        yield (
-            f"output      {what or f'one checkpoint in {found.output_dtype}'}; needs "
-            f"{format_size(found.output_bytes)} of disk"
-        )
-    for note in found.notes:
-        yield f"note        {note}"
-    if with_trainers:
-        yield from _trainer_lines(found.trainers)
+        yield f"output      {shards} in {found.output_dtype}, {format_size(found.output_bytes)} in all"
+    yield from note_lines(found.notes)
+    yield from _trainer_lines(found.trainers)
     if found.problem:
         yield f"cannot be converted: {found.problem}"
 
 
+def _checkpoint_lines(checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
+    for saved in checkpoints:
+        step = "unknown" if saved.step is None else saved.step
+        mark = "*" if saved.chosen else " "
+        yield f"{mark} step {step:<9} {saved.kind:18} {format_size(saved.size):>10}  {saved.name}"
+    if any(saved.chosen for saved in checkpoints):
+        yield "(* marks the file that --step takes)"
+
+
 def _trainer_lines(trainers: Sequence[Trainer]) -> Iterator[str]:
+    for trainer in trainers:
+        if trainer.problem is None:
+            yield ""
+            yield f"For {trainer.name}, with your own flags for the data and the optimizer:"
+            variables = [f"{name}={value}" for name, value in trainer.environment.items()]
+            start = " ".join([*variables, "python -m", trainer.command])
+            *lines, last = [start, *(f"    {shlex.quote(flag)}" for flag in trainer.flags)]
+            yield from (f"  {line} \\" for line in lines)
+            yield f"  {last}"
+            for sentence in trainer.advice.split(". ") if trainer.advice else ():
+                yield f"  # {sentence}."
+    if any(trainer.problem for trainer in trainers):
+        yield ""
     for trainer in trainers:
         if trainer.problem:
             yield f"{trainer.name} would run this model wrongly: {trainer.problem}"
-        else:
-            yield f"For {trainer.name}: {shlex.join(trainer.flags)}"
 
 
-def _conversion_line(result: ConvertResult) -> str:
+def _conversion_lines(result: ConvertResult) -> Iterator[str]:
     if result.already_done:
-        return f"{result.output} already holds this conversion, checked in {result.seconds:.1f} s"
-    kept = f", {result.resumed_shards} of them kept from an earlier run" if result.resumed_shards else ""
-    return (
-        f"Wrote {result.output}: {format_size(result.output_bytes)} of {result.dtype} in "
-        f"{result.shards} shards{kept}, in {result.seconds:.1f} s"
-    )
+        yield f"{result.output} already holds this conversion, checked in {result.seconds:.1f} s"
+    else:
+        kept = (
+            f", {result.resumed_shards} of them kept from an earlier attempt" if result.resumed_shards else ""
+        )
+        yield (
+            f"Wrote {result.output}: {format_size(result.output_bytes)} of {result.dtype} in "
+            f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, in {result.seconds:.1f} s"
+        )
+    if result.lacks_tokenizer:
+        yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer and --overwrite"
 
 
 def _import_lines(result: ImportResult) -> Iterator[str]:
-    kept = (
-        f", {format_size(result.resumed_bytes)} of it kept from an earlier run"
-        if result.resumed_bytes
-        else ""
-    )
     if result.already_done:
         yield f"{result.output} already holds this model, checked in {result.seconds:.1f} s"
     else:
         size = f"{format_size(result.output_bytes)} of {result.dtype}"
+        kept = (
+            f", {format_size(result.resumed_bytes)} of it kept from an earlier attempt"
+            if result.resumed_bytes
+            else ""
+        )
         yield f"Wrote {result.output} and {result.config}: {size}{kept}, in {result.seconds:.1f} s"
     yield from _trainer_lines(result.trainers)
 
 
 def _verification_lines(result: VerifyResult) -> Iterator[str]:
-    yield (
-        f"{result.output} matches the checkpoint: {result.parameters:,} values of {result.dtype} in "
-        f"{result.tensors} tensors, and the config, checked in {result.seconds:.1f} s"
-    )
+    yield f"{result.output} matches {result.source}, checked in {result.seconds:.1f} s"
+    values = f"all {result.parameters:,} values in {result.tensors} tensors, as {result.dtype}"
+    yield f"Compared: {'; '.join([values, *result.compared])}"
     if result.unchecked_settings:
         yield (
-            f"Taken on trust from the folder: {', '.join(result.unchecked_settings)}. "
-            "Give them with --set or --config to compare them, or test them with `streamconv score`"
+            f"Not compared, as only OUTPUT states them: {', '.join(result.unchecked_settings)}. "
+            "Give verify the --set, --config or --tokenizer that they came from"
         )
+    for files in result.unchecked_files:
+        yield f"Not compared: {files}"
 
 
 def _score_lines(result: ScoreResult) -> Iterator[str]:
     yield f"tokens      {result.tokens}"
-    yield from (f"note        {note}" for note in result.notes)
+    yield from note_lines(result.notes)
     if result.reward is not None:
         yield f"reward      {result.reward:.4f}"
         return

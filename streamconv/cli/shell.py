@@ -14,7 +14,7 @@ from streamconv.cli.arguments import build_parser, options_in, parse_ids
 from streamconv.cli.json_form import json_form
 from streamconv.cli.process import say
 from streamconv.cli.progress_bar import ProgressBar
-from streamconv.cli.reports import lines_of
+from streamconv.cli.reports import lines_of, lines_to_check, note_lines
 from streamconv.errors import safe_text
 
 
@@ -36,17 +36,15 @@ def run_command(words: Sequence[str]) -> int:
         )
     if args.command == "verify":
         return report(partial(streamconv.verify, args.source, args.output, step=args.step, **options), args)
-    options |= {"overwrite": args.overwrite, "on_start": announcer(args)}
-    if args.command == "convert":
-        return report(partial(streamconv.convert, args.source, args.output, step=args.step, **options), args)
-    return report(partial(streamconv.to_easylm, args.source, args.output, **options), args)
+    write = streamconv.convert if args.command == "convert" else streamconv.to_easylm
+    options |= {"step": args.step, "overwrite": args.overwrite, "on_start": announcer(args)}
+    return report(partial(write, args.source, args.output, **options), args)
 
 
 def announcer(args: Namespace) -> Callable[[Description], None]:
     def announce(description: Description) -> None:
         # Lost work is worth a line even to someone who asked for quiet.
-        discarded = [f"note        {note}" for note in description.notes if note.startswith("discarded")]
-        for line in discarded if args.quiet else lines_of(description, with_trainers=False):
+        for line in note_lines(description.discarded) if args.quiet else lines_to_check(description):
             say(line)
 
     return announce

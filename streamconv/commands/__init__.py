@@ -1,1 +1,1 @@
-"""The public functions, and what they share: options, finding and surveying a source, and writing a plan."""
+"""The public functions, one for each command."""

@@ -1,33 +1,34 @@
-"""Convert a checkpoint: survey it, stage the shards that are missing, and publish."""
+"""Write any source as a Hugging Face folder."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
-from streamconv.commands.inspect import Description, describe_conversion
-from streamconv.commands.options import CheckedOptions, Options, check_callbacks, checked_location, switch
 from streamconv.commands.steps import StepsResult, for_each_step
-from streamconv.commands.survey import Survey
-from streamconv.errors import UsageError, os_errors_reported, some_of
+from streamconv.conversion import Format, Target, settle
+from streamconv.description import describe
+from streamconv.errors import InputError, UsageError, os_errors_reported, safe_text, some_of
 from streamconv.formats.hf_folder import is_weight_file
-from streamconv.output import Output, folder_destination, open_output
-from streamconv.output.writing import write
-from streamconv.plan import files_of
+from streamconv.memory import Budget
+from streamconv.options import Options, check_callbacks, check_options, checked_location, switch
+from streamconv.output import open_output
+from streamconv.output.publish import OnStart, publish
 from streamconv.progress import OnProgress
-from streamconv.record import RECORD
 from streamconv.settings.claims import Setting
-from streamconv.sources.runs import ALL, Step, checked_step, find_checkpoint
+from streamconv.sources.finding import open_source
+from streamconv.sources.parts import read_parts
+from streamconv.sources.runs import ALL, Step, checked_step, list_run
+from streamconv.sources.source import Source
+from streamconv.storage import locations
 from streamconv.storage.locations import Location
 from streamconv.tokenizer import VOCABULARY_FILES
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-OnStart = Callable[[Description], None]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class ConvertResult:
     settings: dict[str, Setting]
     notes: list[str]
     already_done: bool  # OUTPUT was there, and matches the source.
+    lacks_tokenizer: bool  # Whether it is a model, and no adapter, that has none.
 
 
 @overload
@@ -90,76 +92,76 @@ def convert(
     `on_start` is told what will be converted once every check has passed. With an `executor`, each
     shard is one of its tasks, and `max_memory` bounds each task.
     """
-    checked, step, overwrite = CheckedOptions(options), checked_step(step), switch(overwrite, "overwrite")
-    budget, convert_anew = checked.budget(), overwrite and step != ALL
+    checked, step, overwrite = check_options(options), checked_step(step), switch(overwrite, "overwrite")
+    budget = Budget(checked.max_memory)
     check_callbacks(on_start=on_start, on_progress=on_progress)
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
 
-    def convert_one(checkpoint: str, location: str, step: Step = None) -> ConvertResult:
+    def convert_one(given: str, location: str, chosen_step: Step = None) -> ConvertResult:
         started = monotonic()
         with os_errors_reported(location):
             present = open_output(location).files()  # This also loads its client, before memory is measured.
-            survey = Survey(find_checkpoint(checkpoint, step), checked, budget)
-            survey.tokenizer_in_output = location if VOCABULARY_FILES.intersection(present) else None
-            with survey.blaming_changes():
-                description = Description(survey.source.file.name, survey.source.file.size)
-                describe_conversion(survey, description)
-                description.notes += _notes_on_other_files(present, survey)
-                plan, record = survey.plan, survey.record
-                allow_nonfinite, equivalents = (
-                    checked.is_set("allow_nonfinite"),
-                    {RECORD: record.says_the_same},
-                )
-                sources = [survey.source.file, *files_of(plan.tensors)]
-                destination = folder_destination(
-                    location,
-                    Output(
-                        plan,
-                        survey.small_files,
-                        overwrite,
-                        allow_nonfinite,
-                        survey.inputs,
-                        sources,
-                        equivalents,
-                        convert_anew,
-                    ),
-                )
-
-                def start(discarded: list[str]) -> None:
-                    description.notes += discarded
-                    if on_start:
-                        on_start(description)
-
-                written = write(
-                    destination, budget, on_start=start, on_progress=on_progress, executor=executor
-                )
+            opened = open_source(given, budget, chosen_step)
+            _refuse_swapped_arguments(opened, location, budget)
+            target = Target(
+                Format.ADAPTER if checked.adapter else Format.FOLDER,
+                location,
+                has_tokenizer=not VOCABULARY_FILES.isdisjoint(present),
+            )
+            conversion = settle(read_parts(opened, checked, budget), target, checked, budget)
+            description = describe(conversion)
+            description.notes += _notes_on_other_files(present, description.shards)
+            written = publish(
+                conversion,
+                description,
+                budget,
+                overwrite=overwrite,
+                convert_anew=overwrite and step != ALL,
+                allow_nonfinite=checked.allow_nonfinite,
+                on_start=on_start,
+                on_progress=on_progress,
+                executor=executor,
+            )
+        plan = conversion.plan
         return ConvertResult(
-            output=destination.name,
-            files=sorted([*description.shards, *survey.small_files]),
+            output=safe_text(location),
+            files=sorted([*description.shards, *conversion.small_files]),
             dtype=plan.main_dtype.label,
             tensors=len(plan.tensors),
             parameters=plan.parameters,
-            output_bytes=plan.size + sum(map(len, survey.small_files.values())),
+            output_bytes=plan.size + sum(map(len, conversion.small_files.values())),
             shards=len(plan.shards),
             resumed_shards=len(written.kept),
             seconds=monotonic() - started,
             settings=description.settings,
             notes=description.notes,
             already_done=not written.changed_output,
+            lacks_tokenizer=conversion.tokenizer is None and not checked.adapter,
         )
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
     if step == ALL:
-        return for_each_step(given, location, convert_one)
+        return for_each_step(given, location, budget, convert_one)
     return convert_one(given, location, step)
 
 
-def _notes_on_other_files(present: Collection[str], survey: Survey) -> list[str]:
-    notes = []
-    others = sorted(name for name in present if name.endswith(".safetensors") and not is_weight_file(name))
-    if others:
-        notes.append(f"OUTPUT keeps {some_of(others)}; TGI loads every *.safetensors in a folder")
-    if survey.tokenizer and not survey.options.is_set("tokenizer"):
-        notes.append("OUTPUT keeps its tokenizer, which gives BOS and EOS; --tokenizer would replace it")
-    return notes
+def _refuse_swapped_arguments(source: Source, output: str, budget: Budget) -> None:
+    if source.folder is None:
+        return
+    if locations.is_same_file(source.location, output):
+        raise InputError(f"SOURCE and OUTPUT are the same folder, {source.name}; choose another OUTPUT")
+    if list_run(output, budget):
+        raise InputError(
+            f"OUTPUT {output} is a training run, and SOURCE is already a model folder. The arguments seem to "
+            "be swapped: the run comes first. To write a checkpoint, use `streamconv to-easylm`"
+        )
+
+
+def _notes_on_other_files(present: Collection[str], shards: Collection[str]) -> list[str]:
+    others = sorted(
+        name
+        for name in present
+        if name.endswith(".safetensors") and not is_weight_file(name) and name not in shards
+    )
+    return [f"OUTPUT keeps {some_of(others)}; TGI loads every *.safetensors in a folder"] if others else []

@@ -13,23 +13,33 @@ from typing import Any
 import numpy as np
 
 from streamconv.arrays import Array
-from streamconv.commands.options import CheckedOptions, check_callbacks, checked_location, expect
-from streamconv.commands.statements import user_claims
+from streamconv.conversion import model_as_stored
 from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
+from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.memory import Budget
+from streamconv.options import check_callbacks, check_options, checked_location, expect
 from streamconv.progress import OnProgress
 from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
-from streamconv.sources.stored_model import StoredModel
-from streamconv.storage import open_file
+from streamconv.settings.claims import ALPHA
+from streamconv.sources.parts import read_parts
+from streamconv.sources.readers import read_hf_folder
+from streamconv.sources.source import Source
+from streamconv.storage import open_file, open_folder
 from streamconv.storage.locations import Location
 from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokenizer_json
 
 MAX_TEXT_LENGTH = 1_000_000
 _LIKELIEST = 5
 _LONGEST_TOKEN = 32  # In characters, on average. Tokenizing text that cannot fit would only take memory.
+_IDLE_SETTINGS = {
+    "rope_layout": "that decides how `convert` orders the rows. Convert again with --rope-layout",
+    ALPHA: "that is fixed when an adapter is merged. Convert again with --set",
+    "eos_token_id": "the loss does not depend on it",
+    "pad_token_id": "the loss does not depend on it",
+}
 
 
 @dataclass(frozen=True)
@@ -68,21 +78,24 @@ def score(
 
     Raises MismatchError, with the result as its `result`, if the loss is above `max_loss`.
     """
-    options = CheckedOptions({"settings": settings, "max_memory": max_memory})
-    budget, location = options.budget(), checked_location(folder, "FOLDER")
+    options = check_options({"settings": settings, "max_memory": max_memory})
+    budget, location = Budget(options.max_memory), checked_location(folder, "FOLDER")
     check_callbacks(on_progress=on_progress)
     if sum(given is not None for given in (text, text_file, ids)) > 1:
         raise UsageError("--text, --text-file and --ids exclude each other")
     if max_loss is not None and not expect(max_loss, (int, float), "--max-loss", "a number") >= 0:
         raise UsageError("--max-loss must be a number of at least 0")
+    for key, reason in _IDLE_SETTINGS.items():
+        if key in options.settings:
+            raise UsageError(f"score cannot try another {key}, as {reason}")
     with os_errors_reported(location), np.errstate(all="ignore"):
         text = (
             _checked_text(text)
             if text_file is None
             else _read_text(checked_location(text_file, "--text-file"), budget)
         )
-        stored = StoredModel(location, budget)
-        model = stored.resolve(user_claims(stored.family, options)).model
+        parts = read_parts(_open_folder(location, budget), options, budget)
+        model, weights = model_as_stored(parts, budget), parts.weights.with_tied_weights()
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
         notes: list[str] = []
@@ -93,8 +106,8 @@ def score(
         )
         _check_ids(model, tokens)
         results = (4 * len(tokens) * bool(keep_logits) + 24) * model.vocab_size + 64 * len(tokens)
-        other_bytes = results + stored.config_file.read_memory
-        with closing(ForwardPass(stored.weights, model, tokens, budget, other_bytes, on_progress)) as forward:
+        other_bytes = results + max(file.read_memory for file in parts.source.files)
+        with closing(ForwardPass(weights, model, tokens, budget, other_bytes, on_progress)) as forward:
             result = (
                 _score_reward(forward.logits(), keep_logits)
                 if model.head == SCORE_HEAD
@@ -106,6 +119,15 @@ def score(
         error.result = result
         raise error
     return result
+
+
+def _open_folder(location: str, budget: Budget) -> Source:
+    try:
+        return read_hf_folder(location, budget)
+    except InputError as error:
+        if not any(map(is_weight_file, file_names(open_folder(location)))):
+            error.add("`score` runs a Hugging Face folder, so convert the checkpoint first")
+        raise
 
 
 def _checked_text(text: str | None) -> str:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported
-from streamconv.sources.runs import LATEST, find_checkpoint, list_run, without_prefix
+from streamconv.memory import Budget
+from streamconv.sources.finding import open_source, without_prefix
+from streamconv.sources.runs import LATEST, list_run
 from streamconv.storage import is_folder, locations
 
 R = TypeVar("R")
@@ -27,14 +29,17 @@ def output_of_step(output: str, step: int) -> str:
     return f"{output.rstrip('/')}@step-{step}"
 
 
-def for_each_step(source: str, output: str, command: Callable[[str, str], R]) -> StepsResult[R]:
+def for_each_step(
+    source: str, output: str, budget: Budget, command: Callable[[str, str], R]
+) -> StepsResult[R]:
     """Goes on past a step that fails, and raises at the end, with what was done as the error's `result`."""
     location = without_prefix(source)
     with os_errors_reported(location):
-        if not is_folder(location) or not (run := list_run(location)).checkpoints:
-            find_checkpoint(location, LATEST)  # This says what is wrong.
+        run = list_run(location, budget) if is_folder(location) else None
+        if run is None:
+            open_source(location, budget, LATEST)  # This says what is wrong.
             raise InputError(f"{location} holds no checkpoints")
-    run.refuse_unknown_steps()
+        run.refuse_unknown_steps()
     outputs = {step: output_of_step(output, step) for step in run.steps}
     result, errors = StepsResult[R](), []
     for step, step_output in outputs.items():

@@ -1,30 +1,31 @@
-"""The way back: a Hugging Face folder as one streaming checkpoint, with the config that its trainer needs."""
+"""Write any source as one checkpoint, with the config that its trainer needs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from streamconv.commands.importing import Import
-from streamconv.commands.inspect import Description, describe_import
-from streamconv.commands.options import (
-    CheckedOptions,
+from streamconv.conversion import Format, Target, settle
+from streamconv.description import describe
+from streamconv.errors import UsageError, os_errors_reported, safe_text
+from streamconv.memory import Budget
+from streamconv.options import (
+    IMPORT_FLAGS,
     ImportOptions,
     check_callbacks,
+    check_options,
     checked_location,
     switch,
 )
-from streamconv.errors import InputError, os_errors_reported, safe_text
-from streamconv.families.family import Trainer
-from streamconv.formats.hf_folder import is_model_file
-from streamconv.output import Output
-from streamconv.output.single_file import file_destination
-from streamconv.output.writing import write
+from streamconv.output.publish import OnStart, publish
 from streamconv.progress import OnProgress
 from streamconv.settings.claims import Setting
-from streamconv.storage import is_folder, locations, open_file
+from streamconv.settings.trainers import Trainer
+from streamconv.sources.finding import open_source
+from streamconv.sources.parts import read_parts
+from streamconv.sources.readers import json_beside
+from streamconv.sources.runs import ALL, Step, checked_step
 from streamconv.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class ImportResult:
     tensors: int
     parameters: int
     output_bytes: int
-    resumed_bytes: int  # Kept from an interrupted run.
+    resumed_bytes: int  # Kept from an interrupted conversion.
     already_done: bool  # OUTPUT was there, and matches the source.
     seconds: float
     settings: dict[str, Setting]
@@ -51,55 +52,42 @@ def to_easylm(
     source: Location,
     output: Location,
     *,
+    step: Step = None,
     overwrite: bool = False,
     streaming: bool = True,
-    on_start: Callable[[Description], None] | None = None,
+    on_start: OnStart | None = None,
     on_progress: OnProgress | None = None,
     **options: Unpack[ImportOptions],
 ) -> ImportResult:
-    """Write the model in the folder `source` as a checkpoint, which appears whole or not at all.
+    """Write `source` as a checkpoint, which appears whole or not at all.
 
     Without `streaming` it has flax's plain layout, which trainers load as `flax_params::`.
     """
-    started, checked = monotonic(), CheckedOptions(options, ImportOptions.__annotations__)
-    budget = checked.budget()
-    folder, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
+    started, checked, step = monotonic(), check_options(options, IMPORT_FLAGS), checked_step(step)
+    budget, overwrite = Budget(checked.max_memory), switch(overwrite, "overwrite")
+    given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
     check_callbacks(on_start=on_start, on_progress=on_progress)
+    if step == ALL:
+        raise UsageError("to-easylm writes one checkpoint; choose it with --step N or --step latest")
+    target = Target(Format.CHECKPOINT, location, streaming=switch(streaming, "streaming"))
     with os_errors_reported(location):
-        if not (locations.is_web(folder) or is_folder(folder)):
-            raise InputError(
-                f"{open_file(folder).name} is a file; give the model's folder, which holds its config.json"
-            )
-        importing = Import(folder, location, checked, budget, switch(streaming, "streaming"))
-        description, stored = Description(importing.stored.name, 0), importing.stored
-        describe_import(importing, description)
-        importing.refuse_to_drop_a_head()
-        inputs = [
-            locations.child(stored.files.folder.location, name)
-            for name in stored.files.names
-            if is_model_file(name)
-        ]
-        inputs += [file.location for file in stored.files.files.values()]
-        plan = importing.plan
-        wanted = Output(
-            plan,
-            importing.small_files,
-            switch(overwrite, "overwrite"),
-            checked.is_set("allow_nonfinite"),
-            inputs,
-            list(stored.files.files.values()),
+        opened = open_source(given, budget, step, prefers_model_folder=True)
+        conversion = settle(read_parts(opened, checked, budget), target, checked, budget)
+        description = describe(conversion)
+        written = publish(
+            conversion,
+            description,
+            budget,
+            overwrite=overwrite,
+            convert_anew=overwrite,
+            allow_nonfinite=checked.allow_nonfinite,
+            on_start=on_start,
+            on_progress=on_progress,
         )
-
-        def start(discarded: list[str]) -> None:
-            description.notes += discarded
-            if on_start:
-                on_start(description)
-
-        written = write(file_destination(location, wanted), budget, on_start=start, on_progress=on_progress)
-    load = f"--load_checkpoint={'params' if streaming else 'flax_params'}::{safe_text(location)}"
+    plan = conversion.plan
     return ImportResult(
         output=safe_text(location),
-        config=safe_text(importing.config_location),
+        config=safe_text(json_beside(location)),
         dtype=plan.main_dtype.label,
         tensors=len(plan.tensors),
         parameters=plan.parameters,
@@ -108,8 +96,6 @@ def to_easylm(
         already_done=not written.changed_output,
         seconds=monotonic() - started,
         settings=description.settings,
-        trainers=[
-            Trainer(trainer.name, [load, *trainer.flags], trainer.problem) for trainer in importing.trainers
-        ],
+        trainers=description.trainers,
         notes=description.notes,
     )

@@ -1,50 +1,54 @@
-"""Check a checkpoint and a folder against each other, whichever was made from the other."""
+"""Check that an output holds what its source gives."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
-from streamconv.checking.compare import Difference, Pair, differences
-from streamconv.commands import folder_checks
-from streamconv.commands.folder_checks import damage_is_a_mismatch
-from streamconv.commands.options import DTYPES, CheckedOptions, Options, check_callbacks, checked_location
-from streamconv.commands.pairing import FROM_OUTPUT, pairs_by_config, pairs_by_record
+from streamconv.checking.compare import Pair, differences
+from streamconv.checking.pairing import pair_tensors
+from streamconv.checking.small_files import compare_small_files
+from streamconv.checking.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.commands.steps import StepsResult, for_each_step
-from streamconv.commands.survey import Survey
-from streamconv.errors import InputError, NotFoundError, SourceChangedError, os_errors_reported
-from streamconv.formats.hf_folder import file_names, refuse_adapter
-from streamconv.formats.json_file import read_object
+from streamconv.conversion import Conversion, Format, Target, settle
+from streamconv.errors import SourceChangedError, os_errors_reported
+from streamconv.families.family import Topic
+from streamconv.families.rules import LM_HEAD
 from streamconv.memory import Budget
-from streamconv.plan import files_of
+from streamconv.options import CheckedOptions, Options, check_callbacks, check_options, checked_location
 from streamconv.progress import OnProgress, progress_counter
-from streamconv.record import RECORD, Record, parse_record
-from streamconv.settings.claims import config_name
-from streamconv.settings.hf_config import Config, parse_config
-from streamconv.sources.runs import ALL, Step, checked_step, find_checkpoint
-from streamconv.storage import File, Folder, locations, open_file, open_folder
+from streamconv.record import Record
+from streamconv.settings.claims import HEAD_KEYS
+from streamconv.settings.heads import TIED
+from streamconv.settings.resolve import is_taken_on_trust
+from streamconv.sources.finding import open_source, without_prefix
+from streamconv.sources.parts import read_parts
+from streamconv.sources.runs import ALL, Step, checked_step, list_run
+from streamconv.sources.source import Source
+from streamconv.storage import File, is_folder, locations
 from streamconv.storage.locations import Location
+from streamconv.weights.recognize import first_family_with_names
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# These only let a conversion pass a check, or choose its metadata, so they hold for its verification too.
-_REMEMBERED_SWITCHES = ("no_diff_check", "no_weight_check", "text_only", "allow_small_tokenizer")
-_MOST_ROUNDS = 3
-
 
 @dataclass(frozen=True)
 class VerifyResult:
+    source: str
     output: str
     dtype: str
     tensors: int
     parameters: int
     seconds: float
+    compared: list[str]  # Besides every value of those tensors.
     # Settings that neither the source nor the options give, so that OUTPUT's word had to be taken.
     unchecked_settings: list[str]
+    unchecked_files: list[str]
 
 
 @overload
@@ -77,121 +81,134 @@ def verify(
     on_progress: OnProgress | None = None,
     **options: Unpack[Options],
 ) -> VerifyResult | StepsResult[VerifyResult]:
-    """`source` is the checkpoint and `output` the folder. Raises MismatchError at the first difference."""
-    checked, step = CheckedOptions(options), checked_step(step)
-    budget = checked.budget()
+    """Raises MismatchError at the first difference between `output` and what `source` gives."""
+    checked, step = check_options(options), checked_step(step)
+    budget = Budget(checked.max_memory)
     check_callbacks(on_progress=on_progress)
 
-    def verify_one(checkpoint: str, location: str, step: Step = None) -> VerifyResult:
+    def verify_one(given: str, location: str, step: Step = None) -> VerifyResult:
         with os_errors_reported(location):
-            return _verify(
-                find_checkpoint(checkpoint, step), open_folder(location), checked, budget, on_progress
-            )
+            return _verify(given, location, step, checked, budget, on_progress)
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
-    return for_each_step(given, location, verify_one) if step == ALL else verify_one(given, location, step)
-
-
-def _verify(
-    checkpoint: str, folder: Folder, options: CheckedOptions, budget: Budget, on_progress: OnProgress | None
-) -> VerifyResult:
-    started = monotonic()
-    survey = Survey(checkpoint, options, budget)
-    with damage_is_a_mismatch():
-        names = file_names(folder)
-        refuse_adapter(folder, names)
-        record = parse_record(read_object(folder.open(RECORD), budget)) if RECORD in names else None
-    # A record of another source says nothing of this one. The checkpoint may have been made from the folder.
-    trainer_config = _trainer_config_beside(survey)
-    if record and not _is_of(record, survey.source.file, may_be_renamed=not trainer_config):
-        record = None
-    if record:
-        survey = _recalling(record, checkpoint, options, budget)
-    with survey.blaming_changes():
-        ways = (
-            [pairs_by_record(survey, folder, record)]
-            if record
-            else pairs_by_config(survey, folder, trainer_config)
-        )
-        pairs = _compare_while_unchanged(ways, survey, on_progress)
-    family, sizes = survey.weights.family, dict[str, int]()
-    for _, found in pairs:
-        sizes[found.view.dtype.label] = sizes.get(found.view.dtype.label, 0) + found.view.size
-    specs = {config_name(family, key): spec for key, spec in family.specs().items()}
-    unchecked = [
-        key
-        for key, setting in survey.settings.items()
-        if setting.origin.startswith((RECORD, FROM_OUTPUT))
-        and (key not in specs or not key.endswith("_token_id"))
-    ]
-    parameters = sum(found.view.rows * found.view.columns for _, found in pairs)
-    return VerifyResult(
-        folder.name,
-        max(sizes, key=sizes.__getitem__),
-        len(pairs),
-        parameters,
-        monotonic() - started,
-        unchecked,
+    return (
+        for_each_step(given, location, budget, verify_one)
+        if step == ALL
+        else verify_one(given, location, step)
     )
 
 
-def _is_of(record: Record, checkpoint: File, may_be_renamed: bool) -> bool:
-    has_its_name = record.source.get("name") == locations.base_name(checkpoint.location)
-    return record.source.get("size") == checkpoint.size and (has_its_name or may_be_renamed)
+def _verify(
+    given: str,
+    location: str,
+    step: Step,
+    options: CheckedOptions,
+    budget: Budget,
+    on_progress: OnProgress | None,
+) -> VerifyResult:
+    started = monotonic()
+    output = open_stored_output(without_prefix(location), budget)
+    if step is None and output.record:
+        given = _recorded_checkpoint(given, output.record, budget)
+    source = open_source(given, budget, step, prefers_model_folder=_is_from_a_folder(output))
+    if _was_imported_from(source, output):
+        source, output = output.files, as_output(source, budget)
+    if output.record and output.record.source.get("size") != source.size:
+        output = replace(output, record=None)  # A record of another source says nothing of this one.
+
+    options = _with_recorded_switches(options, output)
+    parts = read_parts(source, options, budget, output.claimants(options))
+    target = Target(output.format, output.files.location, earlier=output.record)
+    conversion = settle(parts, target, options, budget)
+    compared, unchecked_files = compare_small_files(conversion, output, budget)
+    pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or options.dtype))
+    _compare_values(pairs, [*conversion.sources, *output.files.files], budget, on_progress)
+
+    bytes_by_dtype: Counter[str] = Counter()
+    for tensor, _ in pairs:
+        bytes_by_dtype[tensor.entry.dtype.label] += tensor.entry.size
+    return VerifyResult(
+        source=source.name,
+        output=output.files.name,
+        dtype=bytes_by_dtype.most_common(1)[0][0],
+        tensors=len(pairs),
+        parameters=conversion.plan.parameters,
+        seconds=monotonic() - started,
+        compared=compared,
+        unchecked_settings=_unchecked_settings(conversion),
+        unchecked_files=unchecked_files,
+    )
 
 
-def _trainer_config_beside(survey: Survey) -> Config | None:
-    """`to-easylm` leaves one, which shows that the checkpoint came from a folder, and in which layout."""
-    location = survey.source.file.location
-    if not locations.is_web(location):
-        with suppress(NotFoundError, InputError):
-            file = open_file(f"{location}.json")
-            config = parse_config(read_object(file, survey.budget), file.name, FROM_OUTPUT)
-            return config if "max_sequence_length" in config.document else None
-    return None
+def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
+    """Of a run with several checkpoints, the one that the record names."""
+    location = without_prefix(given)
+    run = list_run(location, budget) if is_folder(location) and not locations.is_web(location) else None
+    if run is None or len(run.checkpoints) == 1:
+        return given
+    name, step = record.source.get("name"), record.source.get("step")
+    named = [saved for saved in run.checkpoints if locations.base_name(saved.name) == name]
+    of_step = [saved for saved in named if saved.step == step]
+    if of_step or (len(named) == 1 and step is None):
+        return run.path_of((of_step or named)[0])
+    return run.pick(step) if isinstance(step, int) else given
 
 
-def _recalling(record: Record, checkpoint: str, options: CheckedOptions, budget: Budget) -> Survey:
-    """A survey that falls back on the record, so that nothing has to be typed twice."""
-    remembered: dict[str, object] = {name: True for name in _REMEMBERED_SWITCHES if record.options.get(name)}
-    if (record.options.get("no_metadata") or record.options.get("metadata")) and not options.is_set(
-        "metadata"
+def _is_from_a_folder(output: StoredOutput) -> bool:
+    """This matters where a run's folder also holds a Hugging Face model. Only a checkpoint has a step."""
+    return output.format is Format.CHECKPOINT and not (output.record and output.record.source.get("step"))
+
+
+def _was_imported_from(checkpoint: Source, folder: StoredOutput) -> bool:
+    """A checkpoint that `to-easylm` made from a folder may be named first. Its JSON shows the order."""
+    if not (checkpoint.catalog and checkpoint.config and folder.format is Format.FOLDER):
+        return False
+    if folder.record and (folder.record.source.get("name"), folder.record.source.get("size")) == (
+        checkpoint.published_name,
+        checkpoint.size,
     ):
-        remembered["no_metadata"] = True
-    if record.options.get("dtype") in tuple(DTYPES):
-        remembered["dtype"] = record.options["dtype"]
-    given = {name: value for name, value in options.given.items() if value is not False}
-    survey = Survey(checkpoint, CheckedOptions(remembered | given), budget)
-    with damage_is_a_mismatch():
-        folder_checks.recall(record, survey)
-    return survey
+        return False
+    record = record_beside(checkpoint)
+    return record is None or record.source.get("size") == folder.files.size
 
 
-def _first_difference(
-    pairs: Sequence[Pair], budget: Budget, on_progress: OnProgress | None
-) -> Difference | None:
+def _with_recorded_switches(options: CheckedOptions, output: StoredOutput) -> CheckedOptions:
+    """These only let a conversion pass a check, or choose its metadata, so they hold for verifying it too."""
+    recorded = output.record.options if output.record else {}
+    used_other_metadata = bool(recorded.get("no_metadata") or recorded.get("metadata"))
+    return replace(
+        options,
+        adapter=options.adapter or output.format is Format.ADAPTER,
+        no_metadata=options.no_metadata or (used_other_metadata and not options.metadata),
+        text_only=options.text_only or bool(recorded.get("text_only")),
+        no_diff_check=options.no_diff_check or bool(recorded.get("no_diff_check")),
+        no_weight_check=options.no_weight_check or bool(recorded.get("no_weight_check")),
+        allow_small_tokenizer=options.allow_small_tokenizer or bool(recorded.get("allow_small_tokenizer")),
+    )
+
+
+def _compare_values(
+    pairs: Sequence[Pair], files: Sequence[File], budget: Budget, on_progress: OnProgress | None
+) -> None:
     advance = progress_counter(on_progress, sum(pair.tensor.entry.size for pair in pairs))
     with closing(differences(pairs, budget, advance)) as found:
-        return next(found, None)
+        difference = next(found, None)
+    for file in files:
+        if file.current_version() != file.version:
+            raise SourceChangedError.of(file.name)
+    if difference:
+        raise difference.error()
 
 
-def _compare_while_unchanged(
-    ways: Sequence[list[Pair]], survey: Survey, on_progress: OnProgress | None
-) -> list[Pair]:
-    """Returns the pairs with the folder's weights as what was found."""
-    files = list({*files_of([pair.tensor for pair in ways[0]]), *(pair.found.view.file for pair in ways[0])})
-    versions = [file.version for file in files]
-    for _ in range(_MOST_ROUNDS):
-        first = None
-        for pairs in ways:
-            difference = _first_difference(pairs, survey.budget, on_progress)
-            first = difference and (first or difference)
-            if difference is None:
-                break
-        before, versions = versions, [file.current_version() for file in files]
-        if versions == before:
-            if first:
-                raise first.error()
-            return next(pairs for pairs in ways if not pairs[0].tensor.transposed)
-        survey.source.refuse_changed_files()
-    raise SourceChangedError.of(survey.source.file.name)
+def _unchecked_settings(conversion: Conversion) -> list[str]:
+    parts, model = conversion.parts, conversion.model
+    shown_by_tensors = [*HEAD_KEYS[1:], *([TIED] if parts.weights.has(LM_HEAD) else [])]
+    if parts.weights.is_checkpoint and first_family_with_names(parts.weights) is type(model):
+        shown_by_tensors.append("model_type")
+    topics = {key: spec.topic for key, spec in model.specs().items()}
+    return [
+        model.config_name(key)
+        for key, decision in conversion.decisions.items()
+        if key not in shown_by_tensors
+        and is_taken_on_trust(key, decision, topics.get(key, Topic.COMPUTATION), conversion.claims)
+    ]

@@ -12,4 +12,4 @@ from streamconv.families.olmo import Olmo
 Family = type[Model]
 
 # Where several fit a file and nothing says which it is, the first is taken.
-FAMILIES: tuple[Family, ...] = (Llama, Mistral, Gemma, GemmaUnderLlamaNames, Olmo, GptJ)
+FAMILIES: list[Family] = [Llama, Mistral, Gemma, GemmaUnderLlamaNames, Olmo, GptJ]

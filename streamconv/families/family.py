@@ -1,8 +1,8 @@
-"""What a model family is made of.
+"""What a model family is made of. docs/development.md shows how to add one.
 
-A family is a subclass of `Model`. Its class variables say how its weights are named and recognized,
-and its fields are its settings, so an instance is one model with every setting settled. Nothing in a
-family does I/O.
+A family is a subclass of `Model`. Its class variables say how its weights are named and who trains it.
+Its fields are its settings, so an instance is one model with every setting settled. Nothing in a family
+reads or writes a file.
 """
 
 from __future__ import annotations
@@ -10,52 +10,37 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
-from streamconv.errors import Remedy
 from streamconv.families import values
 from streamconv.families.rules import LM_HEAD, SCORE_HEAD, Role, Rule, Sizes
+from streamconv.families.train_script import TrainScript, Values
 from streamconv.families.values import Check
 
-Values = Mapping[str, Any]
+
+class Topic(Enum):
+    """What a setting is about. settings/precedence.py says whose word counts for each."""
+
+    COMPUTATION = auto()  # A wrong value gives a model that loads and is worse.
+    TOKENS = auto()
+    OTHER = auto()
 
 
-class Lack(Enum):
-    """In place of a default."""
-
-    MUST_BE_GIVEN = "must be given"
-    LEFT_OUT = "left out"
+class NoDefault(Enum):
+    MUST_BE_GIVEN = auto()
+    LEFT_OUT = auto()  # The setting is then None, and absent from config.json.
 
 
 class Spec(NamedTuple):
     check: Check
     default: Any
-    changes_logits: bool
+    topic: Topic
 
 
-def setting(check: Check, default: Any = Lack.MUST_BE_GIVEN, changes_logits: bool = True) -> Any:
-    """Declare a field of a family. One that is LEFT_OUT is None, and absent from config.json."""
-    return field(default=None, metadata={"spec": Spec(check, default, changes_logits)})
-
-
-@dataclass(frozen=True)
-class Question:
-    """A setting that the files cannot settle, so that only --set answers it."""
-
-    problem: str
-    remedies: tuple[Remedy, ...]
-    hint: str = ""
-
-
-@dataclass(frozen=True)
-class RunFacts:
-    """What a trainer's config says."""
-
-    stated: dict[str, Any]
-    # Not in the config, but sure from its trainer's code.
-    implied: dict[str, Any] = field(default_factory=dict)
-    questions: dict[str, Question] = field(default_factory=dict)
+def setting(check: Check, default: Any = NoDefault.MUST_BE_GIVEN, topic: Topic = Topic.COMPUTATION) -> Any:
+    """Declare a field of a family."""
+    return field(default=None, metadata={"spec": Spec(check, default, topic)})
 
 
 @dataclass(frozen=True)
@@ -75,37 +60,34 @@ class Computation:
     parallel_block: bool = False  # The feed-forward part reads the attention's input, not its result.
 
 
-@dataclass(frozen=True)
-class Trainer:
-    """How to describe a model to one trainer, or why that trainer would run it wrongly."""
-
-    name: str
-    flags: list[str]
-    problem: str | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
     title: ClassVar[str]
     model_type: ClassVar[str]
     class_prefix: ClassVar[str]  # Of its classes in transformers.
-    trainer: ClassVar[str]  # The fork that trains it.
-    rules: ClassVar[tuple[Rule, ...]]  # In the order of EasyLM's import script.
+    rules: ClassVar[tuple[Rule, ...]]  # In the order in which EasyLM's import script writes the weights.
+    scripts: ClassVar[tuple[TrainScript, ...]]  # Metadata with no script's mark is taken for the last one's.
     presets: ClassVar[Mapping[str, Values]] = {}
+    preset_prefix: ClassVar[str] = ""  # Sets its presets apart, as every family has a "7b".
+
     # Where config.json has another name for a setting, or None if it has no place for it.
     config_names: ClassVar[Mapping[str, str | None]] = {}
     # The keys of config.json for which this family has only one value.
     constants: ClassVar[Values] = {}
     # What transformers assumes of a config that lacks these.
     config_defaults: ClassVar[Values] = {}
-    # What its one trainer uses, whatever it is told.
-    fixed: ClassVar[Values] = {}
-    norm_starts_at_one: ClassVar[bool] = True  # So a final norm near 0 marks a diff.
+    # Settings that transformers has no key for, with the value that it always uses.
+    fixed_in_transformers: ClassVar[Values] = {}
+    # The endings of tensors that transformers works out for itself, and that old folders still hold.
+    hf_buffers: ClassVar[tuple[str, ...]] = (".inv_freq",)
+
+    norm_starts_at_one: ClassVar[bool] = True  # If so, a final norm near 0 marks a diff.
     rotary_pairs_neighbours: ClassVar[bool] = False  # In transformers, which otherwise pairs a head's halves.
-    tied_unless_stored: ClassVar[bool] = False  # Elsewhere a missing head may mean a cut file.
-    unties_for_training: ClassVar[bool] = False
-    vision_weights: ClassVar[tuple[str, ...]] = ()
-    hf_buffers: ClassVar[tuple[str, ...]] = (".inv_freq",)  # Endings of tensors that transformers works out.
+    tied_unless_stored: ClassVar[bool] = False  # In other families a missing head may mean a cut file.
+    unties_for_training: ClassVar[bool] = False  # Whether an import gives a tied model a head of its own.
+    vision_weights: ClassVar[tuple[str, ...]] = ()  # What --text-only drops.
+    # Settings that no trainer reads, so that they pass from the base model to the trained one.
+    inherited: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: int = setting(values.count)
     hidden_size: int = setting(values.count)
@@ -114,16 +96,25 @@ class Model(ABC):
     num_attention_heads: int = setting(values.count)
     num_key_value_heads: int = setting(values.count)
     head_dim: int = setting(values.count)
-    max_position_embeddings: int = setting(values.count, 2048, changes_logits=False)
-    bos_token_id: int | None = setting(values.token, None, changes_logits=False)
-    eos_token_id: int | list[int] | None = setting(values.tokens, None, changes_logits=False)
-    pad_token_id: int | None = setting(values.padding_token, Lack.LEFT_OUT, changes_logits=False)
-    architectures: list[str] = setting(values.class_names, changes_logits=False)
-    tie_word_embeddings: bool = setting(values.flag, changes_logits=False)
+    max_position_embeddings: int = setting(values.count, 2048, Topic.OTHER)
+    bos_token_id: int | None = setting(values.token, None, Topic.TOKENS)
+    eos_token_id: int | list[int] | None = setting(values.tokens, None, Topic.TOKENS)
+    pad_token_id: int | None = setting(values.padding_token, NoDefault.LEFT_OUT, Topic.TOKENS)
+    architectures: list[str] = setting(values.class_names, topic=Topic.OTHER)
+    tie_word_embeddings: bool = setting(values.flag, topic=Topic.OTHER)
 
     @classmethod
     def specs(cls) -> dict[str, Spec]:
         return {declared.name: declared.metadata["spec"] for declared in fields(cls)}
+
+    @classmethod
+    def config_name(cls, key: str) -> str:
+        """The name under which users see and type a setting."""
+        return cls.config_names.get(key) or key
+
+    @classmethod
+    def is_in_config(cls, key: str) -> bool:
+        return cls.config_names.get(key, key) is not None
 
     @classmethod
     def heads(cls) -> dict[str, Role]:
@@ -143,8 +134,13 @@ class Model(ABC):
         }
 
     @classmethod
-    def usual_tokens(cls, vocab: int) -> Values:
-        """BOS and EOS where nothing else gives them."""
+    def defaults_for(cls, sizes: Sizes) -> Values:
+        """Defaults that depend on the shapes, such as the BOS and EOS of a vocabulary that we know."""
+        return {}
+
+    @classmethod
+    def unsafe_defaults(cls, sizes: Sizes) -> Mapping[str, str]:
+        """Settings whose default may well be wrong for these shapes, each with the reason."""
         return {}
 
     @classmethod
@@ -154,22 +150,26 @@ class Model(ABC):
 
     @classmethod
     def sign_in_shapes(cls, sizes: Sizes) -> str | None:
-        """Why a file that also fits an earlier family may be of this one."""
+        """Why a file that also has the names of an earlier family may be of this one."""
         return None
 
     @classmethod
     def read_config(cls, config: Values) -> dict[str, Any]:
-        """The settings, not yet checked, in a config of transformers or of a trainer."""
-        names = {"max_sequence_length": "max_position_embeddings"}
-        names |= {cls.config_names.get(name) or name: name for name in cls.specs()}
-        return {name: config[key] for key, name in names.items() if config.get(key) is not None}
+        """The settings, not yet checked, that transformers takes from a config.json."""
+        keys = {name: cls.config_name(name) for name in cls.specs() if cls.is_in_config(name)}
+        return {name: config[key] for name, key in keys.items() if config.get(key) is not None}
 
     @classmethod
-    def read_run(cls, config: Values) -> RunFacts:
-        stated = cls.read_config(config)
-        return RunFacts(
-            {key: value for key, value in stated.items() if key not in cls.fixed}, dict(cls.fixed)
-        )
+    def read_trainer_keys(cls, config: Values) -> dict[str, Any]:
+        """The settings that a config gives under names that only trainers use."""
+        keys = {name: name for name in cls.specs() if not cls.is_in_config(name)}
+        keys["max_position_embeddings"] = "max_sequence_length"
+        return {name: config[key] for name, key in keys.items() if config.get(key) is not None}
+
+    @classmethod
+    def after_training(cls, base: Values, context: int) -> Values:
+        """What becomes of a base model's settings when it is trained with this context."""
+        return base
 
     @property
     def head(self) -> Role:
@@ -184,34 +184,33 @@ class Model(ABC):
         """config.json, less what depends on the output's dtype."""
         config = {"model_type": self.model_type, **self.constants}
         for name, spec in self.specs().items():
-            key, value = self.config_names.get(name, name), getattr(self, name)
-            if key and not (value is None and spec.default is Lack.LEFT_OUT):
-                config[key] = value
+            value = getattr(self, name)
+            if self.is_in_config(name) and not (value is None and spec.default is NoDefault.LEFT_OUT):
+                config[self.config_name(name)] = value
         return config
 
     @abstractmethod
     def computation(self) -> Computation: ...
 
-    def notes(self) -> list[str]:
-        """Where transformers cannot quite reproduce the trainer."""
-        return []
-
-    def for_training(self) -> Model:
-        """The model as a trainer is to see it. Raises InputError if none could run it."""
+    def without_idle_settings(self) -> Model:
+        """The same model, with None for each setting that has no effect within its context."""
         return self
 
+    def longest_training_context(self) -> int:
+        """The context up to which its trainers compute this very model."""
+        return self.max_position_embeddings
+
+    def why_unloadable(self) -> str | None:
+        """Why no trainer could even load it, if none could."""
+        return None
+
     def trainer_config(self) -> dict[str, Any]:
-        """The JSON that a trainer loads, which --config takes too."""
+        """The JSON that a trainer loads. It has each setting under every name that some trainer reads."""
         return self.config() | {"max_sequence_length": self.max_position_embeddings}
 
-    def unlike_fixed(self) -> str | None:
-        """Why the family's trainer would run this model wrongly, if it would."""
-        differing = [f"{key} {value}" for key, value in self.fixed.items() if getattr(self, key) != value]
-        return f"it always trains with {' and '.join(differing)}" if differing else None
-
-    def trainers(self, config_path: str) -> list[Trainer]:
-        flags = [f"--load_{self.model_type}_config=json::{config_path}"]
-        return [Trainer(self.trainer, flags, self.unlike_fixed())]
+    def padding_for_training(self) -> int:
+        """For a trainer that pads with a given id when its tokenizer has no padding token."""
+        return self.pad_token_id or 0
 
 
 def preset(vocab: int, hidden: int, ffn: int, layers: int, heads: int, **other: Any) -> dict[str, Any]:

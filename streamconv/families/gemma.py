@@ -7,11 +7,38 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from streamconv.families import family, llama, values
-from streamconv.families.family import Computation, Model, Trainer, Values, setting
+from streamconv.families.family import Computation, Model, Topic, setting
 from streamconv.families.rules import EMBEDDING, SCORE_HEAD, Rule, Sizes
+from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values, keys_named_alike
 
 _VOCAB = 256_000
 _TANH_GELU = "gelu_pytorch_tanh"
+
+_GEMMA_EASYLM = TrainScript(
+    name="Gemma-EasyLM",
+    model_type="gemma",
+    reads=keys_named_alike(
+        "num_key_value_heads",
+        "head_dim",
+        "rms_norm_eps",
+        "max_position_embeddings",
+        "hidden_act",
+        "tie_word_embeddings",
+    ),
+    fixes={"rope_theta": 10_000.0},
+    module="EasyLM.models.gemma.gemma_train",
+    flags=(LOAD_CHECKPOINT,),
+    environment={"FLAX_RETURN_FROZENDICT": "true"},  # Without it, loading params fails.
+    advice="It has no flag for its config or its tokenizer, and loads those of google/gemma-7b. "
+    'In gemma_train.py, change the first to GemmaConfig.from_pretrained("{config}"). '
+    "The dataset's seq_length must equal max_position_embeddings in that file",
+)
+_OPEN_CABRITA = TrainScript(
+    name="Open Cabrita",
+    model_type="gemma",
+    reads=keys_named_alike("tie_word_embeddings", max_position_embeddings="max_sequence_length"),
+    fixes={"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "hidden_act": _TANH_GELU},
+)
 
 
 def _preset(hidden: int, ffn: int, layers: int, heads: int, kv_heads: int) -> Values:
@@ -29,8 +56,9 @@ class Gemma(Model):
     title = "Gemma"
     model_type = "gemma"
     class_prefix = "Gemma"
-    trainer = "Gemma-EasyLM"
     rules = tuple(_under_flax_name(rule) for rule in llama.RULES if rule.role != SCORE_HEAD)
+    scripts = (_GEMMA_EASYLM,)
+    preset_prefix = "gemma_"
     presets: ClassVar[Mapping[str, Values]] = {
         "2b": _preset(2048, 16384, 18, 8, 1),
         "7b": _preset(3072, 24576, 28, 16, 16),
@@ -39,23 +67,37 @@ class Gemma(Model):
     config_defaults: ClassVar[Values] = {
         "rms_norm_eps": 1e-6,
         "rope_theta": 10_000.0,
+        "hidden_act": _TANH_GELU,
         "tie_word_embeddings": True,
     }
-    fixed: ClassVar[Values] = {"rope_theta": 10_000.0}
     tied_unless_stored = True
     norm_starts_at_one = False  # Its norms are stored as offsets from 1.
 
     rms_norm_eps: float = setting(values.positive)
     rope_theta: float = setting(values.positive)
-    # The two differ by far less than bfloat16's rounding, and transformers takes either for the second.
-    hidden_act: str = setting(values.one_of("gelu", _TANH_GELU), "gelu", changes_logits=False)
+    # The two differ by far less than bfloat16 rounds away, so a base that has the other one is no conflict.
+    hidden_act: str = setting(values.one_of("gelu", _TANH_GELU), "gelu", Topic.OTHER)
 
     @classmethod
-    def usual_tokens(cls, vocab: int) -> Values:
-        return {"bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
+    def defaults_for(cls, sizes: Sizes) -> Values:
+        return {"bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0} if sizes.vocab >= _VOCAB else {}
+
+    @classmethod
+    def read_config(cls, config: Values) -> dict[str, Any]:
+        # The first Gemma configs say "gelu" by mistake. transformers runs those with the tanh approximation,
+        # and its releases of 2024 take the true activation from hidden_activation.
+        stated = config.get("hidden_act")
+        activation = config.get("hidden_activation") or (_TANH_GELU if stated == "gelu" else stated)
+        return super().read_config({**config, "hidden_act": activation})
 
     def config(self) -> dict[str, Any]:
         return super().config() | {"hidden_activation": self.hidden_act}
+
+    def trainer_config(self) -> dict[str, Any]:
+        # The transformers that the fork pins knows the tanh approximation only under its older name.
+        return super().trainer_config() | (
+            {"hidden_act": "gelu_new"} if self.hidden_act == _TANH_GELU else {}
+        )
 
     def computation(self) -> Computation:
         scale = self.hidden_size**0.5
@@ -63,18 +105,13 @@ class Gemma(Model):
             self.rms_norm_eps, self.rope_theta, self.hidden_act, norm_offset=1.0, embedding_scale=scale
         )
 
-    def trainers(self, config_path: str) -> list[Trainer]:
-        names = (*llama.UPSTREAM_FIELDS, "head_dim", "hidden_act", "tie_word_embeddings")
-        update = {name: getattr(self, name) for name in names}
-        return [Trainer(self.trainer, [f"--update_gemma_config={update}"], self.unlike_fixed())]
-
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaUnderLlamaNames(Gemma):
     rules = tuple(rule for rule in llama.RULES if not rule.optional)
     # This fork has no shared kv heads; its importer repeats 2B's.
     presets: ClassVar[Mapping[str, Values]] = {**Gemma.presets, "2b": _preset(2048, 16384, 18, 8, 8)}
-    fixed: ClassVar[Values] = {"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "hidden_act": _TANH_GELU}
+    scripts = (_OPEN_CABRITA,)
 
     @classmethod
     def sign_in_shapes(cls, sizes: Sizes) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from streamconv.errors import InputError
 from streamconv.families import values
-from streamconv.families.family import Computation, Model, Values, preset, setting
+from streamconv.families.family import Computation, Model, preset, setting
 from streamconv.families.rules import (
     ATTENTION_NORM,
     ATTENTION_OUT,
@@ -22,7 +22,9 @@ from streamconv.families.rules import (
     UP,
     VALUE,
     Rule,
+    Sizes,
 )
+from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values
 
 _LAYER = f"transformer/h/{LAYER}"
 _END_OF_TEXT = 50_256
@@ -43,7 +45,18 @@ class GptJ(Model):
     title = "GPT-J"
     model_type = "gptj"
     class_prefix = "GPTJ"
-    trainer = "EasyLM 2023"
+    scripts = (
+        TrainScript(
+            name="EasyLM 2023",
+            model_type="gptj",
+            reads={},
+            decode=lambda config, flags: GptJ.read_config(config),  # It has transformers' own keys.
+            module="EasyLM.models.gptj.gptj_train",
+            flags=(LOAD_CHECKPOINT, "--load_gptj_config=json::{config}"),
+            tokenizer_flag="--tokenizer.name",
+        ),
+    )
+    preset_prefix = "gptj_"
     rules = (
         _rule(EMBEDDING, "transformer/wte/embedding", "vocab", "hidden"),
         *_with_bias(FINAL_NORM, "transformer/ln_f/scale", "hidden"),
@@ -84,8 +97,9 @@ class GptJ(Model):
             raise InputError(f"rotary_dim is {self.rotary_dim}, but must be even and at most {self.head_dim}")
 
     @classmethod
-    def usual_tokens(cls, vocab: int) -> Values:
-        return {"bos_token_id": _END_OF_TEXT, "eos_token_id": _END_OF_TEXT} if vocab > _END_OF_TEXT else {}
+    def defaults_for(cls, sizes: Sizes) -> Values:
+        is_gpt2s = _END_OF_TEXT < sizes.vocab <= 50_432
+        return {"bos_token_id": _END_OF_TEXT, "eos_token_id": _END_OF_TEXT} if is_gpt2s else {}
 
     @classmethod
     def read_config(cls, config: Values) -> dict[str, Any]:

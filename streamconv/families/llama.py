@@ -1,4 +1,4 @@
-"""LLaMA 1 to 3.1, as upstream EasyLM (2023 and 2024), Tulu, LWM and the LoRA fork train it."""
+"""LLaMA 1 to 3.3."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from streamconv.errors import InputError, Remedy
-from streamconv.families import family, values
-from streamconv.families.family import Computation, Model, Question, RunFacts, Trainer, Values, setting
+from streamconv.families import family, llama_scripts, values
+from streamconv.families.family import Computation, Model, setting
+from streamconv.families.llama_scripts import EASYLM_THETA, LLAMA31, LLAMA31_SCALING
 from streamconv.families.rules import (
     ATTENTION_NORM,
     ATTENTION_OUT,
@@ -26,32 +26,19 @@ from streamconv.families.rules import (
     VALUE,
     Role,
     Rule,
+    Sizes,
 )
+from streamconv.families.train_script import TrainScript, Values
 
-# Upstream's 2024 model trains with this whatever its config says; the 2023 model has no other.
-EASYLM_THETA = 10_000.0
-# The fields of upstream's config that describe the model. transformers has the same names for them.
-UPSTREAM_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "rms_norm_eps",
-    "max_position_embeddings",
-    "rope_theta",
-)
 _LLAMA3_VOCAB = 128_256
-_LLAMA3_PADDED = range(_LLAMA3_VOCAB, _LLAMA3_VOCAB + 1025)
-_LLAMA31_SCALING = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-_LLAMA31 = {"max_position_embeddings": 131_072, "rope_scaling": _LLAMA31_SCALING}
+# Fine-tuning adds tokens and pads the embedding, and Tulu's import script cuts the last 8 tokens off.
+_LLAMA3_VOCABS = range(_LLAMA3_VOCAB - 8, 131_072)
+_LLAMA3_PADDING = 128_255  # A reserved token, which Tulu pads with.
+# The sentencepiece vocabularies of LLaMA, OpenLLaMA and Mistral, of hxssgaa's Mistral, and of Ahma.
+_SENTENCEPIECE_VOCABS = (*range(32_000, 33_025), 54_592, 64_256)
+# Llama 3.2's two models, by their hidden size, feed-forward size and layers.
+_LLAMA32_SHAPES = ((2048, 8192, 16), (3072, 8192, 28))
+LLAMA32 = LLAMA31 | {"rope_scaling": LLAMA31_SCALING | {"factor": 32.0}}
 
 
 def layer_rule(role: Role, easylm: str, hf: str, *axes: str) -> Rule:
@@ -126,10 +113,12 @@ _PRESETS = {
     "llama2_70b": preset(32_000, 8192, 28672, 80, 64, 1e-5, **_LLAMA2, num_key_value_heads=8),
     "llama3_8b": preset(_LLAMA3_VOCAB, 4096, 14336, 32, 32, 1e-5, **_LLAMA3),
     "llama3_70b": preset(_LLAMA3_VOCAB, 8192, 28672, 80, 64, 1e-5, **_LLAMA3),
-    "llama31_8b": preset(_LLAMA3_VOCAB, 4096, 14336, 32, 32, 1e-5, **_LLAMA3 | _LLAMA31),
-    "llama31_70b": preset(_LLAMA3_VOCAB, 8192, 28672, 80, 64, 1e-5, **_LLAMA3 | _LLAMA31),
+    "llama31_8b": preset(_LLAMA3_VOCAB, 4096, 14336, 32, 32, 1e-5, **_LLAMA3 | LLAMA31),
+    "llama31_70b": preset(_LLAMA3_VOCAB, 8192, 28672, 80, 64, 1e-5, **_LLAMA3 | LLAMA31),
+    "llama32_1b": preset(_LLAMA3_VOCAB, 2048, 8192, 16, 32, 1e-5, **_LLAMA3 | LLAMA32),
+    "llama32_3b": preset(_LLAMA3_VOCAB, 3072, 8192, 28, 24, 1e-5, **_LLAMA3 | LLAMA32),
     "llama31_405b": preset(
-        _LLAMA3_VOCAB, 16384, 53248, 126, 128, 1e-5, **_LLAMA3 | _LLAMA31 | {"num_key_value_heads": 16}
+        _LLAMA3_VOCAB, 16384, 53248, 126, 128, 1e-5, **_LLAMA3 | LLAMA31 | {"num_key_value_heads": 16}
     ),
 }
 _TULU_NAMES = {
@@ -142,25 +131,13 @@ _TULU_NAMES = {
 }
 
 
-def _theta_question(stated: float) -> Question:
-    return Question(
-        f"has rope_theta {stated:.10g}, but upstream EasyLM of 2024 ignores that setting and trains with "
-        f"{EASYLM_THETA:.0f}, while some forks honour it. The files do not say which ran",
-        (
-            Remedy({"rope_theta": f"{EASYLM_THETA:.0f}"}, "for upstream"),
-            Remedy({"rope_theta": f"{stated:.10g}"}, "for such a fork"),
-        ),
-        "If unsure, convert with either and compare them with `streamconv score --set rope_theta=...`",
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Llama(Model):
     title = "LLaMA"
     model_type = "llama"
     class_prefix = "Llama"
-    trainer = "EasyLM 2024"
     rules = RULES
+    scripts: ClassVar[tuple[TrainScript, ...]] = llama_scripts.SCRIPTS
     presets: ClassVar[Mapping[str, Values]] = _PRESETS | {
         tulu: _PRESETS[name] for tulu, name in _TULU_NAMES.items()
     }
@@ -176,37 +153,26 @@ class Llama(Model):
     rope_layout: str = setting(values.one_of("interleaved", "half"), "interleaved")
 
     @classmethod
-    def usual_tokens(cls, vocab: int) -> Values:
-        bos, eos = (128_000, 128_001) if vocab in _LLAMA3_PADDED else (1, 2)
-        return {"bos_token_id": bos, "eos_token_id": eos}
+    def defaults_for(cls, sizes: Sizes) -> Values:
+        if sizes.vocab in _LLAMA3_VOCABS:
+            return {"bos_token_id": 128_000, "eos_token_id": 128_001}
+        return {"bos_token_id": 1, "eos_token_id": 2} if sizes.vocab in _SENTENCEPIECE_VOCABS else {}
+
+    @classmethod
+    def unsafe_defaults(cls, sizes: Sizes) -> Mapping[str, str]:
+        has_llama3_vocab = _LLAMA3_VOCABS.start <= sizes.vocab <= _LLAMA3_VOCABS.stop
+        if has_llama3_vocab or (sizes.hidden, sizes.ffn, sizes.layers) in _LLAMA32_SHAPES:
+            return {"rope_scaling": "Llama 3 has no rope scaling (null), while 3.1 and later have"}
+        return {}
 
     @classmethod
     def unlikely_tokens(cls, vocab: int) -> tuple[tuple[int, int], ...]:
-        return ((0, 1), (1, 2)) if vocab in _LLAMA3_PADDED else ((0, 1),)
+        return ((0, 1), (1, 2)) if vocab in _LLAMA3_VOCABS else ((0, 1),)
 
     @classmethod
-    def read_config(cls, config: Values) -> dict[str, Any]:
-        found = {"rope_theta": config["theta"]} if config.get("theta") is not None else {}  # LWM's name.
-        found |= super().read_config(config)
-        if "use_hf_rotary_emb" in config:
-            found["rope_layout"] = "half" if config["use_hf_rotary_emb"] else "interleaved"
-        if "use_scaled_rope" in config and "rope_scaling" not in found:
-            # Tulu's HF-style rotary code has no scaling, so that flag switches this one off.
-            is_scaled = config["use_scaled_rope"] and not config.get("use_hf_rotary_emb")
-            found |= _LLAMA31 if is_scaled else {"rope_scaling": None}
-        return found
-
-    @classmethod
-    def read_run(cls, config: Values) -> RunFacts:
-        stated, questions = super().read_run(config).stated, {}
-        if "base_model" in config:  # The 2024 generation.
-            stated.pop("tie_word_embeddings", None)  # It says True for untied models.
-            theta = stated.get("rope_theta", EASYLM_THETA)
-            # The fork that has LoRA is the one that honours theta.
-            if isinstance(theta, (int, float)) and theta != EASYLM_THETA and "lora_rank" not in config:
-                questions["rope_theta"] = _theta_question(theta)
-        usual = {"rope_theta": EASYLM_THETA, "rope_scaling": None, "rope_layout": "interleaved"}
-        return RunFacts(stated, {key: value for key, value in usual.items() if key not in stated}, questions)
+    def read_trainer_keys(cls, config: Values) -> dict[str, Any]:
+        found = super().read_trainer_keys(config) | dict(llama_scripts.tulu_rope(config))
+        return found | ({} if config.get("theta") is None else {"rope_theta": config["theta"]})
 
     @property
     def interleaved(self) -> bool:
@@ -215,46 +181,23 @@ class Llama(Model):
     def computation(self) -> Computation:
         return Computation(self.rms_norm_eps, self.rope_theta, rope_scaling=self.rope_scaling)
 
-    def for_training(self) -> Model:
-        if self.num_attention_heads * self.head_dim != self.hidden_size:
-            raise InputError(
-                f"this model's head size is {self.head_dim}, and no {self.title} trainer can have another "
-                "than hidden_size / num_attention_heads, here "
-                f"{self.hidden_size / self.num_attention_heads:g}"
-            )
-        return self
+    def why_unloadable(self) -> str | None:
+        if self.num_attention_heads * self.head_dim == self.hidden_size:
+            return None
+        return (
+            f"its head size is {self.head_dim}, and every {self.title} trainer takes that to be "
+            f"hidden_size / num_attention_heads, here {self.hidden_size / self.num_attention_heads:g}"
+        )
 
     def trainer_config(self) -> dict[str, Any]:
         return super().trainer_config() | {
-            "use_scaled_rope": self.rope_scaling == _LLAMA31_SCALING,
+            "use_scaled_rope": self.rope_scaling == LLAMA31_SCALING,
             "use_hf_rotary_emb": not self.interleaved,
             "theta": self.rope_theta,
             "scan_layers": False,
         }
 
-    def lacks(self, *abilities: str) -> str | None:
-        """What this model needs that a trainer with only these abilities would get wrong."""
-        tulu_scales = self.rope_scaling == _LLAMA31_SCALING and self.interleaved
-        needs = {
-            "theta": self.rope_theta != EASYLM_THETA
-            and f"it always trains with rope_theta {EASYLM_THETA:.0f}, not {self.rope_theta:.10g}",
-            "llama31" if tulu_scales else "scaling": self.rope_scaling
-            and "it lacks this model's rope scaling",
-            "gqa": self.num_key_value_heads != self.num_attention_heads
-            and "it has no grouped-query attention",
-            "tied": self.tie_word_embeddings
-            and "it needs an lm_head, so leave out --set tie_word_embeddings",
-            "half": not self.interleaved and "it lacks the half rotary layout",
-            "reward": self.head == SCORE_HEAD and "it has no score head",
-        }
-        return "; ".join(why for need, why in needs.items() if why and need not in abilities) or None
-
-    def trainers(self, config_path: str) -> list[Trainer]:
-        by_file = [f"--load_llama_config=json::{config_path}"]
-        by_flags = [f"--llama.{name}={getattr(self, name)}" for name in UPSTREAM_FIELDS]
-        return [
-            Trainer(Llama.trainer, by_flags, self.lacks("gqa")),
-            Trainer("Tulu", by_file, self.lacks("theta", "llama31", "gqa", "tied", "half", "reward")),
-            Trainer("EasyLM 2023", by_file, self.lacks("tied")),
-            Trainer("LWM", by_file, self.lacks("theta", "tied")),
-        ]
+    def padding_for_training(self) -> int:
+        if self.pad_token_id is None and self.vocab_size in _LLAMA3_VOCABS:
+            return min(_LLAMA3_PADDING, self.vocab_size - 1)
+        return super().padding_for_training()

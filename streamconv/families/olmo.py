@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from streamconv.families import llama, values
-from streamconv.families.family import Computation, Model, RunFacts, Values, preset, setting
-from streamconv.families.rules import ATTENTION_OUT, GATE, QUERY, SCORE_HEAD, UP, Rule
+from streamconv.families.family import Computation, Model, preset, setting
+from streamconv.families.rules import ATTENTION_OUT, GATE, QUERY, SCORE_HEAD, UP, Rule, Sizes
+from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values, keys_named_alike
 
 _TRANSFORMERS_EPS = 1e-5
 _OWN_RULES = (
@@ -18,6 +19,21 @@ _OWN_RULES = (
     llama.layer_rule(GATE, "feed_forward/w3", "mlp.gate_proj", "hidden", "ffn"),
 )
 _7B = preset(50_304, 4096, 11008, 32, 32, clip_qkv=None)
+_TULU = TrainScript(
+    name="Tulu",
+    model_type="olmo",
+    reads=keys_named_alike(
+        "num_key_value_heads",
+        "rms_norm_eps",
+        "clip_qkv",
+        "tie_word_embeddings",
+        max_position_embeddings="max_sequence_length",
+    ),
+    fixes={"rope_theta": 10_000.0, "clip_qkv": None},
+    module="EasyLM.models.olmo.olmo_train",
+    flags=(LOAD_CHECKPOINT, "--load_olmo_config=json::{config}", "--num_epochs=1"),
+    tokenizer_flag="--tokenizer",
+)
 
 
 def _own(rule: Rule) -> Rule:
@@ -29,8 +45,9 @@ class Olmo(Model):
     title = "OLMo"
     model_type = "olmo"
     class_prefix = "Olmo"
-    trainer = "Tulu"
     rules = tuple(_own(rule) for rule in llama.RULES if len(rule.axes) == 2 and rule.role != SCORE_HEAD)
+    scripts = (_TULU,)
+    preset_prefix = "olmo_"
     presets: ClassVar[Mapping[str, Values]] = {
         "7b": _7B,
         "17_7b": _7B | {"max_position_embeddings": 4096, "clip_qkv": 8.0},
@@ -38,33 +55,21 @@ class Olmo(Model):
     config_names: ClassVar[Mapping[str, str | None]] = {"head_dim": None, "rms_norm_eps": None}
     constants: ClassVar[Values] = {"hidden_act": "silu", "attention_bias": False, "rope_scaling": None}
     config_defaults: ClassVar[Values] = {"rope_theta": 10_000.0, "clip_qkv": None}
-    fixed: ClassVar[Values] = {"rope_theta": 10_000.0}
+    fixed_in_transformers: ClassVar[Values] = {"rms_norm_eps": _TRANSFORMERS_EPS}
 
     rope_theta: float = setting(values.positive)
     clip_qkv: float | None = setting(values.optional(values.positive))
-    rms_norm_eps: float = setting(values.positive, _TRANSFORMERS_EPS, changes_logits=False)
+    rms_norm_eps: float = setting(values.positive, _TRANSFORMERS_EPS)
 
     @classmethod
-    def usual_tokens(cls, vocab: int) -> Values:
-        return {"bos_token_id": 50_279, "eos_token_id": 50_279, "pad_token_id": 1} if vocab > 50_279 else {}
-
-    @classmethod
-    def read_run(cls, config: Values) -> RunFacts:
-        facts = super().read_run(config)
-        return replace(facts, implied=facts.implied | {"clip_qkv": None})
+    def defaults_for(cls, sizes: Sizes) -> Values:
+        is_olmos_own = 50_280 <= sizes.vocab <= 50_304
+        return {"bos_token_id": 50_279, "eos_token_id": 50_279, "pad_token_id": 1} if is_olmos_own else {}
 
     def computation(self) -> Computation:
         return Computation(
-            _TRANSFORMERS_EPS, self.rope_theta, norm_subtracts_mean=True, clip_qkv=self.clip_qkv
+            self.rms_norm_eps, self.rope_theta, norm_subtracts_mean=True, clip_qkv=self.clip_qkv
         )
-
-    def notes(self) -> list[str]:
-        if self.rms_norm_eps == _TRANSFORMERS_EPS:
-            return []
-        return [
-            f"the model was trained with rms_norm_eps {self.rms_norm_eps:g}, but transformers has no such "
-            f"setting for OLMo and uses {_TRANSFORMERS_EPS:g}, so its logits will differ a little"
-        ]
 
     def trainer_config(self) -> dict[str, object]:
         return super().trainer_config() | {"rms_norm_eps": self.rms_norm_eps}  # The fork's default is 1e-6.

@@ -13,6 +13,7 @@ Check = Callable[[Any], Any]
 
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_FLOAT32 = 3.4e38
+_SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 
 
 def _number(value: Any) -> float:
@@ -92,11 +93,16 @@ def optional(check: Check) -> Check:
     return lambda value: None if value is None else check(value)
 
 
+def holds_only(value: Any, item: str) -> bool:
+    return isinstance(value, list) and bool(value) and all(each == item for each in value)
+
+
 def one_of(*choices: object) -> Check:
     def check(value: Any) -> Any:
         if isinstance(value, (int, float, str, type(None))):
+            word = str(value).strip().lower()
             for choice in choices:
-                if value == choice or str(value).strip().lower() == str(choice).lower():
+                if value == choice or _SYNONYMS.get(word, word) == str(choice).lower():
                     return choice
         raise ValueError(" or ".join(map(json.dumps, choices)))
 

@@ -21,6 +21,7 @@ GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 _PYTORCH_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # transformers loads the first of these that exists.
 ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", _PYTORCH_INDEX)

@@ -93,12 +93,13 @@ def _bytes_per_token(weights: Weights) -> int:
     return 4 * values
 
 
-def _bytes_read_per_block(weights: Weights) -> int:
+def _bytes_read_per_block(weights: Weights, other_heads: set[Role]) -> int:
     """Of the matrices that are read whole."""
     return sum(
         weight.view.size
         for (role, _), weight in weights.stored.items()
-        if (weight.transposed if role == EMBEDDING else weight.shape[0] > 1 or role == SCORE_HEAD)
+        if role not in other_heads
+        and (weight.transposed if role == EMBEDDING else weight.shape[0] > 1 or role == SCORE_HEAD)
     )
 
 
@@ -126,7 +127,9 @@ class ForwardPass:
         self._activations = Activations(len(ids), widths, _bytes_per_token(weights), fixed, budget)
         self._states, *self._keys_and_values = self._activations.tables
         self._blocks = self._activations.blocks
-        self._advance = progress_counter(on_progress, len(self._blocks) * _bytes_read_per_block(weights))
+        self._advance = progress_counter(
+            on_progress, len(self._blocks) * _bytes_read_per_block(weights, other_heads)
+        )
 
     def close(self) -> None:
         self._activations.close()

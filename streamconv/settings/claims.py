@@ -1,42 +1,108 @@
-"""What one source says about a model's settings, checked, and held against the tensors' shapes."""
+"""A claim is what one party, such as the user or a run's metadata, says about a model's settings."""
 
 from __future__ import annotations
 
 import difflib
+import json
 import reprlib
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
+from streamconv.errors import Remedy
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import Values
 from streamconv.families.rules import Sizes
+from streamconv.families.train_script import Values
 from streamconv.families.values import Check, one_of
 
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-FROM_SHAPES = "tensor shapes"
+ALPHA = "lora_alpha"  # The one setting that belongs to an adapter, and to no family.
 # In these, null asks for the usual value.
 _NULL_MEANS_UNSET = ("architectures", "num_key_value_heads", "head_dim")
 
 
+class Party(Enum):
+    """Who can have a say. precedence.py ranks them."""
+
+    SHAPES = auto()
+    USER = auto()  # --set and --rope-layout.
+    TOKENIZER = auto()
+    SOURCE = auto()  # The source's own metadata.pkl, config.json or params.json.
+    BASE = auto()  # --config, or the config of --base.
+    PRESET = auto()
+    COMPANION = auto()  # What lies beside the weights: the JSON of `to-easylm`, or a folder's tokenizer.
+    WEIGHTS = auto()  # What trained values show.
+    DEFAULT = auto()
+    # Only `verify` hears these two, so that nothing has to be typed twice.
+    EARLIER_CHOICE = auto()  # What was chosen over the source's word when OUTPUT was written.
+    OUTPUT = auto()  # The rest of what OUTPUT says of itself.
+
+
+class Origin(NamedTuple):
+    party: Party
+    label: str  # For people. No code may depend on its wording.
+
+
+FROM_SHAPES = Origin(Party.SHAPES, "tensor shapes")
+FROM_SET, FROM_ROPE_LAYOUT = Origin(Party.USER, "--set"), Origin(Party.USER, "--rope-layout")
+
+
+class Decision(NamedTuple):
+    value: Any
+    origin: Origin
+
+
 @dataclass(frozen=True)
 class Setting:
+    """A decision as results and records show it."""
+
     value: Any
     origin: str
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """Stands in a claim for a value that its party cannot vouch for. If it wins, the user is asked."""
+
+    reason: str
+    # The values that it may be, each with when to choose it. Empty if it may be anything.
+    candidates: tuple[tuple[Any, str], ...] = ()
+    hint: str = ""
+
+    def remedies(self, name: str) -> list[Remedy]:
+        return [Remedy({name: as_typed(value)}, when) for value, when in self.candidates]
+
+
+@dataclass(frozen=True)
 class Claim:
-    origin: str
+    origin: Origin
     values: Values
 
     def without(self, keys: Collection[str]) -> Claim:
-        return Claim(self.origin, {key: value for key, value in self.values.items() if key not in keys})
+        return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
+
+    def only(self, keys: Collection[str]) -> Claim:
+        return self.without(self.values.keys() - set(keys))
 
 
-def config_name(family: Family, key: str) -> str:
-    return family.config_names.get(key) or key
+class Claimant(Protocol):
+    """A file or a flag that describes a model. What it means depends on the family, which it may name."""
+
+    @property
+    def origin(self) -> Origin: ...
+
+    @property
+    def model_type(self) -> str | None: ...
+
+    def claims(self, family: Family) -> list[Claim]: ...
+
+
+def as_typed(value: object) -> str:
+    """As it would follow `--set KEY=` in a shell."""
+    text = f"{value:.10g}" if isinstance(value, float) else json.dumps(value, separators=(",", ":"))
+    return f"'{text}'" if isinstance(value, (Mapping, list)) else text.strip('"')
 
 
 def checks_of(family: Family) -> dict[str, tuple[str, Check]]:
@@ -44,7 +110,7 @@ def checks_of(family: Family) -> dict[str, tuple[str, Check]]:
     checks = {key: (key, one_of(value)) for key, value in family.constants.items()}
     checks["model_type"] = "model_type", one_of(family.model_type)
     for key, spec in family.specs().items():
-        checks[key] = checks[config_name(family, key)] = key, spec.check
+        checks[key] = checks[family.config_name(key)] = key, spec.check
     return checks
 
 
@@ -55,7 +121,7 @@ def unknown_setting(typed: str, known: Collection[str]) -> str:
 
 
 def every_setting_name() -> list[str]:
-    return list({name: None for family in FAMILIES for name in checks_of(family)})
+    return list(dict.fromkeys(name for family in FAMILIES for name in checks_of(family)))
 
 
 def check_settings(family: Family, given: Values) -> dict[str, Any]:
@@ -78,14 +144,13 @@ def check_settings(family: Family, given: Values) -> dict[str, Any]:
     return {key: value for key, value in checked.items() if key in family.specs()}
 
 
-def without_unlikely_tokens(family: Family, vocab: int, claim: Claim) -> Claim:
-    pair = claim.values.get("bos_token_id"), claim.values.get("eos_token_id")
-    return claim.without(TOKEN_KEYS[:2]) if pair in family.unlikely_tokens(vocab) else claim
+def check_constants(family: Family, config: Values) -> None:
+    check_settings(family, {key: config[key] for key in family.constants if config.get(key) is not None})
 
 
 def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
     """Any one of the three head settings fixes the others. Raises ValueError if they do not fit."""
-    given = {key: values[key] for key in HEAD_KEYS if key in values}
+    given = {key: values[key] for key in HEAD_KEYS if isinstance(values.get(key), int)}
     if not given:
         return {}
     widths = {"num_attention_heads": sizes.query_width, "num_key_value_heads": sizes.kv_width}
@@ -103,9 +168,10 @@ def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
 
 
 def contradiction(family: Family, values: Values, sizes: Sizes) -> str | None:
+    """How these values contradict the weights' shapes, if they do."""
     for key, actual in family.settings_in_shapes(sizes).items():
-        if values.get(key, actual) != actual:
-            return f"it has {key} {values[key]}, but the tensors have {actual}"
+        if isinstance(values.get(key), int) and values[key] != actual:
+            return f"it has {family.config_name(key)} {values[key]}, but the tensors have {actual}"
     try:
         head_settings(values, sizes)
     except ValueError as error:

@@ -2,64 +2,62 @@
 
 from __future__ import annotations
 
-import json
+from dataclasses import dataclass
 
 from streamconv.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import Values
-from streamconv.settings.claims import config_name, contradiction
+from streamconv.families.train_script import Values
+from streamconv.settings.claims import HEAD_KEYS, Claim, Origin, Party, as_typed, contradiction
 from streamconv.weights.matching import Weights
 
 
-def _full_name(family: Family, name: str) -> str:
-    """Each trainer has its own `7b`. LLaMA's keeps the short name."""
-    return name if family is FAMILIES[0] else f"{family.model_type}_{name}"
+@dataclass(frozen=True)
+class Preset:
+    name: str
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(Party.PRESET, f"--preset {self.name}")
+
+    @property
+    def model_type(self) -> str | None:
+        """A name such as `7b` leaves the family open, as several have one."""
+        return next(
+            (family.model_type for family in FAMILIES if self.name.startswith(family.model_type)), None
+        )
+
+    def claims(self, family: Family) -> list[Claim]:
+        values = family.presets.get(self.name.removeprefix(family.preset_prefix))
+        if not values:
+            names = ", ".join(family.preset_prefix + own for own in family.presets)
+            raise InputError(f"--preset {self.name} is not one of {family.title}'s, which are {names}")
+        return [Claim(self.origin, values)]
 
 
 def preset_name(typed: str) -> str:
     name = typed.strip().lower().replace("-", "_").replace(".", "")
-    full = {_full_name(family, own): None for family in FAMILIES for own in family.presets}
-    if name not in full and not any(name in family.presets for family in FAMILIES):
-        raise UsageError(f"there is no preset {typed!r}; choose from {', '.join(full)}")
+    full_names = dict.fromkeys(family.preset_prefix + own for family in FAMILIES for own in family.presets)
+    if name not in full_names and not any(name in family.presets for family in FAMILIES):
+        raise UsageError(f"there is no preset {typed!r}; choose from {', '.join(full_names)}")
     return name
 
 
-def model_type_in(name: str) -> str | None:
-    return next((family.model_type for family in FAMILIES if name.startswith(family.model_type)), None)
-
-
-def preset_values(family: Family, name: str) -> Values:
-    found = family.presets.get(name) or family.presets.get(name.removeprefix(f"{family.model_type}_"))
-    if not found:
-        names = ", ".join(_full_name(family, own) for own in family.presets)
-        raise InputError(f"--preset {name} is not one of {family.title}'s, which are {names}")
-    return found
-
-
-def matching_presets(weights: Weights) -> dict[str, Values]:
-    """Those with every one of the shapes. No preset describes LWM, which is what stacks its layers."""
-    matching: dict[str, Values] = {}
-    for name, values in weights.family.presets.items():
-        if (
-            weights.stack_axis is None
-            and not contradiction(weights.family, values, weights.sizes)
-            and values not in matching.values()
-        ):
-            matching[_full_name(weights.family, name)] = values
+def _matching(weights: Weights) -> dict[str, Values]:
+    """Those with every one of the shapes, each under its first name."""
+    family, matching = weights.family, dict[str, Values]()
+    if weights.stack_axis is not None:  # Only LWM stacks its layers, and no preset describes LWM.
+        return {}
+    for name, values in family.presets.items():
+        if not contradiction(family, values, weights.sizes) and values not in matching.values():
+            matching[family.preset_prefix + name] = values
     return matching
 
 
 def suggestion(weights: Weights) -> str:
     family = weights.family
-    keys = [key for key, spec in family.specs().items() if spec.changes_logits and not key.endswith("_size")]
-    keys = [key for key in keys if key not in ("num_hidden_layers", "num_key_value_heads", "head_dim")]
-    offers = [
-        f"--preset {name} would set "
-        + ", ".join(
-            f"{config_name(family, key)} {json.dumps(values[key])}"
-            for key in (*keys, "max_position_embeddings")
-            if key in values
-        )
-        for name, values in matching_presets(weights).items()
-    ]
+    evident = (*family.settings_in_shapes(weights.sizes), *HEAD_KEYS[1:])
+    offers = []
+    for name, values in _matching(weights).items():
+        told = (f"{family.config_name(key)} {as_typed(values[key])}" for key in values if key not in evident)
+        offers.append(f"--preset {name} would set {', '.join(told)}")
     return f"If you know it to be such a model: {'; '.join(offers)}" if offers else ""

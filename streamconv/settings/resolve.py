@@ -1,13 +1,13 @@
-"""Settle every setting from the shapes and from what each source claims, or say what is open."""
+"""Decide every setting from the shapes and the claims, or say what the user has to settle."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 
 from streamconv.errors import InputError, Remedy, SettingError
-from streamconv.families.family import Lack, Model, Question
+from streamconv.families import Family
+from streamconv.families.family import NoDefault, Topic
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.claims import (
@@ -15,254 +15,192 @@ from streamconv.settings.claims import (
     HEAD_KEYS,
     TOKEN_KEYS,
     Claim,
-    Setting,
-    config_name,
+    Decision,
+    Doubt,
+    Origin,
+    Party,
+    as_typed,
     contradiction,
     head_settings,
-    without_unlikely_tokens,
 )
+from streamconv.settings.heads import ARCHITECTURES, TIED, decide_architecture, decide_tying
+from streamconv.settings.precedence import PRECEDENCE, ranked
 from streamconv.weights.matching import Weights
 
-DERIVED = "follows from"
+Decisions = dict[str, Decision]  # Under the names of the family's fields.
+
+_DEFAULT = Origin(Party.DEFAULT, "default")
+_HEAD_COUNT = HEAD_KEYS[0]
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """Each source's claims, those that count for most first."""
-
-    overrides: Sequence[Claim] = ()  # --set.
-    run: Sequence[Claim] = ()  # The metadata.
-    base: Sequence[Claim] = ()  # --config, or a base model's own config.
-    preset: str | None = None
-    recalled: Sequence[Claim] = ()  # What a folder that is being verified says of itself.
-    questions: Mapping[str, Question] = field(default_factory=dict)
-    # Settings whose default is in doubt for this checkpoint, and why no source gives them.
-    also_open: Sequence[str] = ()
-    why_open: str = "no metadata, --config or --preset says"
-    if_run_misfits: str = ". It seems to be from another model; pass --no-metadata to ignore it"
-
-
-@dataclass(frozen=True)
-class Resolved:
-    model: Model
-    settings: dict[str, Setting]  # Under the names of the family's fields.
-
-
-class OpenHeadCountError(SettingError):
-    """Among the open settings is the one that trained weights can hint at."""
+def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
+    """Hold each claim against the shapes, drop what does not apply to these weights, and add the defaults."""
+    family = weights.family
+    chosen = {key for claim in claims if claim.origin.party is Party.USER for key in claim.values}
+    if chosen.intersection(HEAD_KEYS):
+        chosen.update(HEAD_KEYS)
+    own_claims = [claim for claim in claims if claim.origin.party is Party.SOURCE]
+    trained_context = ranked(own_claims, "max_position_embeddings", Topic.OTHER)
+    prepared = []
+    for claim in claims:
+        party = claim.origin.party
+        if party in (Party.BASE, Party.PRESET):
+            # EasyLM's flags name a preset and then override its sizes, so those need not fit.
+            claim = _inherited(claim.without(chosen), weights)
+        if party in (Party.BASE, Party.OUTPUT) and trained_context:
+            claim = replace(claim, values=family.after_training(claim.values, trained_context[0].value))
+        if party in (Party.SOURCE, Party.BASE, Party.COMPANION):
+            claim = _without_mistaken_tokens(claim, weights)
+        _refuse_misfit(claim, weights)
+        prepared += [claim, *_derived_head_settings(claim, weights)]
+    return [*prepared, *_defaults(weights)]
 
 
-def _open_settings(weights: Weights, keys: Sequence[str], why: str) -> SettingError:
-    names = [config_name(weights.family, key) for key in keys]
-    blanks = {name: "N" if key in HEAD_KEYS else "VALUE" for key, name in zip(keys, names, strict=True)}
-    hints = ("Or give the base model's config.json with --config", presets.suggestion(weights))
-    return (OpenHeadCountError if "num_attention_heads" in keys else SettingError)(
-        f"the shapes cannot show {', '.join(names)}, and {why}",
+def _inherited(claim: Claim, weights: Weights) -> Claim:
+    """Training may have added tokens to a base model's, and put another head on it."""
+    may_differ = claim.origin.party is Party.PRESET or claim.values.get("vocab_size", 0) < weights.sizes.vocab
+    return claim.without([ARCHITECTURES, "vocab_size"] if may_differ else [ARCHITECTURES])
+
+
+def _without_mistaken_tokens(claim: Claim, weights: Weights) -> Claim:
+    bos, eos, pad = (claim.values.get(key) for key in TOKEN_KEYS)
+    if (bos, eos) in weights.family.unlikely_tokens(weights.sizes.vocab):
+        claim = claim.without(["bos_token_id", "eos_token_id"])
+    # Some configs name a padding token that was never given a row.
+    return claim.without(["pad_token_id"]) if isinstance(pad, int) and pad >= weights.sizes.vocab else claim
+
+
+def _refuse_misfit(claim: Claim, weights: Weights) -> None:
+    reason = contradiction(weights.family, claim.values, weights.sizes)
+    if reason is None:
+        return
+    error = InputError(f"{claim.origin.label} does not fit these weights: {reason}")
+    if claim.origin.party is Party.PRESET:
+        error.add(presets.suggestion(weights) or "Use --config or --set")
+    elif claim.origin.party is Party.SOURCE and weights.is_checkpoint:
+        error.add("It seems to be from another model; pass --no-metadata to ignore it")
+    raise error
+
+
+def _derived_head_settings(claim: Claim, weights: Weights) -> list[Claim]:
+    derived = head_settings(claim.values, weights.sizes)
+    stated = [weights.family.config_name(key) for key in derived if key in claim.values]
+    if not stated:
+        return []
+    return [Claim(Origin(claim.origin.party, f"follows from {stated[0]}"), derived).without(claim.values)]
+
+
+def _defaults(weights: Weights) -> list[Claim]:
+    family, sizes = weights.family, weights.sizes
+    fixed_by_all = {
+        key: value
+        for key, value in family.scripts[0].fixes.items()
+        if all(script.fixes.get(key) == value and key not in script.reads for script in family.scripts)
+        and family.specs()[key].default != value
+    }
+    usual = {
+        key: spec.default for key, spec in family.specs().items() if not isinstance(spec.default, NoDefault)
+    }
+    unsafe = {key: Doubt(reason) for key, reason in family.unsafe_defaults(sizes).items()}
+    return [
+        Claim(Origin(Party.DEFAULT, f"fixed in {family.title}'s trainer"), fixed_by_all),
+        Claim(_DEFAULT, {**usual, **family.defaults_for(sizes), **unsafe}),
+    ]
+
+
+def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: str = "") -> Decisions:
+    """`claims` are prepared. `hint_at_heads` is what to tell the user if the head count is open."""
+    family = weights.family
+    shapes = family.settings_in_shapes(weights.sizes)
+    decisions = {key: Decision(value, FROM_SHAPES) for key, value in shapes.items()}
+    disputes: dict[str, tuple[Decision, Decision]] = {}
+    unsettled: dict[str, Doubt | None] = {}
+    for key, spec in family.specs().items():
+        if key in (*shapes, ARCHITECTURES, TIED):
+            continue
+        opinions = ranked(claims, key, spec.topic)
+        winner = _answered(opinions) if opinions else None
+        if winner is None or isinstance(winner.value, Doubt):
+            if winner or spec.default is not NoDefault.LEFT_OUT:
+                unsettled[key] = winner.value if winner else None
+            continue
+        decisions[key] = winner
+        if dissent := _dissent(winner, opinions, spec.topic):
+            disputes[key] = winner, dissent
+    # The other two head settings follow from the head count, so users are asked about that alone.
+    for key in HEAD_KEYS[1:]:
+        disputes.pop(key, None)
+        unsettled.pop(key, None)
+    if disputes:
+        raise _dispute_error(family, disputes)
+    if unsettled:
+        raise _unsettled_error(weights, unsettled, hint_at_heads)
+
+    decisions[ARCHITECTURES] = decide_architecture(weights, claims)
+    is_language_model = family.heads()[decisions[ARCHITECTURES].value[0]] == LM_HEAD
+    decisions[TIED] = decide_tying(weights, claims) if is_language_model else Decision(False, FROM_SHAPES)
+    return decisions
+
+
+def _answered(opinions: Sequence[Decision]) -> Decision:
+    """The first opinion. If that is a doubt, the folder that is being verified may show the answer."""
+    first = opinions[0]
+    if isinstance(first.value, Doubt):
+        candidates = [value for value, _ in first.value.candidates]
+        for other in opinions[1:]:
+            if other.origin.party is Party.OUTPUT and other.value in candidates:
+                return other
+    return first
+
+
+def _dissent(winner: Decision, opinions: Sequence[Decision], topic: Topic) -> Decision | None:
+    if winner.origin.party is not Party.SOURCE:
+        return None
+    for party in PRECEDENCE[topic].must_agree_with_source:
+        theirs = next((opinion for opinion in opinions if opinion.origin.party is party), None)
+        if theirs and theirs.value != winner.value and not isinstance(theirs.value, Doubt):
+            return theirs
+    return None
+
+
+def _dispute_error(family: Family, disputes: dict[str, tuple[Decision, Decision]]) -> SettingError:
+    named = {family.config_name(key): sides for key, sides in disputes.items()}
+    told = "; ".join(
+        f"{name} is " + " or ".join(f"{as_typed(side.value)} ({side.origin.label})" for side in sides)
+        for name, sides in named.items()
+    )
+    return SettingError(
+        f"the files disagree about the model: {told}",
+        Remedy({name: as_typed(own.value) for name, (own, _) in named.items()}, "to keep what SOURCE says"),
+        Remedy({name: as_typed(other.value) for name, (_, other) in named.items()}, "for the other"),
+    )
+
+
+def _unsettled_error(
+    weights: Weights, unsettled: dict[str, Doubt | None], hint_at_heads: str
+) -> SettingError:
+    family = weights.family
+    for key, doubt in unsettled.items():
+        if doubt and doubt.candidates:
+            return SettingError(doubt.reason, *doubt.remedies(family.config_name(key)), hint=doubt.hint)
+    blanks = {family.config_name(key): "N" if key == _HEAD_COUNT else "VALUE" for key in unsettled}
+    reasons = dict.fromkeys(doubt.reason for doubt in unsettled.values() if doubt)
+    hints = (
+        "Or give the base model's config.json with --config",
+        hint_at_heads if _HEAD_COUNT in unsettled else "",
+        presets.suggestion(weights),
+    )
+    return SettingError(
+        ". ".join(
+            [f"nothing states this model's {', '.join(blanks)}, which the shapes cannot show", *reasons]
+        ),
         Remedy(blanks),
         hint=". ".join(filter(None, hints)),
     )
 
 
-def settled(weights: Weights, settings: dict[str, Setting]) -> Resolved:
-    _check_token_ids(settings, weights.sizes.vocab)
-    return Resolved(weights.family(**{key: setting.value for key, setting in settings.items()}), settings)
-
-
-def resolve_settings(weights: Weights, evidence: Evidence) -> Resolved:
-    family, sizes = weights.family, weights.sizes
-    specs = family.specs()
-    overrides = [_fitted(claim, weights) for claim in evidence.overrides]
-    overridden = {key for claim in overrides for key in claim.values}
-    overridden.update(HEAD_KEYS if overridden.intersection(HEAD_KEYS) else ())
-    run = [
-        without_unlikely_tokens(family, sizes.vocab, _fitted(claim, weights, evidence.if_run_misfits))
-        for claim in evidence.run
-    ]
-    base = [_fitted_base(claim.without(overridden), weights) for claim in evidence.base]
-    recalled = [_fitted(claim.without(overridden), weights) for claim in evidence.recalled]
-    preset = [_preset_claim(weights, evidence.preset, overridden)] if evidence.preset else []
-    fixed = Claim(f"fixed in {family.title}'s trainer", family.fixed)
-
-    answers = [
-        _answer(key, asked, recalled) for key, asked in evidence.questions.items() if key not in overridden
-    ]
-    run = [*answers, *run]
-    _refuse_disputes(weights, [claim.without(overridden) for claim in run], base)
-    defaults = {key: spec.default for key, spec in specs.items() if not isinstance(spec.default, Lack)}
-    doubted = {*evidence.also_open, *_disputed_by_presets(weights)}
-    default = Claim("default", {**defaults, **family.usual_tokens(sizes.vocab)}).without(doubted)
-
-    settings = {key: Setting(value, FROM_SHAPES) for key, value in family.settings_in_shapes(sizes).items()}
-    settings |= _head_settings([*overrides, *run, *base, *preset, *recalled], weights)
-    for key, spec in specs.items():
-        if key in TOKEN_KEYS:  # A base lists all its end tokens, where a run knows one.
-            order = [*overrides, *base, *recalled, *run]
-        elif spec.changes_logits:
-            order = [*overrides, *run, *base, *preset, *recalled, fixed]
-        else:
-            order = [*overrides, *run, fixed, *base, *preset, *recalled]
-        found = _first([*order, default], key)
-        if found and key not in (*settings, "architectures", "tie_word_embeddings"):
-            settings[key] = found
-    still_open = [
-        key for key, spec in specs.items() if spec.changes_logits and key not in (*settings, *HEAD_KEYS[1:])
-    ]
-    if still_open:
-        raise _open_settings(weights, still_open, evidence.why_open)
-    settings["architectures"] = _architecture(weights, overrides, recalled)
-    head = family.heads()[settings["architectures"].value[0]]
-    settings["tie_word_embeddings"] = (
-        _tying(weights, [*overrides, *run], [*base, *recalled])
-        if head == LM_HEAD
-        else Setting(False, FROM_SHAPES)
-    )
-    return settled(weights, settings)
-
-
-def _first(claims: Sequence[Claim], key: str) -> Setting | None:
-    return next((Setting(claim.values[key], claim.origin) for claim in claims if key in claim.values), None)
-
-
-def _fitted(claim: Claim, weights: Weights, advice: str = "") -> Claim:
-    reason = contradiction(weights.family, claim.values, weights.sizes)
-    if reason:
-        raise InputError(f"{claim.origin} does not fit these weights: {reason}{advice}")
-    return claim
-
-
-def _fitted_base(claim: Claim, weights: Weights) -> Claim:
-    """Training may have added tokens to the base's, and put another head on it."""
-    vocab = weights.sizes.vocab
-    claim = claim.without(
-        ["architectures", *["vocab_size"] * (claim.values.get("vocab_size", vocab) <= vocab)]
-    )
-    if (claim.values.get("pad_token_id") or 0) >= vocab:  # Some name a token that was never given a row.
-        claim = claim.without(["pad_token_id"])
-    return without_unlikely_tokens(weights.family, vocab, _fitted(claim, weights))
-
-
-def _preset_claim(weights: Weights, name: str, overridden: set[str]) -> Claim:
-    # EasyLM's flags name a preset and then override its sizes one by one.
-    claim = Claim(f"--preset {name}", presets.preset_values(weights.family, name)).without(
-        {"vocab_size", *overridden}
-    )
-    return _fitted(claim, weights, f". {presets.suggestion(weights) or 'Use --config or --set'}")
-
-
-def _answer(key: str, question: Question, recalled: Sequence[Claim]) -> Claim:
-    answer = _first(recalled, key)
-    if answer and any(json.loads(remedy.settings[key]) == answer.value for remedy in question.remedies):
-        return Claim(answer.origin, {key: answer.value})
-    raise SettingError(question.problem, *question.remedies, hint=question.hint)
-
-
-def _head_settings(claims: Sequence[Claim], weights: Weights) -> dict[str, Setting]:
-    for claim in claims:
-        given = [config_name(weights.family, key) for key in HEAD_KEYS if key in claim.values]
-        if given:
-            return {
-                key: Setting(value, claim.origin if key in claim.values else f"{DERIVED} {given[0]}")
-                for key, value in head_settings(claim.values, weights.sizes).items()
-            }
-    return {}
-
-
-def _refuse_disputes(weights: Weights, run: Sequence[Claim], base: Sequence[Claim]) -> None:
-    family = weights.family
-    sides = [
-        {key: _first(claims, key) for key in family.specs()} | _head_settings(claims, weights)
-        for claims in (run, base)
-    ]
-    disputes = {
-        config_name(family, key): (ours, theirs)
-        for key, spec in family.specs().items()
-        if spec.changes_logits and key not in HEAD_KEYS[1:]
-        for ours, theirs in [(sides[0][key], sides[1][key])]
-        if ours and theirs and ours.value != theirs.value
-    }
-    if disputes:
-        told = (
-            f"{name} is {typed(ours.value)} ({ours.origin}) or {typed(theirs.value)} ({theirs.origin})"
-            for name, (ours, theirs) in disputes.items()
-        )
-        raise SettingError(
-            f"the run and its base model disagree: {'; '.join(told)}",
-            Remedy({name: typed(pair[0].value) for name, pair in disputes.items()}, "for the run's"),
-            Remedy({name: typed(pair[1].value) for name, pair in disputes.items()}, "for the base's"),
-        )
-
-
-def typed(value: object) -> str:
-    """As it would follow `--set KEY=` in a shell."""
-    text = f"{value:.10g}" if isinstance(value, float) else json.dumps(value, separators=(",", ":"))
-    return f"'{text}'" if isinstance(value, Mapping) else text.strip('"')
-
-
-def _disputed_by_presets(weights: Weights) -> set[str]:
-    """Llama 3 and 3.1 have the same shapes, so for those no scaling is no safe default."""
-    matching, specs = list(presets.matching_presets(weights).values()), weights.family.specs()
-    return {
-        key
-        for values in matching
-        for key in values
-        if specs[key].changes_logits and values[key] != matching[0].get(key)
-    }
-
-
-def _check_token_ids(settings: Mapping[str, Setting], vocab: int) -> None:
-    for key in TOKEN_KEYS:
-        setting = settings.get(key)
-        if setting and setting.value is not None:
-            largest = max(setting.value) if isinstance(setting.value, list) else setting.value
-            if largest >= vocab:
-                raise SettingError(
-                    f"{key} {largest} ({setting.origin}) is outside the vocabulary of {vocab}",
-                    Remedy({key: "N"}),
-                )
-
-
-def _architecture(weights: Weights, overrides: Sequence[Claim], recalled: Sequence[Claim]) -> Setting:
-    heads = weights.family.heads()
-    present = [name for name, role in heads.items() if weights.has(role)] or [next(iter(heads))]
-    claimed = _first([*overrides, *recalled], "architectures")
-    if claimed:
-        chosen = [name for name in heads if name.lower().endswith(claimed.value[0].lower())]
-        if len(chosen) != 1 or chosen[0] not in present:
-            needed = [
-                rule.easylm for rule in weights.family.rules if chosen and rule.role == heads[chosen[0]]
-            ]
-            lacks = f"the checkpoint has no {needed[0]}; " if needed else ""
-            raise InputError(
-                f"{claimed.origin} asks for a {claimed.value[0]}, but {lacks}it is a {present[0]}"
-            )
-        if len(present) > 1:
-            return Setting(chosen, claimed.origin)
-    if len(present) > 1:
-        raise SettingError(
-            "the checkpoint has both lm_head and a score head",
-            *(Remedy({"architectures": name}) for name in present),
-        )
-    return Setting(present, FROM_SHAPES)
-
-
-def _tying(weights: Weights, of_this_model: Sequence[Claim], of_its_base: Sequence[Claim]) -> Setting:
-    key = "tie_word_embeddings"
-    if weights.has(LM_HEAD):
-        claimed = _first(of_this_model, key)
-        if claimed and claimed.value:
-            raise SettingError(
-                f"{claimed.origin} says that the embeddings are tied, but the checkpoint has its own "
-                "lm_head/kernel",
-                Remedy({key: "false"}, "to keep that head"),
-            )
-        return Setting(False, FROM_SHAPES)
-    claimed = _first([*of_this_model, *of_its_base], key)
-    if claimed is None and weights.family.tied_unless_stored:
-        return Setting(True, FROM_SHAPES)
-    if claimed and claimed.value:
-        return claimed
-    raise SettingError(
-        "the checkpoint is missing lm_head/kernel. It may be cut short between two records; if so, fetch "
-        "it again",
-        Remedy({key: "true"}, "if the model was trained with tied embeddings"),
-    )
+def is_taken_on_trust(key: str, decision: Decision, topic: Topic, claims: Sequence[Claim]) -> bool:
+    """Whether only the output that is being verified vouches for this value."""
+    hearsay = (Party.EARLIER_CHOICE, Party.OUTPUT)
+    others = [opinion for opinion in ranked(claims, key, topic) if opinion.origin.party not in hearsay]
+    return decision.origin.party in hearsay and not (others and others[0].value == decision.value)

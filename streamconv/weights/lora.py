@@ -8,21 +8,25 @@ Two forks write them, with opposite conventions for a kernel of [in, out] and ra
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from streamconv.arrays import Array
 from streamconv.dtypes import BY_LABEL, to_float
-from streamconv.errors import InputError, Remedy, SettingError, some_of
-from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE
-from streamconv.settings.claims import Setting
-from streamconv.sources.metadata import Metadata
+from streamconv.errors import IncompleteError, InputError, some_of
+from streamconv.families import FAMILIES
+from streamconv.families.family import Model, Topic
+from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Rule, Sizes
+from streamconv.settings.claims import ALPHA, Claim, Claimant, Decision, Origin, Party
+from streamconv.settings.metadata import Metadata
+from streamconv.settings.precedence import ranked
 from streamconv.views import StoredArray, Weight
-from streamconv.weights.matching import Place, Weights, places, view_of
+from streamconv.weights.matching import EASYLM, Place, Weights, check_layer_count, places, view_of
 
-ALPHA = "lora_alpha"
 MAX_RANK = 1024
 
 _FACTORS = ("lora_A", "lora_B")
@@ -71,72 +75,109 @@ def _on_a_grid(factor: Weight, rank_axis: int, bits: int) -> Array:
 
 
 @dataclass(frozen=True)
+class Factors:
+    """A file's LoRA tensors, matched to the weights that they adapt."""
+
+    pairs: dict[Place, tuple[Weight, Weight]]  # `up` and `down`.
+    rank: int
+    alpha: Claim  # Empty if the run's files do not give it.
+
+
+@dataclass(frozen=True)
 class Adapter:
-    products: dict[Place, LowRank]
-    alpha: Setting
+    factors: Factors
+    alpha: float
+
+    def product(self, rule: Rule, layer: int | None, model: Model) -> LowRank | None:
+        if (rule.role, layer) not in self.factors.pairs:
+            return None
+        up, down = self.factors.pairs[rule.role, layer]
+        up = replace(up, interleaved_head=EASYLM.interleaved_head(rule, model))
+        return LowRank(up, down, self.alpha / self.factors.rank)
 
 
 def is_factor(name: str) -> bool:
     return name.rpartition("/")[2] in _FACTORS
 
 
-def match_adapter(
-    arrays: Mapping[str, StoredArray],
-    base: Weights,
-    source: str,
-    metadata: Metadata | None,
-    alpha: Setting | None,
-) -> Adapter:
+def weights_without_values(
+    source: str, model_type: Decision | None, claimants: Sequence[Claimant]
+) -> Weights:
+    """The shapes of an adapter's base, for writing the adapter alone."""
+    family = next(
+        family for family in FAMILIES if model_type is None or family.model_type == model_type.value
+    )
+    claims = [claim for claimant in claimants for claim in claimant.claims(family)]
+    stated = {
+        key: found[0].value for key in family.specs() if (found := ranked(claims, key, Topic.COMPUTATION))
+    }
+    needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    if not all(isinstance(stated.get(key), int) for key in needed):
+        raise InputError(
+            f"{source} holds only LoRA tensors, and no metadata describes the model that they adapt. Give "
+            "that model's config.json with --config, or the model itself with --base"
+        )
+    vocab, hidden, ffn, layers, heads = (stated[key] for key in needed)
+    check_layer_count(layers, source)
+    kv_width = hidden // heads * stated.get("num_key_value_heads", heads)
+    return Weights(family, EASYLM, Sizes(vocab, hidden, ffn, layers, hidden, kv_width), stored={})
+
+
+def match_factors(
+    arrays: Mapping[str, StoredArray], base: Weights, source: str, metadata: Metadata | None
+) -> Factors:
     """`arrays` are the factors alone."""
     config = metadata.config if metadata else {}
     names = {
-        (rule.role, layer): [
-            f"{rule.easylm.format(layer=layer).removesuffix('kernel')}{end}" for end in _FACTORS
-        ]
+        (rule, layer): [EASYLM.name_of(rule, layer).removesuffix("kernel") + factor for factor in _FACTORS]
         for rule, layer in places(base.family, base.sizes.layers)
         if rule.in_layers and rule.transposed
     }
-    adapted = {role for (role, _), pair in names.items() if pair[0] in arrays or pair[1] in arrays}
+    adapted = {rule.role for (rule, _), pair in names.items() if pair[0] in arrays or pair[1] in arrays}
     for switch, roles in _GROUPS.items():
-        adapted.update(roles if config.get(switch) is True or adapted.intersection(roles) else ())
-    names = {place: pair for place, pair in names.items() if place[0] in adapted}
+        if config.get(switch) is True or adapted.intersection(roles):
+            adapted.update(roles)
+    names = {(rule, layer): pair for (rule, layer), pair in names.items() if rule.role in adapted}
     expected = [name for pair in names.values() for name in pair]
     unknown, missing = sorted(arrays.keys() - expected), [name for name in expected if name not in arrays]
     if unknown:
         raise InputError(f"{source} has LoRA tensors that its base has no place for: {some_of(unknown)}")
     if missing:
-        raise InputError(f"{source} is missing {some_of(missing)}. It was cut short, or is for another base")
+        raise IncompleteError(
+            f"{source} is missing {some_of(missing)}. It was cut short, or is for another base"
+        )
 
     rank = min(arrays[expected[0]].shape, default=0)
     if not 0 < rank <= MAX_RANK or any(array.dtype not in BY_LABEL for array in arrays.values()):
         raise InputError(
             f"{source}: LoRA tensors must be floats, of a rank from 1 to the limit of {MAX_RANK:,}"
         )
-    like_kernel = _is_like_kernel(arrays, names, base, rank, source)
+    like_kernel = _is_like_kernel(arrays, names, base.sizes, rank, source)
     if metadata and config.get("lora_rank", rank) != rank:
         raise InputError(
             f"{metadata.name} has another lora_rank than the {rank} of {source}. It seems to be from another "
             "run; pass --no-metadata to ignore it"
         )
-    alpha = alpha or (
-        _stated_alpha(metadata) if like_kernel else Setting(_FIXED_SCALE * rank, "fixed in the trainer")
-    )
 
     def factor(name: str) -> Weight:
         return Weight(name, view_of(arrays[name])[0], transposed=like_kernel)
 
-    return Adapter(
-        {place: LowRank(factor(b), factor(a), alpha.value / rank) for place, (a, b) in names.items()}, alpha
-    )
+    pairs = {(rule.role, layer): (factor(up), factor(down)) for (rule, layer), (down, up) in names.items()}
+    fixed = Claim(Origin(Party.SOURCE, "fixed in the trainer"), {ALPHA: _FIXED_SCALE * rank})
+    return Factors(pairs, rank, _stated_alpha(metadata) if like_kernel else fixed)
 
 
 def _is_like_kernel(
-    arrays: Mapping[str, StoredArray], names: Mapping[Place, list[str]], base: Weights, rank: int, source: str
+    arrays: Mapping[str, StoredArray],
+    names: Mapping[tuple[Rule, int | None], list[str]],
+    sizes: Sizes,
+    rank: int,
+    source: str,
 ) -> bool:
     """Whether the factors are oriented as a Flax kernel is."""
     possible = {True, False}
-    for place, pair in names.items():
-        (outputs, inputs), found = base.stored[place].shape, [arrays[name].shape for name in pair]
+    for (rule, _), pair in names.items():
+        (inputs, outputs), found = sizes.shape(rule), [arrays[name].shape for name in pair]
         shapes = {True: [(inputs, rank), (rank, outputs)], False: [(rank, inputs), (outputs, rank)]}
         possible = {convention for convention in possible if shapes[convention] == found}
         if not possible:
@@ -149,14 +190,27 @@ def _is_like_kernel(
     return possible.pop()
 
 
-def _stated_alpha(metadata: Metadata | None) -> Setting:
+def _stated_alpha(metadata: Metadata | None) -> Claim:
     alpha = metadata.config.get(ALPHA) if metadata else None
     if metadata and isinstance(alpha, (int, float)) and 0 < alpha < float("inf"):
-        return Setting(float(alpha), metadata.name)
-    raise SettingError(
-        "only its metadata holds an adapter's lora_alpha, and none gives it", Remedy({ALPHA: "VALUE"})
-    )
+        return Claim(metadata.origin, {ALPHA: float(alpha)})
+    return Claim(Origin(Party.SOURCE, "nothing"), {})
 
 
-def with_layout(product: LowRank, interleaved_head: int | None) -> LowRank:
-    return replace(product, up=replace(product.up, interleaved_head=interleaved_head))
+def peft_config(adapter: Adapter, model: Model, base: str | None) -> dict[str, Any]:
+    """adapter_config.json, with only keys that every release of PEFT knows."""
+    roles = {role for role, _ in adapter.factors.pairs}
+    # A path is nobody else's business, but with the name of a base on the Hub, PEFT can fetch it.
+    repository = re.fullmatch(r"hf://([^/@]+/[^/@]+)/?", base or "")
+    return {
+        "base_model_name_or_path": repository[1] if repository else None,
+        "bias": "none",
+        "fan_in_fan_out": False,
+        "inference_mode": True,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
+        "lora_dropout": 0.0,
+        "peft_type": "LORA",
+        "r": adapter.factors.rank,
+        "target_modules": sorted(rule.hf.split(".")[-2] for rule in model.rules if rule.role in roles),
+        "task_type": "CAUSAL_LM",
+    }

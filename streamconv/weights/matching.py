@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from streamconv.dtypes import BY_LABEL
-from streamconv.errors import InputError, some_of
+from streamconv.errors import IncompleteError, InputError, some_of
 from streamconv.families import Family
 from streamconv.families.family import Model
 from streamconv.families.rules import LAYER, Axis, Role, Rule, Sizes
@@ -58,6 +58,23 @@ class Weights:
     stored: dict[Place, Weight]
     stack_axis: int | None = None
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.naming is EASYLM
+
+    def name_of(self, role: Role) -> str:
+        """Of a weight outside the layers, whether it is stored or not."""
+        return next(self.naming.name_of(rule, None) for rule in self.family.rules if rule.role == role)
+
+    def with_tied_weights(self) -> Weights:
+        """With the embedding in place of a head that is not stored."""
+        stand_ins: dict[Place, Weight] = {
+            (rule.role, None): self.stored[rule.tied_to, None]
+            for rule in self.family.rules
+            if rule.tied_to and self.has(rule.tied_to)
+        }
+        return replace(self, stored=stand_ins | self.stored)
+
     def has(self, role: Role) -> bool:
         return (role, None) in self.stored
 
@@ -100,7 +117,7 @@ def fit_names(family: Family, naming: Naming, names: Collection[str], source: st
     prefix = next(naming.name_of(rule, LAYER).partition(LAYER)[0] for rule in family.rules if rule.in_layers)
     numbers = (re.match(re.escape(prefix) + r"(0|[1-9][0-9]{0,8})\W", name) for name in names)
     layers = 1 + max((int(match[1]) for match in numbers if match), default=0)
-    _check_layer_count(layers, source)
+    check_layer_count(layers, source)
     stacked = any(name.startswith(prefix + _STACK) for name in names)
     expected = {
         naming.name_of(rule, _STACK if stacked else layer): rule
@@ -114,7 +131,7 @@ def fit_names(family: Family, naming: Naming, names: Collection[str], source: st
     return Fit(family, rules, None if stacked else layers, unknown, missing)
 
 
-def _check_layer_count(layers: int, source: str) -> None:
+def check_layer_count(layers: int, source: str) -> None:
     if layers > MAX_LAYERS:
         raise InputError(f"{source} has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
 
@@ -124,7 +141,7 @@ def match_weights(
 ) -> Weights:
     """`stated_axis` is the metadata's `param_scan_axis`, needed only if the shapes fit either."""
     fit = fit_names(family, naming, arrays, source)
-    _check_names(fit, source)
+    _check_names(fit, naming, source)
     for name, rule in fit.rules.items():
         _check_kind(
             arrays[name], len(rule.axes) + (fit.layers is None and rule.in_layers), f"{source}: {name}"
@@ -145,7 +162,7 @@ def match_weights(
         )
     axis = next(iter(fitting)) if len(fitting) == 1 else int(bool(stated_axis))
     sizes = fitting[axis]
-    _check_layer_count(sizes.layers, source)
+    check_layer_count(sizes.layers, source)
     if sizes.query_width % sizes.kv_width:
         raise InputError(
             f"{source}: the queries are {sizes.query_width} wide, which is no multiple of the keys' "
@@ -163,7 +180,7 @@ def match_weights(
     return Weights(family, naming, sizes, stored, axis)
 
 
-def _check_names(fit: Fit, source: str) -> None:
+def _check_names(fit: Fit, naming: Naming, source: str) -> None:
     if fit.unknown:
         lacks = f", and lacks {some_of(fit.missing, 3)}" if fit.missing else ""
         biases = any(name.endswith("bias") for name in fit.unknown)
@@ -171,10 +188,14 @@ def _check_names(fit: Fit, source: str) -> None:
             f"{source} has weights that {fit.family.title} has no place for: {some_of(fit.unknown)}{lacks}"
             + (f". No {fit.family.title} trainer has such biases" if biases else "")
         )
+    if fit.missing and naming is EASYLM:
+        raise IncompleteError(
+            f"{source} is missing {some_of(fit.missing)}. It may have been cut short between two tensors, "
+            "which leaves no other trace. If so, copy it again or use another checkpoint"
+        )
     if fit.missing:
         raise InputError(
-            f"{source} is missing {some_of(fit.missing)}. It was probably cut short between two "
-            "records; fetch it again or use another checkpoint"
+            f"{source} is missing {some_of(fit.missing)}, which a {fit.family.title} model needs"
         )
 
 

@@ -1,4 +1,4 @@
-"""Which family a checkpoint is of, from its names and from what its files and its user say."""
+"""Which family a model is of, from its weights' names and from what its files and its user say."""
 
 from __future__ import annotations
 
@@ -7,61 +7,112 @@ from collections.abc import Collection, Mapping, Sequence
 
 from streamconv.errors import InputError, Remedy, SettingError
 from streamconv.families import FAMILIES, Family
-from streamconv.settings.claims import Setting
+from streamconv.families.family import Topic
+from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party
+from streamconv.settings.precedence import PRECEDENCE, is_chosen, ranked
 from streamconv.views import StoredArray
-from streamconv.weights.matching import EASYLM, Weights, fit_names, match_weights
+from streamconv.weights.matching import EASYLM, Naming, Weights, fit_names, match_weights
 
-_UNSUPPORTED_NAMES = ((r"^roberta/", "roberta"), (r"(^|/)decoder/(layers|embed_)", "opt"))
-_TITLES = {"opt": "OPT", "roberta": "RoBERTa"} | {family.model_type: family.title for family in FAMILIES}
+FROM_NAMES = Origin(Party.SHAPES, "tensor names")
+
+_UNSUPPORTED_NAMES = {"RoBERTa": r"^roberta/", "OPT": r"(^|/)decoder/(layers|embed_)"}
+
+
+def _unsupported(title: str, evidence: str) -> InputError:
+    known = ", ".join(dict.fromkeys(family.title for family in FAMILIES))
+    return InputError(f"this seems to be {title}: {evidence}. streamconv converts only {known}")
 
 
 def families_called(model_type: str, evidence: str) -> list[Family]:
     found = [family for family in FAMILIES if family.model_type == model_type]
     if not found:
-        known = ", ".join(dict.fromkeys(family.title for family in FAMILIES))
-        raise InputError(
-            f"this seems to be {_TITLES.get(model_type, model_type[:80])}: {evidence}. streamconv "
-            f"converts only {known}"
-        )
+        titles = {title.lower(): title for title in _UNSUPPORTED_NAMES}
+        raise _unsupported(titles.get(model_type, model_type[:80]), evidence)
     return found
 
 
-def refuse_unsupported(names: Collection[str]) -> None:
-    for pattern, model_type in _UNSUPPORTED_NAMES:
+def _refuse_unsupported(names: Collection[str]) -> None:
+    for title, pattern in _UNSUPPORTED_NAMES.items():
         for name in names:
             if re.search(pattern, name):
-                families_called(model_type, f"it has the weight {name}")
+                raise _unsupported(title, f"it has the weight {name}")
 
 
 def vision_weights(names: Collection[str]) -> list[str]:
     return [name for name in names if any(name in family.vision_weights for family in FAMILIES)]
 
 
+def _other_run(origin: Origin) -> str:
+    return " (if that is another run's, pass --no-metadata)" if origin.party is Party.SOURCE else ""
+
+
+def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
+    """Where two name related families, the more special one counts: a LLaMA trainer can train a Mistral."""
+    claims = [Claim(each.origin, {"model_type": each.model_type}) for each in claimants if each.model_type]
+    opinions = ranked(claims, "model_type", Topic.COMPUTATION)
+    if not opinions or is_chosen(opinions[0]):
+        return opinions[0] if opinions else None
+
+    def family_of(opinion: Decision) -> Family:
+        return families_called(opinion.value, f"{opinion.origin.label} says so{_other_run(opinion.origin)}")[
+            0
+        ]
+
+    decided = opinions[0]
+    for other in opinions[1:]:
+        if issubclass(family_of(decided), family_of(other)):
+            continue
+        if issubclass(family_of(other), family_of(decided)):
+            decided = other
+        elif other.origin.party in PRECEDENCE[Topic.COMPUTATION].must_agree_with_source:
+            told = " or ".join(f"{side.value} ({side.origin.label})" for side in (decided, other))
+            remedies = (Remedy({"model_type": side.value}) for side in (decided, other))
+            raise SettingError(f"the files disagree about the model: model_type is {told}", *remedies)
+    family_of(decided)
+    return decided
+
+
+def _families_with_names(names: Collection[str], source: str) -> list[Family]:
+    """Those whose names a checkpoint has, all of them and no others."""
+    fits = (fit_names(family, EASYLM, names, source) for family in FAMILIES)
+    return [fit.family for fit in fits if not fit.unknown and not fit.missing]
+
+
+def first_family_with_names(weights: Weights) -> Family | None:
+    """The family that a checkpoint with these weights is taken for when nothing says otherwise."""
+    names = {weight.name for weight in weights.stored.values()}
+    return next(iter(_families_with_names(names, "")), None)
+
+
 def recognize(
-    arrays: Mapping[str, StoredArray], source: str, stated: Sequence[Setting], stated_axis: object = None
+    arrays: Mapping[str, StoredArray],
+    naming: Naming,
+    source: str,
+    model_type: Decision | None,
+    scan_axis: object = None,
 ) -> Weights:
-    """`stated` holds each model_type that was given, the one that counts first."""
-    fits = [fit_names(family, EASYLM, arrays, source) for family in FAMILIES]
-    exact = [fit.family for fit in fits if not fit.unknown and not fit.missing]
-    if not stated and fits[0].layers == 1 and fits[0].missing and not fits[0].unknown:
+    """`scan_axis` is the metadata's `param_scan_axis`."""
+    candidates = [
+        family for family in FAMILIES if model_type is None or family.model_type == model_type.value
+    ]
+    if naming is not EASYLM:  # A folder always names its family.
+        return match_weights(candidates[0], naming, arrays, source)
+
+    fits = [fit_names(family, naming, arrays, source) for family in candidates]
+    exact = _families_with_names(arrays, source)
+    if model_type is None and any(fit.layers == 1 and fit.missing and not fit.unknown for fit in fits):
         # Cut within its first layer, a file may look like a whole model of a family with fewer weights.
         exact = []
-    candidates = list(FAMILIES)
-    if stated:
-        model_type, origin = stated[0].value, stated[0].origin
-        hint = "" if origin.startswith("--") else " (if that is another run's, pass --no-metadata)"
-        candidates = families_called(model_type, f"{origin} has the model_type {model_type[:80]}{hint}")
-        if exact and not set(exact).intersection(candidates):
-            raise InputError(
-                f"{origin} describes {candidates[0].title}, but {source} has the weights of "
-                f"{exact[0].title}{hint}"
-            )
     fitting = [family for family in exact if family in candidates]
-    if not fitting:  # Matching the nearest family says what is wrong.
-        fitting = [
-            min((fit for fit in fits if fit.family in candidates), key=lambda fit: len(fit.unknown)).family
-        ]
-    weights = match_weights(fitting[0], EASYLM, arrays, source, stated_axis)
+    if model_type and exact and not fitting:
+        raise InputError(
+            f"{model_type.origin.label} describes {candidates[0].title}, but {source} has the weights of "
+            f"{exact[0].title}{_other_run(model_type.origin)}"
+        )
+    if not fitting:
+        _refuse_unsupported(arrays)
+        fitting = [min(fits, key=lambda fit: len(fit.unknown)).family]  # Matching it says what is wrong.
+    weights = match_weights(fitting[0], naming, arrays, source, scan_axis)
     for other in fitting[1:]:
         sign = other.sign_in_shapes(weights.sizes)
         if sign:

@@ -1,12 +1,13 @@
 """What trained query weights show of the head size and the rotary layout.
 
-Each rotary frequency learns a scale of its own, the same in every head. So the norms of wq's outputs
+Each rotary frequency learns a scale of its own, the same in every head. So the norms of the query's outputs
 repeat: with the head size where a pair's two halves are neighbours, and with half of it where they
 are half a head apart. Random weights show no period.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +15,12 @@ import numpy as np
 from streamconv.arrays import Array
 from streamconv.dtypes import to_float
 from streamconv.errors import Remedy, SettingError
-from streamconv.families.family import Model
+from streamconv.families.family import Model, Topic
 from streamconv.families.rules import QUERY
-from streamconv.settings.claims import config_name
+from streamconv.settings.claims import Claim, Origin, Party
+from streamconv.settings.precedence import ranked
 from streamconv.sizes import MIB
-from streamconv.weights.matching import EASYLM, Weights
+from streamconv.weights.matching import META, Weights
 
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB
 _LONGEST_PERIOD = 512
@@ -41,7 +43,7 @@ class RotarySigns:
 
 
 def _log_norms(weights: Weights) -> Array:
-    """A row for each sampled layer, with a value for each of wq's outputs."""
+    """A row for each sampled layer, with a value for each of the query's outputs."""
     layers = sorted(set(np.linspace(0, weights.sizes.layers - 1, _MOST_LAYERS).round().astype(int).tolist()))
     rows = []
     for layer in layers:
@@ -78,6 +80,8 @@ def _is_certain(stretches: Array) -> bool:
 
 
 def read_rotary_signs(weights: Weights) -> RotarySigns | None:
+    if not weights.stored:
+        return None
     with np.errstate(all="ignore"):
         profile = _log_norms(weights)
     variance = float(profile.var(axis=1).mean()) if profile.size else 0
@@ -102,22 +106,42 @@ def read_rotary_signs(weights: Weights) -> RotarySigns | None:
     return RotarySigns(period, shares) if period in certain and is_whole else None
 
 
-def _readings(weights: Weights, signs: RotarySigns) -> list[Remedy]:
-    """The settings that fit. The period alone cannot tell neighbours from halves of a head twice the size."""
-    family, readings = weights.family, []
-    has_choice = "rope_layout" in family.specs() and weights.naming is EASYLM
-    for neighbours in (True, False) if has_choice else (family.rotary_pairs_neighbours,):
+def _has_choice_of_layout(weights: Weights) -> bool:
+    return weights.is_checkpoint and "rope_layout" in weights.family.specs()
+
+
+def layout_claims(weights: Weights, signs: RotarySigns | None, claims: Sequence[Claim]) -> list[Claim]:
+    """Once the head size is known, a period of half of it shows the half layout."""
+    head_size = ranked(claims, "head_dim", Topic.COMPUTATION)
+    if not (signs and head_size and _has_choice_of_layout(weights)):
+        return []
+    is_half = head_size[0].value == 2 * signs.period
+    return [Claim(Origin(Party.WEIGHTS, "shown by the weights"), {"rope_layout": "half"})] if is_half else []
+
+
+def _readings(weights: Weights, signs: RotarySigns, stated_head_dim: int | None = None) -> list[Remedy]:
+    """The settings that fit. Interleaved heads have the period of half-layout heads twice their size."""
+    family, has_choice = weights.family, _has_choice_of_layout(weights)
+    layouts = [True, False] if has_choice else [family.rotary_pairs_neighbours or weights.naming is META]
+    readings: list[Remedy] = []
+    for neighbours in layouts:
         head_dim = signs.period * (1 if neighbours else 2)
         if head_dim % 2 == 0 and weights.sizes.kv_width % head_dim == 0:
-            heads = {config_name(family, "num_attention_heads"): str(weights.sizes.query_width // head_dim)}
+            heads = {family.config_name("num_attention_heads"): str(weights.sizes.query_width // head_dim)}
             layout = f"--rope-layout {'interleaved' if neighbours else 'half'} " if has_choice else ""
-            readings.append(Remedy(heads, f"{layout}(heads of {head_dim})"))
+            reading = Remedy(heads, f"{layout}(heads of {head_dim})")
+            # A head count that somebody stated is likelier right than the layout.
+            readings.insert(0 if head_dim == stated_head_dim else len(readings), reading)
     return readings
 
 
-def describe_signs(weights: Weights, signs: RotarySigns) -> str:
+def describe_signs(weights: Weights, signs: RotarySigns | None) -> str:
+    if signs is None:
+        return ""
     fitting = " or ".join(remedy.spelled({}) for remedy in _readings(weights, signs))
-    return f"wq's output norms repeat every {signs.period}" + (f", which fits {fitting}" if fitting else "")
+    return f"The query weights repeat a pattern every {signs.period} outputs" + (
+        f", which fits {fitting}" if fitting else ""
+    )
 
 
 def refuse_contradiction(weights: Weights, model: Model, signs: RotarySigns | None) -> None:
@@ -125,9 +149,9 @@ def refuse_contradiction(weights: Weights, model: Model, signs: RotarySigns | No
     expected = model.head_dim if neighbours else model.head_dim // 2
     if signs and signs.contradict(expected):
         raise SettingError(
-            f"the weights contradict the settings: wq's output norms repeat every {signs.period}, where "
-            f"{model.num_attention_heads} heads in the {'interleaved' if neighbours else 'half'} rotary "
-            f"layout would make it {expected}",
-            *_readings(weights, signs),
+            f"the trained weights contradict the settings. With {model.num_attention_heads} heads in the "
+            f"{'interleaved' if neighbours else 'half'} rotary layout, the query weights would repeat a "
+            f"pattern every {expected} outputs, but they repeat it every {signs.period}",
+            *_readings(weights, signs, model.head_dim),
             hint="If the settings are right all the same, pass --no-weight-check",
         )

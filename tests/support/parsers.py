@@ -12,24 +12,24 @@ import numpy as np
 
 import streamconv
 from streamconv import InputError
-from streamconv.families.llama import Llama
+from streamconv.conversion import Format, Target, settle
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
 from streamconv.formats.torch_file import read_torch_file
 from streamconv.memory import Budget
-from streamconv.plan import Ingredients, plan_folder
+from streamconv.options import CheckedOptions
 from streamconv.record import parse_record
-from streamconv.settings.claims import Claim
-from streamconv.settings.hf_config import parse_config
-from streamconv.settings.resolve import Evidence, resolve_settings
-from streamconv.sources.metadata import parse_metadata
+from streamconv.settings.hf_config import read_config
+from streamconv.settings.metadata import parse_metadata
+from streamconv.sources.parts import FROM_CONFIG, read_parts
+from streamconv.sources.source import Source
 from streamconv.storage import File
 from streamconv.tokenizer.assemble import assemble
 from streamconv.tokenizer.charsmap import read_charsmap
 from streamconv.tokenizer.folder import TokenizerFolder
 from streamconv.tokenizer.spm_model import parse_spm_model
-from streamconv.weights.recognize import recognize
+from streamconv.weights.matching import EASYLM
 from tests.support import DATA
 from tests.support.checkpoints import EPS_AND_THETA
 
@@ -40,6 +40,7 @@ class Unlimited(Budget):
 
 
 BUDGET = Unlimited(None)
+GQA = (DATA / "gqa/streaming_params").read_bytes()
 
 
 class MemoryFile(File):
@@ -63,37 +64,24 @@ def _accepts(parse):
     return run
 
 
-def _plan(weights, **evidence):
-    return plan_folder(Ingredients(resolve_settings(weights, Evidence(**evidence)).model, weights), None)
-
-
-@functools.cache
-def _gqa_weights():
-    return recognize(
-        read_catalog(MemoryFile((DATA / "gqa/streaming_params").read_bytes()), BUDGET).arrays, "gqa", []
-    )
+def _settle(content, claimants=(), **options):
+    file, checked = MemoryFile(content), CheckedOptions(no_metadata=True, no_diff_check=True, **options)
+    catalog = read_catalog(file, BUDGET)
+    source = Source("file", "file", catalog.layout, EASYLM, catalog.arrays, (file,), None, catalog=catalog)
+    return settle(read_parts(source, checked, BUDGET, claimants), Target(Format.FOLDER, ""), checked, BUDGET)
 
 
 def checkpoint(content):
-    catalog = read_catalog(MemoryFile(content), BUDGET)
-    if catalog.damage:
-        return False
-    plan = _plan(
-        recognize(catalog.arrays, "file", []), overrides=[Claim("--set", {"head_dim": 2, **EPS_AND_THETA})]
-    )
+    plan = _settle(content, settings={"head_dim": 2, **EPS_AND_THETA}, no_weight_check=True).plan
     return all(tensor.terms[0].view.read().size for tensor in plan.tensors)
 
 
 def metadata(content):
-    facts = parse_metadata(content, "metadata.pkl").facts(Llama)
-    return _plan(_gqa_weights(), run=[Claim("stated", facts.stated), Claim("implied", facts.implied)])
+    return _settle(GQA, [parse_metadata(content, "metadata.pkl")])
 
 
 def config(content):
-    claims = parse_config(parse_object(content, "config.json", BUDGET), "config.json", "--config").claims(
-        Llama
-    )
-    return _plan(_gqa_weights(), base=claims)
+    return _settle(GQA, [read_config(MemoryFile(content), FROM_CONFIG, BUDGET)])
 
 
 def safetensors(content):

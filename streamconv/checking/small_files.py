@@ -1,0 +1,198 @@
+"""What `verify` compares besides the tensors."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from streamconv.checking.stored_output import StoredOutput, faults_are_mismatches
+from streamconv.conversion import Conversion, Format
+from streamconv.errors import MismatchError, some_of
+from streamconv.families.family import Model
+from streamconv.formats import hf_folder, safetensors_file
+from streamconv.formats.json_file import read_object
+from streamconv.memory import Budget
+from streamconv.record import RECORD, Record, digest
+from streamconv.settings.claims import TOKEN_KEYS, Party
+from streamconv.settings.tokens import as_list
+from streamconv.storage import Folder, locations, open_if_present
+from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
+from streamconv.tokenizer.folder import MAX_TOKENIZER_BYTES, MERGES, SPM_MODEL, TOKENIZER_JSON
+
+_SAME_OPTIONS = "If OUTPUT was written with other options, give verify the same ones, or none"
+
+
+def compare_small_files(
+    conversion: Conversion, output: StoredOutput, budget: Budget
+) -> tuple[list[str], list[str]]:
+    """Returns what was compared, and what had to be left out."""
+    folder, record, compared = output.files.folder, output.record, []
+    if folder and (record or output.format is Format.ADAPTER):
+        compared += _compare_documents(conversion, folder, budget)
+    elif output.model:
+        _compare_settings(conversion.model, output.model, output.files.name)
+        compared.append("the settings")
+    if folder is None:
+        return compared, []
+
+    _refuse_stale_weights(output, folder)
+    if record:
+        _refuse_other_headers(conversion, output, budget)
+        compared += _compare_checksums(record, folder, budget)
+    elif output.model:
+        _compare_end_tokens(conversion, folder, budget)
+    # Another tool may have left the source's tokenizer behind.
+    if conversion.tokenizer and (output.has_tokenizer or not conversion.tokenizer_is_the_sources):
+        left_out = _compare_tokenizer(conversion.tokenizer, output, folder, budget)
+        return [*compared, "the tokenizer's vocabulary, special tokens and chat template"], left_out
+    has_checksums = record and not TOKENIZER_FILES.isdisjoint(record.sha256)
+    return compared, [
+        "the tokenizer, for want of --tokenizer"
+    ] if output.has_tokenizer and not has_checksums else []
+
+
+def _refuse_stale_weights(output: StoredOutput, folder: Folder) -> None:
+    """A published folder may hold its model in PyTorch's format too. One that we wrote holds nothing else."""
+    loaded = {locations.base_name(file.location) for file in output.files.files}
+    stale = sorted(
+        name
+        for name in hf_folder.file_names(folder)
+        if hf_folder.is_weight_file(name)
+        and name not in (*loaded, hf_folder.INDEX)
+        and (output.record or name.endswith(".safetensors"))
+    )
+    if stale:
+        raise MismatchError(f"{folder.name} holds the stale {some_of(stale)}, which loaders may use instead")
+
+
+def _refuse_other_headers(conversion: Conversion, output: StoredOutput, budget: Budget) -> None:
+    """Some loaders go by the index, so each tensor must be in the shard that it names."""
+    files = {locations.base_name(file.location): file for file in output.files.files}
+    for shard in conversion.plan.shards:
+        header = safetensors_file.read_header(files[shard.name], budget)
+        for name in (tensor.entry.name for tensor in shard.tensors):
+            if name not in header.arrays:
+                raise MismatchError(f"{shard.name} lacks {name}, which the index places there", name)
+        if header.metadata != safetensors_file.METADATA:
+            raise MismatchError(f"{shard.name} lacks the metadata in its header that transformers needs")
+
+
+def _compare_documents(conversion: Conversion, folder: Folder, budget: Budget) -> list[str]:
+    """We wrote this folder from this source, so its JSON files must be as we would write them."""
+    for name, expected in conversion.documents.items():
+        with faults_are_mismatches():
+            found = read_object(folder.open(name), budget)
+        if name == hf_folder.GENERATION_CONFIG and expected.keys() <= set(TOKEN_KEYS):
+            # The rest came from a base model that was not given again. The file's checksum covers that.
+            found = {key: found[key] for key in TOKEN_KEYS if key in found}
+        if name == hf_folder.ADAPTER_CONFIG:
+            found["base_model_name_or_path"] = expected["base_model_name_or_path"]  # Users fill this in.
+        for key, ours, theirs in _differences(expected, found):
+            advice = "" if name == hf_folder.INDEX else f". {_SAME_OPTIONS}"
+            raise MismatchError(f"{name} has {theirs} for {key[:200]}, where {ours} is expected{advice}")
+    return list(conversion.documents)
+
+
+def _differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    def shown(document: Mapping[str, Any], key: str) -> str:
+        return reprlib.repr(document[key]) if key in document else "nothing"
+
+    for key in {**expected, **found}:
+        ours, theirs = expected.get(key), found.get(key)
+        # transformers refuses 256.0 where it needs 256.
+        is_no_integer = type(ours) is int and type(theirs) is not int
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            yield from _differences(ours, theirs)
+        elif ours != theirs or is_no_integer or (key in expected) != (key in found):
+            yield key, shown(expected, key), shown(found, key)
+
+
+def _compare_settings(expected: Model, found: Model, name: str) -> None:
+    """Another tool may have written this config, so it need only mean the same."""
+    if not (isinstance(expected, type(found)) or isinstance(found, type(expected))):
+        raise MismatchError(f"{name} holds a {found.title} model, and SOURCE a {expected.title} model")
+    expected, found = expected.without_idle_settings(), found.without_idle_settings()
+    for key in {**expected.specs(), **found.specs()}:
+        if key == "architectures" or not expected.is_in_config(key):
+            continue  # The tensors show these.
+        ours, theirs = getattr(expected, key, None), getattr(found, key, None)
+        if ours != theirs and not (key in TOKEN_KEYS and set(as_list(ours)) == set(as_list(theirs))):
+            raise MismatchError(
+                f"the config of {name} has {json.dumps(theirs)} for {expected.config_name(key)}, where "
+                f"{json.dumps(ours)} is expected. {_SAME_OPTIONS}"
+            )
+
+
+def _compare_end_tokens(conversion: Conversion, folder: Folder, budget: Budget) -> None:
+    """Generation goes by the generation config where there is one, and not by config.json."""
+    expected, origin = conversion.decisions["eos_token_id"]
+    if origin.party in (Party.EARLIER_CHOICE, Party.OUTPUT):
+        return
+    file = open_if_present(locations.child(folder.location, hf_folder.GENERATION_CONFIG))
+    with faults_are_mismatches():
+        found = read_object(file, budget).get("eos_token_id") if file else expected
+    if not all(id in (found if isinstance(found, list) else [found]) for id in as_list(expected)):
+        raise MismatchError(
+            f"{hf_folder.GENERATION_CONFIG} has {reprlib.repr(found)} for eos_token_id, where "
+            f"{expected} is expected"
+        )
+
+
+def _read(folder: Folder, name: str, budget: Budget) -> bytes:
+    with faults_are_mismatches():
+        file = folder.open(name)
+        file.refuse_over(MAX_TOKENIZER_BYTES, "such a file")
+        budget.require(2 * file.size, f"reading {file.name}")
+        return file.read(0, file.size)
+
+
+def _compare_checksums(record: Record, folder: Folder, budget: Budget) -> list[str]:
+    for name, checksum in record.sha256.items():
+        if digest(_read(folder, name, budget)) != checksum:
+            raise MismatchError(
+                f"{name} has changed since it was written: it no longer has the checksum in {RECORD}"
+            )
+    recorded = TOKENIZER_FILES.intersection(record.sha256)
+    added = sorted(TOKENIZER_FILES.intersection(hf_folder.file_names(folder)) - recorded)
+    if recorded and added:
+        raise MismatchError(
+            f"{folder.name} has gained {some_of(added)}, which transformers would load with its tokenizer"
+        )
+    return ["the tokenizer's recorded checksums"] if recorded else []
+
+
+def _compare_tokenizer(
+    expected: Tokenizer, output: StoredOutput, folder: Folder, budget: Budget
+) -> list[str]:
+    """Each tool and release writes a tokenizer's config differently, so that is compared by what it means."""
+    names = hf_folder.file_names(folder, also=TOKENIZER_FILES)
+    vocabulary = [name for name in sorted({*VOCABULARY_FILES, MERGES}) if name in names]
+    if not vocabulary:
+        raise MismatchError(f"{folder.name} holds no tokenizer. {_SAME_OPTIONS}")
+    left_out = []
+    for name in vocabulary:
+        if _read(folder, name, budget) == expected.contents.get(name):
+            continue
+        if name == TOKENIZER_JSON and SPM_MODEL in vocabulary and output.is_from_an_earlier_release:
+            left_out.append(f"{name}, which an earlier streamconv made from {SPM_MODEL} in its own way")
+        else:
+            raise MismatchError(
+                f"{name} is not the one that the tokenizer {expected.name} gives. {_SAME_OPTIONS}"
+            )
+    with faults_are_mismatches():
+        found = load_tokenizer(folder.location, budget, stays=True)
+    aspects: dict[str, list[object]] = {
+        "BOS token": [side.roles.get("bos_token") for side in (expected, found)],
+        "EOS token": [side.roles.get("eos_token") for side in (expected, found)],
+        "chat template": [side.templates for side in (expected, found)],
+        "add_bos_token": [side.config.get("add_bos_token") for side in (expected, found)],
+        "add_eos_token": [bool(side.config.get("add_eos_token")) for side in (expected, found)],
+    }
+    for aspect, (ours, theirs) in aspects.items():
+        if ours != theirs:
+            raise MismatchError(
+                f"the tokenizer in {folder.name} has another {aspect} than {expected.name}. {_SAME_OPTIONS}"
+            )
+    return left_out

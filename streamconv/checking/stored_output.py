@@ -1,0 +1,134 @@
+"""The output that `verify` is given: its tensors, its record, and what it says of its own settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from streamconv.conversion import Format, model_as_stored
+from streamconv.errors import InputError, MismatchError, NotFoundError, SourceChangedError
+from streamconv.families.family import Model, Topic
+from streamconv.formats import hf_folder, safetensors_file
+from streamconv.formats.json_file import read_object
+from streamconv.memory import Budget
+from streamconv.options import CheckedOptions
+from streamconv.record import RECORD, RECORD_KEY, Record, parse_record
+from streamconv.settings.claims import TOKEN_KEYS, Claimant, Origin, Party
+from streamconv.settings.heads import TIED
+from streamconv.settings.stated import StatedSettings
+from streamconv.sources.parts import read_parts
+from streamconv.sources.readers import read_checkpoint, read_hf_folder
+from streamconv.sources.source import Source
+from streamconv.storage import is_folder, locations, open_folder, open_if_present
+from streamconv.tokenizer import VOCABULARY_FILES, has_tokenizer
+from streamconv.version import __version__
+from streamconv.weights.matching import HF
+
+
+@dataclass(frozen=True)
+class StoredOutput:
+    format: Format
+    files: Source  # Read as any source is.
+    record: Record | None
+    model: Model | None  # None for an adapter, and for a checkpoint without our JSON.
+
+    @property
+    def has_tokenizer(self) -> bool:
+        folder = self.files.folder
+        return bool(folder and has_tokenizer(hf_folder.file_names(folder, also=VOCABULARY_FILES)))
+
+    @property
+    def is_from_an_earlier_release(self) -> bool:
+        if self.record:
+            return self.record.streamconv_version != __version__
+        # 0.1.0 wrote no record. It alone wrote configs without the transformers_version.
+        return bool(self.files.config and "transformers_version" not in self.files.config.document)
+
+    def claimants(self, options: CheckedOptions) -> list[Claimant]:
+        """Its word on the settings, so that nothing that was given for writing it has to be given again."""
+        said = {key: getattr(self.model, key) for key in self.model.specs()} if self.model else {}
+        if self.model and self.format is Format.FOLDER:
+            said = {key: value for key, value in said.items() if self.model.is_in_config(key)}
+        if self.model:
+            said["model_type"] = self.model.model_type
+        if self.record:
+            recorded = {key: setting.value for key, setting in self.record.settings.items()}
+            said = recorded if self.format is not Format.CHECKPOINT else said | recorded
+        chosen = self._chosen_over_the_source(options)
+        label = RECORD if self.record and self.files.folder else "OUTPUT"
+        return [
+            StatedSettings(
+                Origin(Party.EARLIER_CHOICE, label), {key: said[key] for key in said if key in chosen}
+            ),
+            StatedSettings(Origin(Party.OUTPUT, label), said),
+        ]
+
+    def _chosen_over_the_source(self, options: CheckedOptions) -> set[str]:
+        """The settings that may rightly differ from what the source says, unless `options` say otherwise."""
+        chosen = set(self.record.typed_settings) if self.record else {TIED}
+        if not self.record and self.model and not (options.config or options.preset):
+            # Without a record, nothing tells what was typed. These change no logit, so they may differ.
+            chosen |= {key for key, spec in self.model.specs().items() if spec.topic is Topic.OTHER}
+        if not options.tokenizer and (self.has_tokenizer or not options.config):
+            chosen.update(TOKEN_KEYS)
+        return chosen
+
+
+@contextmanager
+def faults_are_mismatches() -> Iterator[None]:
+    """What would be bad input in a source is, in an output, the very thing that `verify` looks for."""
+    try:
+        yield
+    except SourceChangedError:
+        raise
+    except (InputError, NotFoundError) as error:
+        raise MismatchError(str(error)) from None
+
+
+def open_stored_output(location: str, budget: Budget) -> StoredOutput:
+    with faults_are_mismatches():
+        if not (is_folder(location) or (locations.is_web(location) and _holds_a_config(location))):
+            return as_output(read_checkpoint(location, budget), budget)
+        folder = open_folder(location)
+        names = hf_folder.file_names(folder, also=[RECORD])
+        record = parse_record(read_object(folder.open(RECORD), budget)) if RECORD in names else None
+        if hf_folder.ADAPTER_CONFIG in names and not any(map(hf_folder.is_weight_file, names)):
+            file = folder.open(hf_folder.ADAPTER_WEIGHTS)
+            arrays = safetensors_file.read_header(file, budget).arrays
+            files = Source(
+                folder.location, folder.name, "safetensors", HF, arrays, (file,), None, folder=folder
+            )
+            return StoredOutput(Format.ADAPTER, files, record, None)
+        files = read_hf_folder(location, budget)
+        return StoredOutput(Format.FOLDER, files, record, _own_model(files, budget))
+
+
+def as_output(checkpoint: Source, budget: Budget) -> StoredOutput:
+    if checkpoint.catalog and checkpoint.catalog.damage:
+        raise MismatchError(checkpoint.catalog.damage)
+    if checkpoint.config is None:
+        return StoredOutput(Format.CHECKPOINT, checkpoint, None, None)
+    with faults_are_mismatches():
+        return StoredOutput(
+            Format.CHECKPOINT, checkpoint, record_beside(checkpoint), _own_model(checkpoint, budget)
+        )
+
+
+def record_beside(checkpoint: Source) -> Record | None:
+    """The JSON that 0.2.0 wrote has none."""
+    document = checkpoint.config.document.get(RECORD_KEY) if checkpoint.config else None
+    return None if document is None else parse_record(document)
+
+
+def _holds_a_config(location: str) -> bool:
+    return any(
+        open_if_present(locations.child(location, name))
+        for name in (hf_folder.CONFIG, hf_folder.ADAPTER_CONFIG)
+    )
+
+
+def _own_model(files: Source, budget: Budget) -> Model:
+    return model_as_stored(
+        read_parts(files, CheckedOptions(no_metadata=True, no_diff_check=True), budget), budget
+    )

@@ -1,0 +1,259 @@
+"""A conversion, settled from top to bottom before a byte is written.
+
+    source + options --read_parts--> Parts --settle--> Conversion
+
+`convert` and `to-easylm` write a `Conversion`, `inspect` describes it, and `verify` compares it with
+what was written. Any source can become any target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from streamconv.checking.compare import Pair, differences
+from streamconv.dtypes import DType
+from streamconv.errors import InputError, Remedy, SettingError, UsageError
+from streamconv.families.family import Model, Topic
+from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
+from streamconv.formats import hf_folder, json_file
+from streamconv.formats.layout import Entry
+from streamconv.memory import Budget
+from streamconv.options import CheckedOptions
+from streamconv.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkpoint, plan_folder
+from streamconv.record import RECORD, RECORD_KEY, Record, make_record
+from streamconv.settings import hf_config, tokens
+from streamconv.settings.claims import ALPHA, Claim, Decision, Origin, Party, as_typed
+from streamconv.settings.heads import TIED
+from streamconv.settings.precedence import is_chosen, ranked
+from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
+from streamconv.sources.companions import Companions, read_companions
+from streamconv.sources.parts import Parts
+from streamconv.sources.readers import json_beside
+from streamconv.storage import File, locations
+from streamconv.tokenizer import Tokenizer
+from streamconv.weights import lora, rotary_signs
+from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
+from streamconv.weights.matching import Weights
+
+CUT_TO_WINDOW = Origin(Party.DEFAULT, "cut to the sliding window")
+_CONTEXT = "max_position_embeddings"
+
+
+class Format(Enum):
+    FOLDER = auto()
+    ADAPTER = auto()  # A folder for PEFT.
+    CHECKPOINT = auto()
+
+
+@dataclass(frozen=True)
+class Target:
+    format: Format
+    location: str
+    streaming: bool = True  # A checkpoint may have flax's plain layout instead.
+    has_tokenizer: bool = False  # Whether the folder already holds one, which then stays.
+    earlier: Record | None = None  # The record of the conversion that is being verified.
+
+
+@dataclass(frozen=True)
+class Conversion:
+    parts: Parts
+    target: Target
+    model: Model
+    decisions: Decisions  # With model_type first, and the rest in the order of the family's fields.
+    claims: tuple[Claim, ...]  # Everything that was weighed for those.
+    tokenizer: Tokenizer | None
+    tokenizer_is_the_sources: bool
+    plan: Plan
+    documents: Mapping[str, dict[str, Any]]  # The JSON files that follow from the model, by name.
+    record: Record
+    small_files: Mapping[str, bytes]  # Every file but the weights.
+    inputs: tuple[str, ...]  # The locations of the small files that it was made from.
+    notes: tuple[str, ...]
+
+    @property
+    def sources(self) -> list[File]:
+        return [*self.parts.source.files, *(self.parts.base.files if self.parts.base else ())]
+
+
+def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget) -> Conversion:
+    weights, signs, to_checkpoint = parts.weights, parts.signs, target.format is Format.CHECKPOINT
+    _refuse_idle_options(parts, target, options)
+    companions = Companions()
+    if target.format is Format.FOLDER:
+        companions = read_companions(
+            parts, options, target.location if target.has_tokenizer else None, budget
+        )
+
+    claims = prepare_claims(weights, parts.claims)
+    claims = [*companions.token_claims(claims), *claims]
+    claims += rotary_signs.layout_claims(parts.trained_weights, signs, claims)
+    decisions = decide_settings(weights, claims, rotary_signs.describe_signs(parts.trained_weights, signs))
+    _refuse_untied_head(weights, decisions[TIED], budget)
+
+    tokenizer = companions.tokenizer
+    if model_of(weights, decisions).head == SCORE_HEAD:
+        decisions.pop(tokens.PAD, None)
+        if padding := tokens.reward_padding(decisions, claims, tokenizer):
+            decisions[tokens.PAD] = padding
+            tokenizer = tokenizer and tokenizer.with_padding(padding.value)
+    tokens.refuse_ids_outside(decisions, weights.sizes.vocab)
+    if to_checkpoint:
+        decisions |= _changes_for_training(parts, decisions)
+    elif target.earlier is None:
+        _refuse_what_transformers_cannot_do(weights, decisions)
+    model = model_of(weights, decisions)
+
+    if not options.no_weight_check:
+        rotary_signs.refuse_contradiction(parts.trained_weights, model, signs)
+    if tokenizer and not companions.tokenizer_is_the_sources:
+        tokens.refuse_endless_generation(tokenizer, decisions[tokens.EOS])
+        if not options.no_weight_check:
+            refuse_foreign_tokenizer(parts.trained_weights.stored[EMBEDDING, None], tokenizer)
+
+    decisions = {
+        "model_type": parts.model_type,
+        **{key: decisions[key] for key in model.specs() if key in decisions},
+    }
+    adapter = None
+    if parts.factors:
+        decisions[ALPHA] = _lora_alpha(claims)
+        adapter = lora.Adapter(parts.factors, decisions[ALPHA].value)
+    ingredients = Ingredients(model, weights, parts.under_diff, adapter)
+    dtype = _dtype(target, options, merges=adapter is not None and target.format is not Format.ADAPTER)
+
+    tokenizer_files = tokenizer.files(model.max_position_embeddings) if tokenizer else {}
+    if to_checkpoint:
+        plan = plan_checkpoint(ingredients, dtype, target.streaming)
+        documents = {locations.base_name(json_beside(target.location)): model.trainer_config()}
+    elif adapter and target.format is Format.ADAPTER:
+        plan = plan_adapter(ingredients, dtype)
+        documents = {hf_folder.ADAPTER_CONFIG: lora.peft_config(adapter, model, options.base)}
+    else:
+        plan = plan_folder(ingredients, dtype)
+        documents = {
+            hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype),
+            hf_folder.GENERATION_CONFIG: hf_config.generation_config(model, companions.generation_config),
+            hf_folder.INDEX: plan.index(),
+        }
+    small_files = {
+        name: json_file.serialize(document) for name, document in documents.items()
+    } | tokenizer_files
+    record = make_record(parts, decisions, options, dtype, small_files)
+    if to_checkpoint:
+        small_files = {
+            name: json_file.serialize(config | {RECORD_KEY: record.brief()})
+            for name, config in documents.items()
+        }
+    else:
+        small_files[RECORD] = record.content()
+
+    inputs = (
+        *parts.source.small_files,
+        *(parts.base.small_files if parts.base else ()),
+        *parts.config_files,
+        *companions.inputs,
+    )
+    return Conversion(
+        parts=parts,
+        target=target,
+        model=model,
+        decisions=decisions,
+        claims=tuple(claims),
+        tokenizer=tokenizer,
+        tokenizer_is_the_sources=companions.tokenizer_is_the_sources,
+        plan=plan,
+        documents=documents,
+        record=record,
+        small_files=small_files,
+        inputs=inputs,
+        notes=companions.notes,
+    )
+
+
+def model_of(weights: Weights, decisions: Decisions) -> Model:
+    return weights.family(**{key: decision.value for key, decision in decisions.items()})
+
+
+def model_as_stored(parts: Parts, budget: Budget) -> Model:
+    """For a model that is only to be run or compared, with no target."""
+    decisions = decide_settings(parts.weights, prepare_claims(parts.weights, parts.claims))
+    _refuse_untied_head(parts.weights, decisions[TIED], budget)
+    return model_of(parts.weights, decisions)
+
+
+def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) -> None:
+    source = parts.source
+    has_layout = bool(source.catalog) or target.format is Format.CHECKPOINT
+    if not has_layout and (options.rope_layout or "rope_layout" in options.settings):
+        raise UsageError(
+            f"the rotary layout is a choice only for a checkpoint, and {source.name} is a folder"
+        )
+    if options.metadata and not source.catalog:
+        raise UsageError(f"--metadata describes a checkpoint, and {source.name} is a folder")
+    if ALPHA in options.settings and not parts.factors:
+        raise UsageError(f"{ALPHA} is set, but {source.name} holds no LoRA tensors")
+    if options.tokenizer and target.format is not Format.FOLDER:
+        raise UsageError("--tokenizer is for a whole model in a Hugging Face folder, which OUTPUT is not")
+
+
+def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> None:
+    """Where the embedding is to stand in for a head that is stored too, the two must be the same."""
+    head, embedding = (weights.stored.get((role, None)) for role in (LM_HEAD, EMBEDDING))
+    if not (tying.value and head and embedding) or head.view == embedding.view:
+        return
+    pair = Pair(Tensor(Entry(head.name, head.view.dtype, head.shape), (embedding,)), head)
+    with closing(differences([pair], budget, lambda _: None)) as found:
+        if next(found, None):
+            raise SettingError(
+                f"{tying.origin.label} ties the embeddings, but the stored {head.name} differs from them and "
+                "would be lost",
+                Remedy({TIED: "false"}, "to keep that head"),
+            )
+
+
+def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
+    family, model, changes = parts.weights.family, model_of(parts.weights, decisions), Decisions()
+    if parts.source.catalog:  # A trainer has already run this model as it is.
+        return changes
+    if reason := model.why_unloadable():
+        raise InputError(f"no trainer could load this model: {reason}")
+    if model.tie_word_embeddings and family.unties_for_training and not is_chosen(decisions[TIED]):
+        changes[TIED] = Decision(False, Origin(Party.DEFAULT, "default, with the embedding again as lm_head"))
+    if model.longest_training_context() < model.max_position_embeddings and not is_chosen(
+        decisions[_CONTEXT]
+    ):
+        changes[_CONTEXT] = Decision(model.longest_training_context(), CUT_TO_WINDOW)
+    return changes
+
+
+def _refuse_what_transformers_cannot_do(weights: Weights, decisions: Decisions) -> None:
+    for key, fixed in weights.family.fixed_in_transformers.items():
+        value, origin = decisions[key]
+        if value != fixed:
+            raise SettingError(
+                f"{key} is {as_typed(value)} ({origin.label}), but transformers has no such setting for "
+                f"{weights.family.title} and always uses {as_typed(fixed)}, so the logits would differ",
+                Remedy({key: as_typed(fixed)}, "to accept that"),
+            )
+
+
+def _lora_alpha(claims: list[Claim]) -> Decision:
+    opinions = ranked(claims, ALPHA, Topic.COMPUTATION)
+    if not opinions:
+        raise SettingError(
+            f"nothing states the adapter's {ALPHA}, which only its run's metadata holds",
+            Remedy({ALPHA: "VALUE"}),
+        )
+    return opinions[0]
+
+
+def _dtype(target: Target, options: CheckedOptions, merges: bool) -> DType | None:
+    """None lets each tensor keep its own."""
+    if target.earlier and options.dtype is None:
+        return target.earlier.dtype
+    # In 16 bits, a merge would round away much of what the adapter has learned.
+    return options.cast_to or (DType.F32 if merges else None)

@@ -1,0 +1,167 @@
+"""A source and its conversion, as plain data for people and programs."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from streamconv.conversion import CUT_TO_WINDOW, Conversion, Format
+from streamconv.errors import StreamconvError
+from streamconv.families.rules import SCORE_HEAD
+from streamconv.formats.hf_folder import file_names
+from streamconv.record import shown_settings
+from streamconv.settings.claims import FROM_SHAPES, HEAD_KEYS, Decision, Party, Setting, as_typed
+from streamconv.settings.precedence import ranked
+from streamconv.settings.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
+from streamconv.sources.parts import Parts
+from streamconv.sources.readers import json_beside
+from streamconv.sources.runs import Checkpoint
+from streamconv.sources.source import Source
+from streamconv.tokenizer import TOKENIZER_FILES
+from streamconv.weights import lora
+from streamconv.weights.recognize import vision_weights
+from streamconv.weights.rotary_signs import describe_signs
+
+
+@dataclass
+class Description:
+    """What could not be learned stays empty, and `problem` says why."""
+
+    source: str
+    source_bytes: int
+    layout: str | None = None  # "streaming" or "flax"; for a folder, "safetensors", "pytorch" or "meta".
+    family: str | None = None
+    train_state: bool = False
+    adapter: bool = False  # Whether it holds nothing but LoRA tensors.
+    stack_axis: int | None = None
+    step: int | None = None
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # Of a run folder.
+    tensors: int = 0
+    parameters: int = 0
+    dtypes: dict[str, int] = field(default_factory=dict)  # Parameters of each.
+    skipped: dict[str, int] = field(default_factory=dict)  # Bytes of each part.
+    settings: dict[str, Setting] = field(default_factory=dict)
+    settings_to_check: list[str] = field(default_factory=list)  # Those that the shapes do not give.
+    rotary_period: int | None = None  # What the weights show, if they show anything.
+    rotary_signs: str | None = None
+    output_dtype: str | None = None
+    shards: dict[str, int] = field(default_factory=dict)  # Bytes of each.
+    output_bytes: int | None = None
+    trainers: list[Trainer] = field(default_factory=list)  # If the output is a checkpoint.
+    notes: list[str] = field(default_factory=list)
+    discarded: list[str] = field(default_factory=list)  # The notes about earlier work that was thrown away.
+    problem: str | None = None
+
+    def __post_init__(self) -> None:
+        self.error: StreamconvError | None = None  # The problem itself. No field, as those are plain data.
+
+    def add_source(self, source: Source) -> None:
+        self.source, self.source_bytes, self.layout = source.name, source.size, source.layout
+        dtypes: Counter[str] = Counter()
+        for array in source.arrays.values():
+            dtypes[array.dtype] += math.prod(array.shape)
+        self.tensors, self.dtypes, self.parameters = len(source.arrays), dict(dtypes), dtypes.total()
+        self.skipped = dict(source.skipped)
+        self.adapter = bool(source.arrays) and all(map(lora.is_factor, source.arrays))
+        if source.catalog:
+            self.step = source.catalog.step
+            self.train_state = self.step is not None or source.catalog.optimizer_bytes > 0
+
+    def add_parts(self, parts: Parts) -> None:
+        weights, arrays, signs = parts.weights, parts.source.arrays, parts.signs
+        self.family, self.stack_axis, self.step = weights.family.title, weights.stack_axis, parts.step
+        shapes = weights.family.settings_in_shapes(weights.sizes)
+        self.settings = shown_settings(
+            parts, {key: Decision(value, FROM_SHAPES) for key, value in shapes.items()}
+        )
+        self.skipped |= {name: arrays[name].size for name in vision_weights(arrays)}
+        if signs:
+            self.rotary_period, self.rotary_signs = signs.period, describe_signs(parts.trained_weights, signs)
+
+    def add_conversion(self, conversion: Conversion) -> None:
+        model, plan, weights = conversion.model, conversion.plan, conversion.parts.weights
+        self.settings = shown_settings(conversion.parts, conversion.decisions)
+        self.settings_to_check = [
+            model.config_name(key)
+            for key, (_, origin) in conversion.decisions.items()
+            if origin.party is not Party.SHAPES and key not in ("model_type", *HEAD_KEYS[1:])
+        ]
+        for role in model.heads().values():
+            if role != model.head and weights.has(role):
+                self.skipped[weights.name_of(role)] = weights.stored[role, None].view.size
+        self.output_dtype, self.output_bytes = plan.main_dtype.label, plan.size
+        if conversion.target.format is Format.CHECKPOINT:
+            self.trainers = _trainers(conversion)
+            self.notes += advice_if_untrainable(model, self.trainers)
+        else:
+            self.shards = {shard.name: shard.size for shard in plan.shards}
+            self.output_bytes += sum(map(len, conversion.small_files.values()))
+        self.notes += [*conversion.notes, *_notes_on_settings(conversion), *_notes_on_source(conversion)]
+
+
+def describe(conversion: Conversion) -> Description:
+    description = Description("", 0)
+    description.add_source(conversion.parts.source)
+    description.add_parts(conversion.parts)
+    description.add_conversion(conversion)
+    return description
+
+
+def _trainers(conversion: Conversion) -> list[Trainer]:
+    target, parts = conversion.target, conversion.parts
+    checkpoint = f"{'params' if target.streaming else 'flax_params'}::{target.location}"
+    folder = parts.source.folder or (parts.base and parts.base.folder)
+    names = file_names(folder, also=TOKENIZER_FILES) if folder else ()
+    files = TrainerFiles(checkpoint, json_beside(target.location), folder.name if folder else None, names)
+    return describe_trainers(conversion.model, files)
+
+
+def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
+    model, decisions, target = conversion.model, conversion.decisions, conversion.target.format
+    for key, spec in model.specs().items():
+        if key in decisions and decisions[key].origin.party is Party.SOURCE:
+            for value, origin in ranked(conversion.claims, key, spec.topic):
+                if origin.party is Party.PRESET and value != decisions[key].value:
+                    yield f"{key} is taken from SOURCE and not from {origin.label}; --set overrides both"
+    if any(origin.party is Party.WEIGHTS for _, origin in decisions.values()):
+        yield (
+            f"with {model.num_attention_heads} heads, the weights show the half rotary layout, which only "
+            "Tulu trains. If this model is not from Tulu, the head count is wrong, and it has twice as many"
+        )
+    if decisions["max_position_embeddings"].origin == CUT_TO_WINDOW:
+        yield (
+            "no trainer has a sliding window, so the context is cut to the window's "
+            f"{model.max_position_embeddings:,} tokens, within which the window changes nothing"
+        )
+    if target is Format.ADAPTER:
+        rope = model.computation()
+        yield (
+            f"an adapter holds no settings, so load it on a base that has rope_theta {as_typed(rope.theta)} "
+            f"and rope_scaling {as_typed(rope.rope_scaling)}, as in training"
+        )
+    if target is Format.FOLDER and model.head == SCORE_HEAD and model.pad_token_id is None:
+        yield (
+            "without a padding token, transformers scores one text at a time; give --tokenizer, or "
+            "--set pad_token_id=N"
+        )
+    elif target is Format.FOLDER and model.eos_token_id is None:
+        yield (
+            "nothing gives this model's EOS token, so generation will not stop by itself. Give --tokenizer, "
+            "or --set bos_token_id=N --set eos_token_id=N"
+        )
+
+
+def _notes_on_source(conversion: Conversion) -> Iterator[str]:
+    parts = conversion.parts
+    if parts.step is None and parts.metadata and parts.metadata.step is not None:
+        yield (
+            f"{parts.metadata.name} is of step {parts.metadata.step}, but seems to be from a later save than "
+            "these weights, so their step is left unknown"
+        )
+    if conversion.target.format is Format.ADAPTER and not all(map(lora.is_factor, parts.source.arrays)):
+        yield "the base weights in SOURCE are left out. The adapter is right only on those very weights"
+    for file in conversion.sources:
+        if file.version is None:
+            yield f"{file.name} has no ETag or date, so a change during the conversion cannot be noticed"

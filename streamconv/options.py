@@ -1,0 +1,231 @@
+"""The options of the commands, for the Python functions and the command line alike."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, TypedDict
+
+from streamconv.dtypes import DType
+from streamconv.errors import UsageError
+from streamconv.settings.claims import ALPHA, every_setting_name, unknown_setting
+from streamconv.settings.presets import preset_name
+from streamconv.sizes import parse_size
+from streamconv.storage import locations
+from streamconv.storage.locations import Location
+
+DTYPES = {"keep": None, "bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
+
+Check = Callable[[Any, str], Any]  # Takes a value and its flag, and returns the value in its one proper form.
+
+
+def expect(value: Any, kinds: type | tuple[type, ...], what: str, needed: str) -> Any:
+    if not isinstance(value, kinds) or (isinstance(value, bool) and kinds is not bool):
+        raise UsageError(f"{what} must be {needed}, not {type(value).__name__}")
+    return value
+
+
+def check_callbacks(**callbacks: object) -> None:
+    for name, value in callbacks.items():
+        if value is not None and not callable(value):
+            raise UsageError(f"{name} must be a function, not {type(value).__name__}")
+
+
+def switch(value: object, flag: str) -> bool:
+    return bool(expect(value, bool, flag, "True or False"))
+
+
+def checked_location(location: object, what: str) -> str:
+    path = os.fspath(location) if isinstance(location, os.PathLike) else location
+    text = locations.normalize(expect(path, str, what, "a path or a URL"))
+    if not text or "\0" in text:
+        raise UsageError(f"{what} is empty or not a path")  # An unset shell variable must not mean ".".
+    return text
+
+
+def _choice(*choices: str, also: Mapping[str, str] | None = None) -> Check:
+    def check(value: object, flag: str) -> str:
+        word = str(expect(value, str, flag, "a text")).strip().lower()
+        word = (also or {}).get(word, word)
+        if word not in choices:
+            raise UsageError(f"{flag} is {value!r}; choose from {', '.join(choices)}")
+        return word
+
+    return check
+
+
+def _settings(value: object, flag: str) -> dict[str, Any]:
+    """Only the names are checked here. What a value may be depends on the family."""
+    known, tidy = [*every_setting_name(), ALPHA], dict[str, Any]()
+    for typed, setting in expect(value, Mapping, flag, "a dict").items():
+        key = expect(typed, str, "a setting's name", "a text").strip().lower()
+        if key not in known:
+            raise UsageError(unknown_setting(key, known))
+        if tidy.setdefault(key, setting) is not setting:
+            raise UsageError(f"{key} is given twice")
+    return tidy
+
+
+class Group(Enum):
+    """The headings of --help."""
+
+    USUAL = "options"
+    SETTINGS = "the model's settings, where its files do not give them"
+    OVERRIDES = "to overrule a check that has raised a false alarm"
+
+
+class Flag(NamedTuple):
+    group: Group
+    help: str
+    metavar: str | None = None  # None for a switch.
+    check: Check = switch
+
+
+def _size(value: object, flag: str) -> int:
+    return parse_size(expect(value, (int, str), flag, "a size"))
+
+
+def _preset(value: object, flag: str) -> str:
+    return preset_name(expect(value, str, flag, "a text"))
+
+
+_DTYPE = _choice(*DTYPES, also={dtype.label: name for name, dtype in DTYPES.items() if dtype})
+_LAYOUTS = ("interleaved", "half")
+
+FLAGS = {
+    "tokenizer": Flag(
+        Group.USUAL,
+        "the tokenizer to include: a folder, a sentencepiece model or a tokenizer.json",
+        "PATH",
+        checked_location,
+    ),
+    "chat_template": Flag(
+        Group.USUAL, "a Jinja chat template, or a JSON config that holds one", "FILE", checked_location
+    ),
+    "dtype": Flag(
+        Group.USUAL, "the output's float type (default: keep, which loses nothing)", "|".join(DTYPES), _DTYPE
+    ),
+    "base": Flag(
+        Group.USUAL,
+        "the model under a diff or a LoRA adapter: a checkpoint or a folder",
+        "MODEL",
+        checked_location,
+    ),
+    "adapter": Flag(Group.USUAL, "write a LoRA run as a PEFT adapter, without merging it"),
+    "text_only": Flag(Group.USUAL, "drop LWM's vision weights"),
+    "max_memory": Flag(
+        Group.USUAL,
+        "the most memory to use, page cache included (default: 256MiB, or less in a small container)",
+        "SIZE",
+        _size,
+    ),
+    "config": Flag(Group.SETTINGS, "the base model's config.json, or its folder", "PATH", checked_location),
+    "preset": Flag(
+        Group.SETTINGS, "a known model, such as llama2_13b, llama3_8b or gemma_7b", "NAME", _preset
+    ),
+    "settings": Flag(
+        Group.SETTINGS, "one setting, as named in config.json; may be repeated", "KEY=VALUE", _settings
+    ),
+    "metadata": Flag(
+        Group.SETTINGS, "the run's metadata.pkl, if it is not beside the checkpoint", "FILE", checked_location
+    ),
+    "no_metadata": Flag(Group.SETTINGS, "ignore the metadata.pkl beside the checkpoint"),
+    "rope_layout": Flag(
+        Group.SETTINGS,
+        "how a LLaMA checkpoint orders its rotary pairs (default: interleaved; Tulu can train half)",
+        "|".join(_LAYOUTS),
+        _choice(*_LAYOUTS),
+    ),
+    "no_weight_check": Flag(
+        Group.OVERRIDES, "go on although the weights contradict the head count, the layout or the tokenizer"
+    ),
+    "no_diff_check": Flag(
+        Group.OVERRIDES, "do not test whether SOURCE is a diff, or whether --base is its base"
+    ),
+    "allow_small_tokenizer": Flag(
+        Group.OVERRIDES, "accept a tokenizer that leaves many of the embedding's rows unused"
+    ),
+    "allow_nonfinite": Flag(Group.OVERRIDES, "convert weights that are NaN or infinite"),
+}
+
+
+class ImportOptions(TypedDict, total=False):
+    """Each is the command-line flag of the same name; `settings` is --set."""
+
+    dtype: str | None
+    base: Location | None
+    text_only: bool
+    max_memory: int | str | None
+    config: Location | None
+    preset: str | None
+    settings: Mapping[str, Any] | None
+    metadata: Location | None
+    no_metadata: bool
+    rope_layout: str | None
+    no_weight_check: bool
+    no_diff_check: bool
+    allow_nonfinite: bool
+
+
+class Options(ImportOptions, total=False):
+    """Those of `to_easylm`, and the ones that only a Hugging Face folder has a use for."""
+
+    tokenizer: Location | None
+    chat_template: Location | None
+    adapter: bool
+    allow_small_tokenizer: bool
+
+
+IMPORT_FLAGS = [name for name in FLAGS if name in ImportOptions.__annotations__]
+
+
+@dataclass(frozen=True)
+class CheckedOptions:
+    """`Options`, each in its one proper form."""
+
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    dtype: str | None = None
+    base: str | None = None
+    adapter: bool = False
+    text_only: bool = False
+    max_memory: int | None = None
+    config: str | None = None
+    preset: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    metadata: str | None = None
+    no_metadata: bool = False
+    rope_layout: str | None = None
+    no_weight_check: bool = False
+    no_diff_check: bool = False
+    allow_small_tokenizer: bool = False
+    allow_nonfinite: bool = False
+
+    @property
+    def cast_to(self) -> DType | None:
+        return DTYPES[self.dtype or "keep"]
+
+
+def flag_of(option: str) -> str:
+    return "--set" if option == "settings" else f"--{option.replace('_', '-')}"
+
+
+def check_options(given: Mapping[str, Any], allowed: Collection[str] = FLAGS) -> CheckedOptions:
+    """Nearly every usage error is raised here, before any file is opened."""
+    unknown = given.keys() - allowed
+    if unknown:
+        raise UsageError(f"unknown option {min(unknown)}; the options are {', '.join(allowed)}")
+    options = CheckedOptions(
+        **{
+            name: FLAGS[name].check(value, flag_of(name))
+            for name, value in given.items()
+            if value is not None
+        }
+    )
+    if options.metadata and options.no_metadata:
+        raise UsageError("--metadata and --no-metadata exclude each other")
+    if options.chat_template and not options.tokenizer:
+        raise UsageError("--chat-template needs --tokenizer, whose config holds the template")
+    return options

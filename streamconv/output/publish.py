@@ -1,0 +1,66 @@
+"""Writing a settled conversion to its target."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from concurrent.futures import Executor
+
+from streamconv.conversion import Conversion, Format
+from streamconv.description import Description
+from streamconv.memory import Budget
+from streamconv.output import Output, folder_destination
+from streamconv.output.single_file import file_destination
+from streamconv.output.writing import Written, write
+from streamconv.progress import OnProgress
+from streamconv.record import RECORD, RECORD_KEY
+
+OnStart = Callable[[Description], None]
+
+
+def publish(
+    conversion: Conversion,
+    description: Description,
+    budget: Budget,
+    *,
+    overwrite: bool,
+    convert_anew: bool,
+    allow_nonfinite: bool,
+    on_start: OnStart | None,
+    on_progress: OnProgress | None,
+    executor: Executor | None = None,
+) -> Written:
+    is_checkpoint = conversion.target.format is Format.CHECKPOINT
+
+    def has_the_same_settings(content: bytes) -> bool:
+        """A checkpoint's JSON may differ in its record, as when the source has been renamed."""
+        try:
+            return {**json.loads(content), RECORD_KEY: None} == {
+                **conversion.model.trainer_config(),
+                RECORD_KEY: None,
+            }
+        except (ValueError, TypeError, RecursionError):
+            return False
+
+    def start(discarded: list[str]) -> None:
+        description.discarded += discarded
+        description.notes += discarded
+        if on_start:
+            on_start(description)
+
+    output = Output(
+        plan=conversion.plan,
+        small_files=conversion.small_files,
+        overwrite=overwrite,
+        allow_nonfinite=allow_nonfinite,
+        inputs=conversion.inputs,
+        sources=conversion.sources,
+        equivalents=dict.fromkeys(conversion.small_files, has_the_same_settings)
+        if is_checkpoint
+        else {RECORD: conversion.record.says_the_same},
+        convert_anew=convert_anew,
+    )
+    destination = (file_destination if is_checkpoint else folder_destination)(
+        conversion.target.location, output
+    )
+    return write(destination, budget, on_start=start, on_progress=on_progress, executor=executor)

@@ -1,0 +1,103 @@
+"""Keys of a config.json that are no setting of its family, and yet would change what the model computes.
+
+transformers acts on some of them in any model. The others belong to relatives of our families, whose
+configs are sometimes passed off as LLaMA's. Every key that is not listed here is ignored, as transformers
+ignores it. tests/full/test_config_keys.py holds this list against the keys that transformers reads.
+"""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from typing import Any
+
+from streamconv.families import Family
+from streamconv.families.train_script import Values
+from streamconv.families.values import holds_only
+from streamconv.settings.claims import TOKEN_KEYS, checks_of
+
+# Each key with the value that changes nothing. So does null.
+_HARMLESS_VALUES: dict[str, Any] = {
+    "add_cross_attention": False,
+    "alibi": False,
+    "attention_bias": False,
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": None,
+    "bias": False,
+    "clip_qkv": None,
+    "dim_model_base": None,
+    "embedding_multiplier": 1,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "mlp_bias": False,
+    "no_rope_layers": None,
+    "num_experts": None,
+    "num_kv_shared_layers": 0,
+    "num_local_experts": None,
+    "partial_rotary_factor": 1,
+    "qk_layernorm": False,
+    "qkv_bias": False,
+    "query_pre_attn_scalar": None,
+    "residual_multiplier": 1,
+    "rope_interleaved": False,
+    "rope_ratio": 1,
+    "rotary_pct": 1,
+    "scale_depth": None,
+    "scale_emb": 1,
+    "use_bidirectional_attention": False,
+    "use_qk_norm": False,
+}
+
+
+def refuse_foreign_keys(family: Family, document: Values) -> None:
+    """Raises ValueError, naming the key."""
+    known = checks_of(family)
+    for key, value in document.items():
+        if key in known or key == "rope_parameters" or value is None:
+            continue
+        if key.startswith(("quantization", "compression")):
+            raise ValueError(
+                f"it has {key[:80]}, so its weights are quantized. Give the full-precision model"
+            )
+        if key == "auto_map" and isinstance(value, dict) and any("AutoModel" in name for name in value):
+            raise ValueError(
+                f"its auto_map names model code of its own, so it need not be a plain {family.title}"
+            )
+        if key == "transformers_weights":
+            raise ValueError(
+                "transformers_weights makes transformers load another file than the usual ones. Remove the "
+                "key, and keep only the weights that are meant, under their usual names"
+            )
+        if not _is_harmless(key, value, family, document):
+            raise ValueError(
+                f"{key} is {reprlib.repr(value)}, which changes the computation in a way that {family.title} "
+                "and its trainers cannot"
+            )
+        close = difflib.get_close_matches(key[:80], known.keys() - {*document, *TOKEN_KEYS}, n=1, cutoff=0.9)
+        if close:
+            raise ValueError(f"unknown setting {key[:80]!r}; did you mean {close[0]}?")
+
+
+def _is_harmless(key: str, value: Any, family: Family, document: Values) -> bool:
+    if key == "sliding_window":
+        return _is_window_idle(family, document)
+    if key == "layer_types":
+        if holds_only(value, "sliding_attention"):
+            return "sliding_window" in family.specs() or _is_window_idle(family, document)
+        return holds_only(value, "full_attention")
+    return key not in _HARMLESS_VALUES or bool(value == _HARMLESS_VALUES[key])
+
+
+def _is_window_idle(family: Family, document: Values) -> bool:
+    window, context = (
+        document.get("sliding_window"),
+        document.get(family.config_name("max_position_embeddings")),
+    )
+    is_off = document.get("use_sliding_window") is False or holds_only(
+        document.get("layer_types"), "full_attention"
+    )
+    return is_off or (isinstance(window, int) and isinstance(context, int) and window >= context)

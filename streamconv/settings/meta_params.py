@@ -1,0 +1,79 @@
+"""params.json, which holds the settings in Meta's and Mistral's own downloads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from streamconv.errors import InputError
+from streamconv.families import Family
+from streamconv.families.llama import LLAMA32
+from streamconv.families.llama_scripts import LLAMA31
+from streamconv.families.train_script import Values
+from streamconv.settings.claims import Claim, Doubt, Origin, check_settings
+
+_SETTINGS = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "norm_eps": "rms_norm_eps",
+    "rope_theta": "rope_theta",
+    "sliding_window": "sliding_window",
+    "_sliding_window": "sliding_window",
+    "max_seq_len": "max_position_embeddings",
+    "max_position_embeddings": "max_position_embeddings",
+}
+# The shapes show the sizes that these stand for. The vocabulary is often given as -1.
+_NOT_NEEDED = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_batch_size")
+# use_scaled_rope does not say by how much. That goes with the release, which the hidden size shows.
+_SCALING_BY_HIDDEN_SIZE = {4096: LLAMA31, 8192: LLAMA31, 16384: LLAMA31, 2048: LLAMA32, 3072: LLAMA32}
+_LLAMA3_THETA, _LLAMA3_CONTEXT = 500_000, 8192
+
+
+@dataclass(frozen=True)
+class MetaParams:
+    name: str  # For messages.
+    origin: Origin
+    document: Values
+    model_type: str
+
+    def claims(self, family: Family) -> list[Claim]:
+        given = {key: value for key, value in self.document.items() if value is not None}
+        is_scaled = given.pop("use_scaled_rope", False)
+        for key, value in given.items():
+            # Later releases keep adding keys that change the computation, so no unknown one is passed over.
+            if key not in (*_SETTINGS, *_NOT_NEEDED) and value not in (False, "transformer", -1):
+                raise InputError(
+                    f"{self.name} has {key[:80]}, which is no part of a plain {family.title}. streamconv "
+                    "cannot convert this model"
+                )
+        try:
+            stated = check_settings(family, {_SETTINGS[key]: given[key] for key in _SETTINGS if key in given})
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        implied: dict[str, Any] = {
+            "rope_theta": self._unstated_theta(stated),
+            "rope_scaling": None,
+            "sliding_window": None,
+        }
+        if stated.get("rope_theta") == _LLAMA3_THETA:
+            implied["max_position_embeddings"] = _LLAMA3_CONTEXT
+        if is_scaled:
+            implied |= _SCALING_BY_HIDDEN_SIZE.get(stated.get("hidden_size", 0)) or self._unknown_scaling()
+        by_release = Origin(self.origin.party, f"implied by {self.origin.label}")
+        return [Claim(self.origin, stated), Claim(by_release, implied).without(stated).only(family.specs())]
+
+    def _unstated_theta(self, stated: Values) -> float:
+        """Mistral's first model had a window and Meta's theta. Its later ones have neither."""
+        return 1e6 if self.model_type == "mistral" and "sliding_window" not in stated else 10_000.0
+
+    def _unknown_scaling(self) -> dict[str, Any]:
+        doubt = Doubt(
+            f"{self.name} has use_scaled_rope, which does not say by how much, and this is no size that Meta "
+            "has released",
+            ((LLAMA31["rope_scaling"], "as in Llama 3.1"), (LLAMA32["rope_scaling"], "as in Llama 3.2")),
+        )
+        return LLAMA31 | {"rope_scaling": doubt}

@@ -1,0 +1,162 @@
+"""metadata.pkl: `{step, variant, flags, FAMILY_config}`, which the trainer saves beside a checkpoint.
+
+Only the config gives settings: in 2023, `flags` and `variant` held 7B's defaults whatever was trained.
+But the config also holds every key of a JSON that the trainer was given, whether it read the key or not.
+So we first tell which script wrote the file, and then believe only the keys that this script reads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamconv.errors import InputError, safe_text
+from streamconv.families import FAMILIES, Family
+from streamconv.families.family import Topic
+from streamconv.families.train_script import TrainScript, Values
+from streamconv.formats.pickle_data import read_pickle
+from streamconv.formats.signatures import bad_download
+from streamconv.settings.claims import Claim, Doubt, Origin, Party, as_typed, check_constants, check_settings
+from streamconv.sizes import MIB
+
+MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
+
+_IGNORE_IT = "Pass --no-metadata to ignore it"
+_SAME_TYPE = {"video_llama": "llama"}
+# The JSON of `to-easylm` holds the keys of several forks. Where all of these are present, they mark none.
+_KEYS_OF_OUR_JSON = {"theta", "use_scaled_rope", "use_hf_rotary_emb"}
+
+
+@dataclass(frozen=True)
+class Metadata:
+    name: str
+    step: int | None = None
+    model_type: str | None = None
+    config: Values = field(default_factory=dict)
+    flags: Values = field(default_factory=dict)  # The script's command line, with its defaults.
+    saved_at: float | None = None  # The file's time, if it was found beside the checkpoint.
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(Party.SOURCE, self.name)
+
+    @property
+    def base_location(self) -> str | None:
+        """The checkpoint that the run began from, as the trainer's machine knew it."""
+        loaded = self.flags.get("load_checkpoint")
+        return loaded.rpartition("::")[2][:500] if isinstance(loaded, str) else None
+
+    @property
+    def describes_only_the_policy(self) -> bool:
+        """Tulu's PPO trainer saves a value model too, whose config may be another."""
+        return any(
+            self.flags.get(f"{verb}_llama_config_policy") != self.flags.get(f"{verb}_llama_config_reward")
+            for verb in ("load", "update")
+            if isinstance(self.flags.get(f"{verb}_llama_config_policy"), str)
+        )
+
+    def claims(self, family: Family) -> list[Claim]:
+        if self.model_type is None:
+            return []
+        # The family may be a relative of the one that the script trains, as Mistral is of LLaMA.
+        trained = next(other for other in (family, *FAMILIES) if other.model_type == self.model_type)
+        script = self._writer(trained)
+        try:
+            check_constants(trained, self.config)
+            read = check_settings(trained, script.read(self.config, self.flags))
+            doubts = self._doubts(trained, script, read) if script.has_unknown_forks else {}
+            inherited = check_settings(
+                family, {k: self.config[k] for k in family.inherited if k in self.config}
+            )
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
+        return [
+            Claim(self.origin, read | doubts).without(["architectures"]).only(family.specs()),
+            Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes).only(family.specs()),
+            Claim(Origin(Party.BASE, self.name), inherited),
+        ]
+
+    def _writer(self, family: Family) -> TrainScript:
+        keys = set(self.config)
+        if keys >= _KEYS_OF_OUR_JSON:
+            keys -= _KEYS_OF_OUR_JSON
+        scripts = [script for script in family.scripts if script.model_type == self.model_type]
+        # Flags are the surer sign, as no JSON can add to them.
+        for names in (set(self.flags), keys):
+            for script in scripts:
+                if names.intersection(script.marks):
+                    return script
+        return scripts[-1]
+
+    def _doubts(self, family: Family, script: TrainScript, read: Values) -> dict[str, Any]:
+        """Settings that the script ignores, and that an unknown fork of it may have read."""
+        written = check_settings(
+            family, family.read_trainer_keys(self.config) | family.read_config(self.config)
+        )
+        return {
+            key: Doubt(
+                f"{self.name} has {key} {as_typed(written[key])}. {script.name} ignores that and trains with "
+                f"{as_typed(fixed)}, while some of its forks use it. The files do not say which ran",
+                ((fixed, "for upstream"), (written[key], "for such a fork")),
+                "If unsure, try both, and keep the one to which `streamconv score` gives the lower loss",
+            )
+            for key, fixed in script.fixes.items()
+            if key not in read and written.get(key, fixed) != fixed
+        }
+
+
+@dataclass(frozen=True)
+class PolicyMetadata:
+    """The metadata of a PPO run, as it bears on a value model whose config was another than the policy's."""
+
+    policy: Metadata
+
+    @property
+    def origin(self) -> Origin:
+        return self.policy.origin
+
+    @property
+    def model_type(self) -> str | None:
+        return self.policy.model_type
+
+    def claims(self, family: Family) -> list[Claim]:
+        """It settles nothing. But where the policy departs from a default, the value model may too."""
+        specs, doubt = (
+            family.specs(),
+            Doubt(f"{self.policy.name} describes only PPO's policy, not its value model"),
+        )
+        unusual = {
+            key: doubt
+            for claim in self.policy.claims(family)
+            for key, value in claim.values.items()
+            if specs[key].topic is Topic.COMPUTATION and value != specs[key].default
+        }
+        return [Claim(Origin(Party.DEFAULT, self.policy.name), unusual)]
+
+
+def parse_metadata(content: bytes, name: str, saved_at: float | None = None) -> Metadata:
+    name, kind = safe_text(name), bad_download(content)
+    if kind:
+        raise InputError(f"{name} is {kind}. Or pass --no-metadata to ignore it")
+    try:
+        document = read_pickle(content)
+    except ValueError as error:
+        raise InputError(f"{name} is not a whole pickle ({str(error)[:200]}). {_IGNORE_IT}") from None
+    if document is None:
+        return Metadata(name)
+    if not isinstance(document, dict):
+        raise InputError(f"{name} is not EasyLM's metadata. {_IGNORE_IT}")
+    step = document["step"] if type(document.get("step")) is int else None
+    flags = document["variant"] if isinstance(document.get("variant"), dict) else {}
+    key = next(
+        (key for key in ("llama_config", *document) if key.endswith("_config") and key in document), None
+    )
+    if key is None:
+        return Metadata(name, step, flags=flags, saved_at=saved_at)
+    config = document[key]
+    if not isinstance(config, dict):
+        raise InputError(f"{name} has a {key[:80]} that cannot be read. {_IGNORE_IT}")
+    # Some forks keep the name llama_config for another family.
+    stated = config.get("model_type") if key == "llama_config" else None
+    model_type = (stated if isinstance(stated, str) and stated else key.removesuffix("_config")).lower()[:80]
+    return Metadata(name, step, _SAME_TYPE.get(model_type, model_type), config, flags, saved_at)

@@ -1,0 +1,102 @@
+"""From what the user typed to the source that is meant."""
+
+from __future__ import annotations
+
+import re
+
+from streamconv.errors import InputError, StreamconvError, UsageError, some_of
+from streamconv.formats import hf_folder, meta_folder
+from streamconv.formats.checkpoint import starts_like_a_checkpoint
+from streamconv.formats.signatures import SIGNATURE_BYTES
+from streamconv.memory import Budget
+from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
+from streamconv.sources.runs import Step, list_run, unless_unusable
+from streamconv.sources.source import Source
+from streamconv.storage import Folder, is_folder, locations, open_folder
+
+# Users often give the wrong one of these, so the bytes decide what the file is.
+_LOAD_PREFIX = re.compile(r"(?i)(params|trainstate_params|trainstate|flax_params|flax)::")
+_ORBAX_MARKERS = {"_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "_sharding", "commit_success.txt"}
+_ORBAX_FOLDERS = {"params_latest", "train_state_latest"}
+_MOST_FILES_TO_OPEN = 100
+
+
+def without_prefix(given: str) -> str:
+    prefix = _LOAD_PREFIX.match(given)
+    location = locations.normalize(given[prefix.end() :]) if prefix else given
+    if not location:
+        raise InputError(f"{given} lacks the path after its prefix")
+    return location
+
+
+def open_source(given: str, budget: Budget, step: Step = None, prefers_model_folder: bool = False) -> Source:
+    """A run's folder stands for its checkpoint, unless it also holds a model and that is preferred."""
+    location = without_prefix(given)
+    if not is_folder(location):
+        source = _open_file(location, budget)
+    elif step is None and prefers_model_folder and holds_a_model(open_folder(location)):
+        source = open_model_folder(location, budget)
+    elif not locations.is_web(location) and (run := list_run(location, budget)):
+        return read_checkpoint(run.pick(step), budget)
+    else:
+        source = _open_other_folder(location, budget)
+    if step is not None:
+        kind = "a file" if source.location == location or not is_folder(location) else "no training run"
+        raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is {kind}")
+    return source
+
+
+def holds_a_model(folder: Folder) -> bool:
+    """In Hugging Face's layout or Meta's."""
+    names = hf_folder.file_names(folder)
+    return any(map(hf_folder.is_weight_file, names)) or meta_folder.is_meta_folder(names)
+
+
+def open_model_folder(location: str, budget: Budget) -> Source:
+    is_meta = meta_folder.is_meta_folder(hf_folder.file_names(open_folder(location)))
+    return (read_meta_folder if is_meta else read_hf_folder)(location, budget)
+
+
+def _open_file(location: str, budget: Budget) -> Source:
+    try:
+        return read_checkpoint(location, budget)
+    except StreamconvError as error:
+        # On the web, nothing but a trial tells a folder's address from a file's.
+        if error.retry or not locations.is_web(location):
+            raise
+        if not unless_unusable(lambda: holds_a_model(open_folder(location))):
+            raise
+    return open_model_folder(location, budget)
+
+
+def _open_other_folder(location: str, budget: Budget) -> Source:
+    """One that is no training run."""
+    folder = open_folder(location)
+    if holds_a_model(folder):
+        return open_model_folder(location, budget)
+    files, subfolders = sorted(folder.files()), sorted(folder.subfolders())
+    checkpoints = [name for name in files[:_MOST_FILES_TO_OPEN] if _is_checkpoint(folder, name)]
+    if len(checkpoints) == 1:
+        return read_checkpoint(locations.child(location, checkpoints[0]), budget)
+    if checkpoints:
+        raise InputError(
+            f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"
+        )
+    if hf_folder.looks_like_a_model_folder(folder):
+        return read_hf_folder(location, budget)  # This says why it is none.
+    if _ORBAX_MARKERS.intersection(files) or _ORBAX_FOLDERS.intersection(subfolders):
+        raise InputError(
+            f"{location} is an Orbax checkpoint, which streamconv cannot read. Restore it with Orbax and "
+            "save the parameters with flax.serialization.msgpack_serialize"
+        )
+    visible = [name for name in subfolders if not name.startswith(".")]
+    raise InputError(
+        f"{location} holds no EasyLM checkpoint, such as streaming_params, and no Hugging Face model, such "
+        "as model.safetensors" + (f"; try one of its subfolders: {some_of(visible)}" if visible else "")
+    )
+
+
+def _is_checkpoint(folder: Folder, name: str) -> bool:
+    return starts_like_a_checkpoint(
+        unless_unusable(lambda: folder.open(name).read(0, SIGNATURE_BYTES)) or b""
+    )

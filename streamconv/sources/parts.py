@@ -1,0 +1,220 @@
+"""Everything that a model is made of: the source, its base, and whoever has a say in its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from streamconv.errors import IncompleteError, InputError, SourceChangedError, some_of
+from streamconv.families.rules import SCORE_HEAD
+from streamconv.formats import hf_folder
+from streamconv.memory import Budget
+from streamconv.options import CheckedOptions
+from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Claim, Claimant, Decision, Origin, Party
+from streamconv.settings.hf_config import read_config
+from streamconv.settings.metadata import Metadata, PolicyMetadata
+from streamconv.settings.presets import Preset
+from streamconv.settings.stated import StatedSettings
+from streamconv.sources import saves
+from streamconv.sources.finding import open_source
+from streamconv.sources.runs import may_be_unfinished
+from streamconv.sources.source import Arrays, Source
+from streamconv.storage import is_folder, locations, open_file
+from streamconv.weights import diffs, lora, recognize
+from streamconv.weights.matching import Weights, match_weights
+from streamconv.weights.rotary_signs import RotarySigns, read_rotary_signs
+
+FROM_CONFIG = Origin(Party.BASE, "--config")
+
+
+@dataclass(frozen=True)
+class Parts:
+    source: Source
+    base: Source | None
+    metadata: Metadata | None
+    step: int | None
+    model_type: Decision
+    weights: Weights  # What the rest is added to: the source's own, or under an adapter the base's.
+    under_diff: Weights | None  # The base's weights, if `weights` are a diff.
+    factors: lora.Factors | None
+    signs: RotarySigns | None
+    claims: tuple[Claim, ...]
+    config_files: tuple[str, ...]  # The locations of the metadata and --config.
+
+    @property
+    def trained_weights(self) -> Weights:
+        """Those whose values can show something. A diff's own say little, but its base has the same heads."""
+        return self.under_diff or self.weights
+
+
+def read_parts(
+    source: Source, options: CheckedOptions, budget: Budget, recalled: Sequence[Claimant] = ()
+) -> Parts:
+    """`recalled` is what an output that is being verified says of itself."""
+    with _naming_a_save_in_progress(source, budget):
+        arrays = _usable_arrays(source, options)
+        factors = {name: array for name, array in arrays.items() if lora.is_factor(name)}
+        own = {name: array for name, array in arrays.items() if name not in factors}
+        is_adapter = bool(factors) and not own
+
+        metadata = _metadata(source, options)
+        base = _base(source, options, budget, metadata, holds_factors=bool(factors), is_adapter=is_adapter)
+        config = _config_location(options)
+        claimants = [*_claimants(source, base, metadata, config, options, budget), *recalled]
+
+        model_type = recognize.decide_model_type(claimants)
+        scan_axis = metadata and metadata.config.get("param_scan_axis")
+        under_diff = None
+        if not is_adapter:
+            weights = recognize.recognize(own, source.naming, source.name, model_type, scan_axis)
+            under_diff = _under_diff(source, weights, base, options, scan_axis)
+        elif base:
+            weights = recognize.recognize(
+                _usable_arrays(base, options), base.naming, base.name, model_type, scan_axis
+            )
+            if base.catalog and not options.no_diff_check:
+                diffs.require_whole_base(base.name, weights)
+        else:
+            weights = lora.weights_without_values(source.name, model_type, claimants)
+        matched = lora.match_factors(factors, weights, source.name, metadata) if factors else None
+
+    if metadata and metadata.describes_only_the_policy and weights.has(SCORE_HEAD):
+        claimants[claimants.index(metadata)] = PolicyMetadata(metadata)
+    claims = [claim for claimant in claimants for claim in claimant.claims(weights.family)]
+    return Parts(
+        source=source,
+        base=base,
+        metadata=metadata,
+        step=saves.step_of(source.files[0], source.catalog.step, metadata) if source.catalog else None,
+        model_type=model_type or Decision(weights.family.model_type, recognize.FROM_NAMES),
+        weights=weights,
+        under_diff=under_diff,
+        factors=matched,
+        signs=read_rotary_signs(under_diff or weights),
+        claims=(*claims, matched.alpha) if matched else tuple(claims),
+        config_files=tuple(filter(None, (options.metadata, config))),
+    )
+
+
+@contextmanager
+def _naming_a_save_in_progress(source: Source, budget: Budget) -> Iterator[None]:
+    """A file that is being written looks wrong in all sorts of ways. Name the real cause."""
+    try:
+        yield
+    except InputError as error:
+        for file in source.files:
+            if file.current_version() != file.version:
+                raise SourceChangedError.of(file.name) from None
+        if isinstance(error, IncompleteError) and may_be_unfinished(source.location, budget):
+            raise InputError(
+                "the trainer may still be writing this checkpoint, its newest, so try again later. "
+                f"For now, {error}",
+                retry=True,
+            ) from None
+        raise
+
+
+def _usable_arrays(source: Source, options: CheckedOptions) -> Arrays:
+    if source.catalog and source.catalog.damage:
+        raise (IncompleteError if source.catalog.is_cut_short else InputError)(source.catalog.damage)
+    vision = recognize.vision_weights(source.arrays)
+    if vision and not options.text_only:
+        raise InputError(
+            f"{source.name} is a vision model: it has {some_of(vision)}, for which transformers has no "
+            "class. To drop them and keep a model that is exact on text, pass --text-only"
+        )
+    return {name: array for name, array in source.arrays.items() if name not in vision}
+
+
+def _metadata(source: Source, options: CheckedOptions) -> Metadata | None:
+    if options.metadata:
+        return saves.load_metadata(options.metadata)
+    return saves.find_metadata(source.location) if source.catalog and not options.no_metadata else None
+
+
+def _base(
+    source: Source,
+    options: CheckedOptions,
+    budget: Budget,
+    metadata: Metadata | None,
+    *,
+    holds_factors: bool,
+    is_adapter: bool,
+) -> Source | None:
+    if options.adapter and not holds_factors:
+        raise InputError(
+            f"--adapter is for a LoRA run, and {source.name} holds no LoRA tensors; leave it out"
+        )
+    if options.base:
+        if holds_factors and not is_adapter:
+            raise InputError(f"{source.name} holds its base beside its LoRA tensors; leave out --base")
+        return open_source(options.base, budget)
+    if is_adapter and not options.adapter:
+        named = metadata and metadata.base_location
+        raise InputError(
+            f"{source.name} is a LoRA adapter. Give the model that it was trained on with --base"
+            + (
+                f". Its metadata names {named}"
+                if named
+                else ": its EasyLM checkpoint, or its Hugging Face folder"
+            )
+            + ". Or write the adapter alone, for PEFT, with `streamconv convert --adapter`"
+        )
+    return None
+
+
+def _config_location(options: CheckedOptions) -> str | None:
+    if options.config and is_folder(options.config):
+        return locations.child(options.config, hf_folder.CONFIG)
+    return options.config
+
+
+def config_of_base(base: Source) -> Claimant | None:
+    if base.config is None:
+        return None
+    return replace(base.config, origin=Origin(Party.BASE, f"--base's {base.config.origin.label}"))
+
+
+def _claimants(
+    source: Source,
+    base: Source | None,
+    metadata: Metadata | None,
+    config: str | None,
+    options: CheckedOptions,
+    budget: Budget,
+) -> list[Claimant]:
+    of_base: Claimant | None = None
+    if config:
+        of_base = read_config(open_file(config), FROM_CONFIG, budget)
+    elif base:
+        of_base = config_of_base(base)
+    claimants: list[Claimant | None] = [
+        StatedSettings(FROM_SET, options.settings),
+        StatedSettings(FROM_ROPE_LAYOUT, {"rope_layout": options.rope_layout})
+        if options.rope_layout
+        else None,
+        of_base,
+        metadata,
+        source.config,
+        Preset(options.preset) if options.preset else None,
+    ]
+    return [claimant for claimant in claimants if claimant]
+
+
+def _under_diff(
+    source: Source, weights: Weights, base: Source | None, options: CheckedOptions, scan_axis: object
+) -> Weights | None:
+    """Also makes sure that there is a base if the source needs one, and only then."""
+    if base is None:
+        # A folder of differences becomes a faithful checkpoint of differences, so nothing is lost there.
+        if source.catalog and not options.no_diff_check:
+            diffs.require_whole_model(source.name, weights)
+        return None
+    found = match_weights(weights.family, base.naming, _usable_arrays(base, options), base.name, scan_axis)
+    if base.is_tied:
+        found = found.with_tied_weights()
+    diffs.require_same_shapes(source.name, weights, base.name, found)
+    if not options.no_diff_check:
+        diffs.require_diff_of(source.name, weights, base.name, found)
+    return found

@@ -1,0 +1,120 @@
+"""A reader for each kind of source. Each reads headers and small files, and no weights."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from streamconv.errors import safe_text
+from streamconv.families import Family
+from streamconv.families.llama import Llama
+from streamconv.families.rules import EMBEDDING
+from streamconv.formats import hf_folder, meta_folder
+from streamconv.formats.checkpoint import read_catalog
+from streamconv.memory import Budget
+from streamconv.settings.claims import Origin, Party
+from streamconv.settings.heads import TIED
+from streamconv.settings.hf_config import read_config
+from streamconv.settings.meta_params import MetaParams
+from streamconv.sources.runs import unless_unusable
+from streamconv.sources.source import Arrays, Source
+from streamconv.storage import locations, open_file
+from streamconv.weights.matching import EASYLM, HF, META
+from streamconv.weights.recognize import families_called
+
+
+def json_beside(checkpoint: str) -> str:
+    """Where `to-easylm` puts the settings of this checkpoint."""
+    path, mark, query = checkpoint.partition("?") if locations.is_web(checkpoint) else (checkpoint, "", "")
+    return f"{path}.json{mark}{query}"
+
+
+def read_checkpoint(location: str, budget: Budget) -> Source:
+    file = open_file(location)
+    catalog = read_catalog(file, budget)
+    beside = json_beside(location)
+    origin = Origin(Party.COMPANION, safe_text(locations.base_name(beside)))
+    # A file of that name may be anybody's, and a signed URL is good for one file only.
+    config = unless_unusable(lambda: read_config(open_file(beside), origin, budget))
+    if config and not config.is_from_to_easylm:
+        config = None
+    return Source(
+        file.location,
+        file.name,
+        catalog.layout,
+        EASYLM,
+        catalog.arrays,
+        (file,),
+        config,
+        small_files=(beside,) if config else (),
+        skipped={"optimizer state": catalog.optimizer_bytes} if catalog.optimizer_bytes else {},
+        catalog=catalog,
+    )
+
+
+def read_meta_folder(location: str, budget: Budget) -> Source:
+    found = meta_folder.MetaFolder(location, budget)
+    # Only Mistral's params.json states the feed-forward size, and it always does.
+    model_type = "mistral" if "hidden_dim" in found.params else "llama"
+    origin = Origin(Party.SOURCE, meta_folder.PARAMS)
+    return Source(
+        found.folder.location,
+        found.folder.name,
+        found.layout,
+        META,
+        found.arrays,
+        tuple(found.files.values()),
+        MetaParams(found.params_file.name, origin, found.params, model_type),
+        small_files=(found.params_file.location,),
+        folder=found.folder,
+    )
+
+
+def read_hf_folder(location: str, budget: Budget) -> Source:
+    found = hf_folder.ModelFolder(location, budget)
+    folder, origin = found.folder, Origin(Party.SOURCE, hf_folder.CONFIG)
+    config = read_config(folder.open(hf_folder.CONFIG), origin, budget, may_be_a_trainers=False)
+    if config.model_type is None:  # The first LLaMA folders name none.
+        config = replace(config, document={**config.document, "model_type": Llama.model_type})
+    family = families_called(str(config.model_type), f"{config.name} has that model_type")[0]
+    buffers = {name: array for name, array in found.arrays.items() if name.endswith(family.hf_buffers)}
+    arrays = _with_prefix(
+        {name: array for name, array in found.arrays.items() if name not in buffers}, family
+    )
+    is_tied = next((claim.values[TIED] for claim in config.claims(family) if TIED in claim.values), False)
+    skipped = sum(array.size for array in buffers.values())
+    return Source(
+        folder.location,
+        folder.name,
+        found.layout,
+        HF,
+        _under_first_names(arrays, family) if is_tied else arrays,
+        tuple(found.files.values()),
+        config,
+        small_files=tuple(
+            locations.child(folder.location, name) for name in found.names if hf_folder.is_model_file(name)
+        ),
+        skipped={"buffers that every model works out": skipped} if buffers else {},
+        folder=folder,
+        is_tied=is_tied,
+    )
+
+
+def _with_prefix(arrays: Arrays, family: Family) -> Arrays:
+    """A model that was saved without its head class, such as a LlamaModel, lacks the prefix `model.`."""
+    embedding = next(rule.hf for rule in family.rules if rule.role == EMBEDDING)
+    prefix = embedding.partition(".")[0] + "."
+    if any(name.startswith(prefix) for name in arrays):
+        return arrays
+    heads = {rule.hf for rule in family.rules if not rule.hf.startswith(prefix)}
+    return {name if name in heads else prefix + name: array for name, array in arrays.items()}
+
+
+def _under_first_names(arrays: Arrays, family: Family) -> Arrays:
+    """Of two tied weights, a library that stores each tensor once may have kept either name."""
+    names = {rule.role: rule.hf for rule in family.rules}
+    renamed = {
+        rule.hf: names[rule.tied_to]
+        for rule in family.rules
+        if rule.tied_to and names[rule.tied_to] not in arrays
+    }
+    return {renamed.get(name, name): array for name, array in arrays.items()}

@@ -1,0 +1,41 @@
+"""A model's arrays and what its own files say of them, whichever format it is stored in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from streamconv.formats.checkpoint import Catalog
+from streamconv.settings.hf_config import Config
+from streamconv.settings.meta_params import MetaParams
+from streamconv.storage import File, Folder, locations
+from streamconv.views import StoredArray
+from streamconv.weights.matching import Naming
+
+Arrays = Mapping[str, StoredArray]
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    name: str  # For messages.
+    layout: str  # "streaming", "flax", "safetensors", "pytorch" or "meta".
+    naming: Naming
+    arrays: Arrays
+    files: tuple[File, ...]  # Those that hold the arrays.
+    # A folder's config.json or params.json, or the JSON that `to-easylm` left beside a checkpoint.
+    config: Config | MetaParams | None
+    small_files: tuple[str, ...] = ()  # The locations of the other files that belong to it.
+    skipped: Mapping[str, int] = field(default_factory=dict)  # The bytes of each part that is no weight.
+    catalog: Catalog | None = None  # Of a checkpoint.
+    folder: Folder | None = None  # Of any other source.
+    is_tied: bool = False  # Whether a folder's config ties the head to the embedding.
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def published_name(self) -> str:
+        """Without its path, which is nobody else's business."""
+        return locations.base_name(self.location)
