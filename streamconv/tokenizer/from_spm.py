@@ -38,10 +38,7 @@ _PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normali
 def convert(
     model: SpmModel, stated: Config, added: AddedTokens, name: str, budget: Budget
 ) -> tuple[bytes, Config, AddedTokens]:
-    """tokenizer.json, its config and its added tokens.
-
-    `stated` and `added` are from a config beside the model.
-    """
+    """Gives tokenizer.json, its config and its added tokens. `stated` and `added` are the folder's own."""
     if stated.get("add_prefix_space") is False:
         model = with_changes(model, dummy_prefix=False)
     try:
@@ -74,6 +71,7 @@ def _refuse_inexact(model: SpmModel) -> None:
 
 
 def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> AddedTokens:
+    """`is_legacy` is transformers' word for starting a new text, with a prefix, after each added token."""
     own = (Kind.UNKNOWN, Kind.CONTROL)
     added = {
         id: {"content": model.pieces[id], **_PLAIN_TOKEN, "special": True}
@@ -91,9 +89,9 @@ def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> Adde
         ):
             flags = {flag: bool(token.get(flag)) for flag in _PLAIN_TOKEN if flag != "normalized"}
             added[id] = {"content": token["content"], **_PLAIN_TOKEN, **flags}
-    # The normalizer has to see the tokens to leave out the prefix after one. It need not where it collapses
-    # spaces anyway, and with a character map it would take look-alikes for them.
-    if model.dummy_prefix and not (is_legacy and (model.remove_extra_whitespace or model.charsmap)):
+    # Each stretch of text between added tokens gets the dummy prefix, which doubles a space after a token.
+    # To leave it out, the normalizer has to see the tokens. It need not where it collapses spaces anyway.
+    if model.dummy_prefix and not (is_legacy and model.remove_extra_whitespace):
         for token in added.values():
             token["normalized"] = not (token["lstrip"] or token["rstrip"])
     return dict(sorted(added.items()))
