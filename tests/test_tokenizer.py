@@ -1,14 +1,16 @@
 """Tokenizers, against sentencepiece and the tokenizers library. The full tests add transformers."""
 
+import codecs
 import json
 import shutil
+import sys
 
 import pytest
 import sentencepiece
 
 import streamconv
 from streamconv.memory import Budget
-from streamconv.tokenizer import load_tokenizer
+from streamconv.tokenizer import UnsupportedTokenizerError, fit_to_embedding, has_tokenizer, load_tokenizer
 from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.probe_tokenizers import ids_of
@@ -34,7 +36,7 @@ def test_ids_are_sentencepieces(source, tmp_path, out, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["llama", "ahma"])
+@pytest.mark.parametrize("kind", ["llama", "ahma", "nfkc"])
 def test_a_space_after_a_control_token_is_not_doubled(source, tmp_path, out, kind):
     streamconv.convert(source, out, tokenizer=fill(tmp_path, {"spm": train(kind)}) / "spm", settings=SETTINGS)
     wolf = sentencepiece.SentencePieceProcessor(model_proto=train(kind)).encode("The wolf")
@@ -138,6 +140,71 @@ def test_a_sentencepiece_user_symbol_can_end_a_turn():
     options = {"tokenizer": case / "tokenizer.model", "chat_template": case / "template.jinja"}
     tokenizer = load_tokenizer(str(options["tokenizer"]), Budget(None))
     assert tokenizer.with_templates({"default": options["chat_template"].read_text()}).turn_ends == [5]
+
+
+def with_added_pad(form):
+    """Tokenizers of 1,200 or 260 tokens, and a padding token after them."""
+    named = {"tokenizer_class": "LlamaTokenizer", "pad_token": "<pad>"}
+    return {
+        "added_tokens.json": {"tokenizer.model": train("llama"), "added_tokens.json": {"<pad>": 1200}},
+        "only named": {"tokenizer.model": train("llama"), "tokenizer_config.json": named},
+        "tokenizer.json": BYTES,
+    }[form]
+
+
+@pytest.mark.parametrize(
+    ("form", "rows", "pad"),
+    [("added_tokens.json", 1200, None), ("only named", 1200, 0), ("tokenizer.json", 260, 257)],
+)
+def test_a_padding_token_past_the_last_row_is_dropped(tmp_path, out, form, rows, pad):
+    given = load_tokenizer(str(fill(tmp_path / "given", with_added_pad(form))), Budget(None))
+    fitted = fit_to_embedding(given, rows, allow_small=False)
+    assert (given.size, fitted.size, fitted.roles.get("pad_token")) == (rows + 1, rows, pad)
+    assert max(ids_of(fill(out, fitted.files(64)), ["a<pad><|pad|>"])[0]) < rows
+    assert load_tokenizer(str(out), Budget(None)).size == rows
+    assert fit_to_embedding(given, rows + 1, allow_small=False) is given
+
+
+def test_any_other_token_past_the_last_row_is_refused(tmp_path):
+    files = {"tokenizer.model": train("llama"), "added_tokens.json": {"<|im_end|>": 1200}}
+    with pytest.raises(streamconv.InputError, match="1,201 tokens"):
+        fit_to_embedding(load_tokenizer(str(fill(tmp_path, files)), Budget(None)), 1200, allow_small=False)
+
+
+def test_many_unused_rows_are_fine_if_the_tokenizers_own_model_has_them(tmp_path):
+    tokenizer = load_tokenizer(
+        str(fill(tmp_path, BYTES | {"config.json": {"vocab_size": 2646}})), Budget(None)
+    )
+    assert fit_to_embedding(tokenizer, 2646, allow_small=False) is tokenizer
+    with pytest.raises(streamconv.InputError, match="--allow-small-tokenizer"):
+        fit_to_embedding(tokenizer, 2647, allow_small=False)
+
+
+@pytest.mark.parametrize(
+    "files", [{"tokenizer.model": b"IQ== 0\nIg== 1\n"}, {"tekken.json": {}}], ids=["tiktoken", "tekken"]
+)
+def test_a_foreign_format_is_a_tokenizer_that_is_not_supported(tmp_path, files):
+    assert has_tokenizer(files)
+    assert not has_tokenizer(["config.json", "tokenizer_config.json"])
+    for location in (fill(tmp_path, files), tmp_path / next(iter(files))):
+        with pytest.raises(UnsupportedTokenizerError, match="Hugging Face folder"):
+            load_tokenizer(str(location), Budget(None))
+    assert load_tokenizer(str(fill(tmp_path, BYTES)), Budget(None)).size == 261
+
+
+def test_files_as_windows_saves_them(tmp_path):
+    marked = {name: codecs.BOM_UTF8 + content for name, content in BYTES.items()}
+    clean = load_tokenizer(str(CASES / "pad_token"), Budget(None))
+    assert load_tokenizer(str(fill(tmp_path, marked)), Budget(None)).files(64) == clean.files(64)
+    fill(tmp_path, {"tokenizer_config.json": BYTES["tokenizer_config.json"].decode().encode("utf-16")})
+    with pytest.raises(streamconv.InputError, match="save it as UTF-8"):
+        load_tokenizer(str(tmp_path), Budget(None))
+
+
+def test_score_names_the_extra_that_a_tokenizer_json_needs(cli, out, monkeypatch):
+    streamconv.convert(GQA, out, tokenizer=CASES / "pad_token")
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    cli("score", out).refused("streamconv[text]", code=2)
 
 
 def test_a_chat_template_may_be_in_a_config(cli, tmp_path, out):

@@ -11,6 +11,8 @@ import transformers
 from sentencepiece import sentencepiece_model_pb2
 
 import streamconv
+from streamconv.memory import Budget
+from streamconv.tokenizer import fit_to_embedding, load_tokenizer
 from streamconv.tokenizer.charsmap import read_charsmap
 from streamconv.tokenizer.spm_model import parse_spm_model
 from tests.support import CASES, DATA, ROOT, TOOLS, config_of, contents, edit, fill
@@ -119,6 +121,7 @@ def llama3_style(tmp_path):
 @pytest.mark.parametrize("given", ["", "tokenizer.json"])
 def test_a_hugging_face_tokenizer_is_carried_over(llama3_style, out, given):
     files = contents(llama3_style)
+    del files["tokenizer_config.json"]  # It gets a class that transformers 4 knows.
     (llama3_style / "config.json").write_text("{}")
     streamconv.convert(DATA / "gqa", out, tokenizer=llama3_style / given)
     assert files.items() <= contents(out).items()
@@ -256,3 +259,60 @@ def test_a_vocabulary_with_merges_as_gptj_has(tmp_path, out):
     ours = transformers.AutoTokenizer.from_pretrained(out)
     assert ours(TEXTS[:100])["input_ids"] == [backend.encode(text).ids for text in TEXTS[:100]]
     assert ours.eos_token_id == config_of(out)["eos_token_id"] == 0
+
+
+@pytest.mark.parametrize("python", ENVIRONMENTS)
+def test_ordinary_folders_load_in_both_releases(llama3_style, tmp_path, python):
+    """Classes that some release lacks, and padding tokens past the embedding's last row."""
+    theirs = transformers.AutoTokenizer.from_pretrained(llama3_style)
+    theirs.add_special_tokens({"extra_special_tokens": ["<|tool|>"]})
+    theirs.save_pretrained(tmp_path / "saved by 5")
+    assert (
+        config_of(tmp_path / "saved by 5", "tokenizer_config.json")["tokenizer_class"] == "TokenizersBackend"
+    )
+    wanted, special = theirs(TEXTS[:100])["input_ids"], sorted(theirs.all_special_ids)
+    fill(tmp_path / "olmo", contents(tmp_path / "saved by 5"))
+    own_code = {"AutoTokenizer": ["tokenization_olmo_fast.OLMoTokenizerFast"] * 2}
+    edit(tmp_path / "olmo/tokenizer_config.json", tokenizer_class="OLMoTokenizer", auto_map=own_code)
+    theirs.add_special_tokens({"pad_token": "<pad>"})
+    theirs(["a", "b c"], padding=True)  # This leaves the padding's id in tokenizer.json too.
+    theirs.save_pretrained(tmp_path / "padded")
+    llama1 = CASES / "llama1_tokenizer_class/hf"
+    named = {"added_tokens.json": {"<pad>": 1200}, "special_tokens_map.json": {"pad_token": "<pad>"}}
+    fill(tmp_path / "llama2", {"tokenizer.model": train("llama"), **named})
+    rows = {tmp_path / name: 304 for name in ("saved by 5", "olmo", "padded")}
+    rows |= {tmp_path / "llama2": 1200, llama1: config_of(llama1)["vocab_size"]}
+
+    outputs = {}
+    for number, (given, vocab) in enumerate(rows.items()):
+        fitted = fit_to_embedding(load_tokenizer(str(given), Budget(None)), vocab, allow_small=False)
+        files = fitted.files(64) | {"config.json": {"model_type": "llama"}}
+        outputs[given] = str(fill(tmp_path / str(number), files))
+    report = probe(python, "probe_tokenizer.py", [*TEXTS[:100], "<pad>"], *outputs.values())
+    for given, output in outputs.items():
+        (*ids, pad_as_text), details = report[output][0], report["details"][output]
+        assert details["size"] <= rows[given]
+        assert max(map(max, [pad_as_text, *details["padded"]["input_ids"]])) < rows[given]
+        assert sorted(details["padded"]) == ["attention_mask", "input_ids"]
+        if (given / "tokenizer.model").exists():
+            processor = sentencepiece.SentencePieceProcessor(str(given / "tokenizer.model"))
+            assert ids == processor.encode(TEXTS[:100], add_bos=True)
+        else:
+            assert (ids, sorted(details["special"])) == (wanted, special)
+    for name in ("padded", "llama2"):
+        short, long = report["details"][outputs[tmp_path / name]]["padded"]["input_ids"]
+        assert len(short) == len(long)
+
+
+@pytest.mark.parametrize("kind", ["llama", "ahma", "nfkc"])
+def test_a_chat_template_gives_sentencepieces_ids(tmp_path, out, kind):
+    turns = (
+        "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }} [/INST]{{ eos_token }} {% endfor %}end"
+    )
+    tokenizer = load_tokenizer(str(fill(tmp_path / "given", {"tokenizer.model": train(kind)})), Budget(None))
+    fill(out, tokenizer.with_templates({"default": turns}).files(64))
+    ids = transformers.AutoTokenizer.from_pretrained(out).apply_chat_template([{"content": "The wolf"}])[
+        "input_ids"
+    ]
+    encode = sentencepiece.SentencePieceProcessor(model_proto=train(kind)).encode
+    assert ids == [1, *encode("[INST] The wolf [/INST]"), 2, *encode("end")]
