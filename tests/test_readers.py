@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save, save_file
 
+import streamconv
 from streamconv import InputError, SourceChangedError
 from streamconv.arrays import allocate
 from streamconv.formats.checkpoint import read_catalog, read_step
@@ -358,3 +359,29 @@ def test_the_step_is_found_without_reading_past_it_or_any_data():
     assert read_step(MemoryFile(b""), BUDGET) is None
     assert sum(request.end - request.start for request in server.requests) < 5000
     assert max(request.end for request in server.requests if request.path == "/early") < 1000
+
+
+@pytest.mark.parametrize("command", ["convert", "to-easylm"])
+def test_a_command_writes_the_same_from_four_parts_as_from_one(cli, meta, tmp_path, command):
+    write_meta(tmp_path / "whole", MODEL, PARAMS, 1)
+    for source in ("meta", "whole"):
+        (tmp_path / f"from_{source}").mkdir()
+        operands = tmp_path / source, tmp_path / f"from_{source}/out"
+        assert cli(command, *operands).code == cli("verify", *operands).code == 0
+    ours, theirs = (
+        {name: content for name, content in contents(tmp_path / folder).items() if not name.endswith(".json")}
+        for folder in ("from_meta", "from_whole")
+    )
+    assert ours == theirs != {}
+
+
+def test_no_part_is_overwritten(cli, meta):
+    before = contents(meta)
+    cli("to-easylm", meta, meta / "consolidated.02.pth", "--overwrite").refused("consolidated.02.pth")
+    assert contents(meta) == before
+
+
+def test_strided_views_give_the_checkpoint_of_plain_ones(tmp_path):
+    for name in ("hf", "clean"):
+        streamconv.to_easylm(CASES / "fused_split" / name, tmp_path / name)
+    assert (tmp_path / "hf").read_bytes() == (tmp_path / "clean").read_bytes()
