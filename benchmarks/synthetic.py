@@ -9,6 +9,7 @@ can be checked in full as it is written, with no transposing code in common with
 from __future__ import annotations
 
 import bisect
+import json
 import math
 import zlib
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from streamconv.families import Family
 from streamconv.families.llama import Llama
 from streamconv.families.rules import LM_HEAD, SCORE_HEAD, Sizes
 from streamconv.weights.matching import EASYLM
+from tests.support import meta
 
 SETTINGS = ["--set=head_dim=128", "--set=rms_norm_eps=1e-5", "--set=rope_theta=10000"]
 FLAX_CHUNK_BYTES = 2**30
@@ -60,7 +62,7 @@ class Values:
         return math.prod(self.shape[:-1])
 
     @cached_property
-    def _pool_and_marks(self) -> tuple[NDArray, NDArray]:
+    def pool_and_marks(self) -> tuple[NDArray, NDArray]:
         rng = np.random.default_rng(zlib.crc32(self.name.encode()))
         is_norm = "norm" in self.name or "ln_f" in self.name
         pool = rng.normal(is_norm, 0.02, self.rows + self.columns).astype("<f4").view("<u4")
@@ -70,14 +72,14 @@ class Values:
         )
 
     def source_rows(self, first: int, end: int) -> NDArray:
-        pool, marks = self._pool_and_marks
+        pool, marks = self.pool_and_marks
         rows = sliding_window_view(pool, self.columns)[first:end] ^ marks[first:end, None]
         if self.row_step > 1:
             rows[np.arange(first, end) % self.row_step > 0] = 0
         return rows
 
     def source_columns(self, columns: NDArray) -> NDArray:
-        pool, marks = self._pool_and_marks
+        pool, marks = self.pool_and_marks
         result = sliding_window_view(pool, self.rows)[columns]
         result ^= marks
         if self.row_step > 1:
@@ -199,3 +201,37 @@ class Checkpoint:
                     file.writelines(self.pieces(start + first, start + end))
             file.truncate(self.size)
         return path
+
+
+def _meta_name(easylm_name: str) -> str:
+    others = {"transformer/wte": "tok_embeddings", "transformer/ln_f": "norm", "lm_head": "output"}
+    module = easylm_name.rpartition("/")[0]
+    return others.get(module, module).replace("transformer/h/", "layers/").replace("/", ".") + ".weight"
+
+
+def _meta_slice(values: Values, number: int, count: int) -> NDArray:
+    axis = meta.cut_axis(_meta_name(values.name))
+    if axis is None:
+        return values.source_rows(0, 1)[0]
+    pool, marks = values.pool_and_marks
+    whole = sliding_window_view(pool, values.columns)[: values.rows]
+    operands = np.broadcast_arrays(whole, marks[:, None])
+    if not values.name.endswith("embedding"):  # Meta's other matrices are the transposes of EasyLM's.
+        operands = [operand.T for operand in operands]
+    return np.bitwise_xor(*(np.split(operand, count, axis)[number] for operand in operands), order="C")
+
+
+def write_in_metas_layout(folder: Path, sizes: Sizes, count: int, head_dim: int = 128) -> Path:
+    """The same model as `Checkpoint(sizes)` with `SETTINGS`, in `count` parts."""
+    folder.mkdir()
+    heads = {"n_heads": sizes.query_width // head_dim, "n_kv_heads": sizes.kv_width // head_dim}
+    params = {"dim": sizes.hidden, "n_layers": sizes.layers, "norm_eps": 1e-5, "vocab_size": -1, **heads}
+    (folder / "params.json").write_text(json.dumps(params))
+    arrays = Checkpoint(sizes).arrays
+    for number in range(count):
+        slices = (
+            (_meta_name(name), _meta_slice(values, number, count).view("bfloat16"))
+            for name, values in arrays.items()
+        )
+        meta.torch_save(folder / f"consolidated.{number:02}.pth", slices)
+    return folder

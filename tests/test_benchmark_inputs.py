@@ -1,13 +1,14 @@
 """The benchmarks' generator and checker, on which the full-size proof rests."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import streamconv
 from benchmarks.full_size import check_shard
-from benchmarks.synthetic import Checkpoint
+from benchmarks.synthetic import Checkpoint, write_in_metas_layout
 from streamconv.families.rules import Sizes
 from tests.support import checkpoints
 from tests.support.checkpoints import EPS_AND_THETA, record
@@ -53,3 +54,12 @@ def test_the_checker_accepts_only_a_right_conversion(tmp_path, out, row_step):
     assert check() == 21
     with pytest.raises(SystemExit, match="q_proj"):
         check(rope_layout="half")
+
+
+def test_metas_layout_holds_the_same_model(tmp_path, out):
+    sizes = replace(SIZES, ffn=88)
+    folder = write_in_metas_layout(tmp_path / "meta", sizes, 2, head_dim=16)
+    streamconv.to_easylm(folder, out, settings={"max_position_embeddings": 2048})
+    source = Checkpoint(sizes).write(tmp_path / "model")
+    streamconv.to_easylm(source, tmp_path / "again", settings={"head_dim": 16, **EPS_AND_THETA})
+    assert out.read_bytes() == (tmp_path / "again").read_bytes()
