@@ -253,7 +253,7 @@ def _lora_alpha(claims: list[Claim]) -> Decision:
 
 def _dtype(target: Target, options: CheckedOptions, merges: bool) -> DType | None:
     """None lets each tensor keep its own."""
-    if target.earlier and options.dtype is None:
+    if target.earlier and (options.dtype is None or (merges and options.cast_to is None)):
         return target.earlier.dtype
     # In 16 bits, a merge would round away much of what the adapter has learned.
     return options.cast_to or (DType.F32 if merges else None)

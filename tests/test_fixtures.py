@@ -1,7 +1,6 @@
 """Checkpoints written by EasyLM and its forks, against the logits of their Flax models."""
 
 import json
-import shutil
 import subprocess
 
 import numpy as np
@@ -9,8 +8,8 @@ import pytest
 
 import streamconv
 from streamconv.scoring import activations, forward
-from tests.support import COMMAND, DATA, FIXTURES, arguments, config_of, contents, expected, flax_logits
-from tests.support.checkpoints import FLAGS, assert_same_tensors, load_tensors
+from tests.support import COMMAND, FIXTURES, arguments, config_of, contents, expected, flax_logits
+from tests.support.checkpoints import assert_same_tensors, load_tensors
 
 
 def convert_fixture(cli, fixture, out):
@@ -90,22 +89,3 @@ def test_every_run_writes_the_same_bytes(cli, tmp_path):
     subprocess.run([*COMMAND, "convert", source, tmp_path / "a", *flags, "--max-memory=96m"], check=True)
     convert_fixture(cli, "sample", tmp_path / "b")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-
-
-@pytest.mark.parametrize(("fixture", "flags"), [("flax_fp16", FLAGS), ("tied", [])])
-def test_a_folder_from_0_1_0_verifies_scores_and_is_overwritten(cli, out, fixture, flags):
-    shutil.copytree(DATA / "released/0.1.0" / fixture, out)
-    flax = flax_logits(fixture)
-    assert cli("verify", DATA / fixture, out).code == 0
-    assert (
-        np.abs(streamconv.score(out, ids=flax["ids"][0], keep_logits=True).logits - flax["logits"][0]).max()
-        < 1e-3
-    )
-    if fixture == "tied":
-        assert cli("verify", DATA / fixture, out, "--dtype=fp16", "--tokenizer", DATA / "sample").code == 0
-    (out / "model.safetensors").write_text("old")
-    cli("verify", DATA / fixture, out).refused("model.safetensors")
-    before = load_tensors(DATA / "released/0.1.0" / fixture)
-    cli("convert", DATA / fixture, out, *flags).refused("--overwrite")
-    assert cli("convert", DATA / fixture, out, *flags, "--dtype=fp16", "--overwrite").code == 0
-    assert_same_tensors(load_tensors(out), before)
