@@ -1,0 +1,61 @@
+"""A tiny model of any family, and a family that only the tests define."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from streamconv.families import FAMILIES
+from streamconv.families.family import NoDefault
+from streamconv.families.llama import RULES, Llama
+from streamconv.families.rules import KEY, QUERY, VALUE, Sizes
+from streamconv.weights.matching import EASYLM, places
+from tests.support.checkpoints import save
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen2(Llama):
+    """A LLaMA with biases on its queries, keys and values."""
+
+    title = "Qwen2"
+    model_type = "qwen2"
+    class_prefix = "Qwen2"
+    rules = (*RULES, *(rule.bias() for rule in RULES if rule.role in (QUERY, KEY, VALUE)))
+    scripts = tuple(replace(script, model_type="qwen2") for script in Llama.scripts)
+    constants: ClassVar = {"hidden_act": "silu"}
+    preset_prefix = "qwen2_"
+
+
+WITH_QWEN2 = [*FAMILIES, Qwen2]
+
+
+@contextmanager
+def registered(family):
+    is_new = family not in FAMILIES
+    FAMILIES.extend([family] * is_new)
+    try:
+        yield
+    finally:
+        if is_new:
+            FAMILIES.remove(family)
+
+
+def tiny_checkpoint(family, path):
+    """Returns its weights, which are all random, and the settings that its shapes do not give."""
+    named = {axis for rule in family.rules for axis in rule.axes if isinstance(axis, str)}
+    other = dict.fromkeys(named - Sizes.__annotations__.keys(), 40)
+    sizes = Sizes(vocab=50, hidden=128, ffn=24, layers=2, query_width=128, kv_width=128, other=other)
+    rng, params = np.random.default_rng(0), {}
+    for rule, layer in places(family, sizes.layers):
+        if not rule.optional or rule.tied_to:
+            centre = len(rule.axes) == 1 and family.norm_starts_at_one
+            params[EASYLM.name_of(rule, layer)] = rng.normal(centre, 0.15, sizes.shape(rule)).astype("f4")
+    save(path, params)
+    preset = next(iter(family.presets.values()))
+    needed = [key for key, spec in family.specs().items() if spec.default is NoDefault.MUST_BE_GIVEN]
+    given = {
+        key: preset[key] for key in needed if key in preset and key not in family.settings_in_shapes(sizes)
+    }
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    return params, given | heads | {"model_type": family.model_type}
