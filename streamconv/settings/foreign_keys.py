@@ -26,19 +26,28 @@ _HARMLESS_VALUES: dict[str, Any] = {
     "attn_logit_softcapping": None,
     "bias": False,
     "clip_qkv": None,
+    "decoder": None,
+    "default_rope_type": None,
+    "default_theta": None,
     "dim_model_base": None,
     "embedding_multiplier": 1,
     "final_logit_softcapping": None,
+    "fusion_config": {},
+    "generator": None,
     "is_causal": True,
     "is_encoder_decoder": False,
+    "kv_sharing_modes": None,
     "logit_scale": 1,
     "logits_scaling": 1,
     "mlp_bias": False,
+    "mtp_layer_types": None,
     "no_rope_layers": None,
     "num_experts": None,
     "num_kv_shared_layers": 0,
     "num_local_experts": None,
     "partial_rotary_factor": 1,
+    "per_layer_config": {},
+    "pruned_heads": {},
     "qk_layernorm": False,
     "qkv_bias": False,
     "query_pre_attn_scalar": None,
@@ -48,6 +57,7 @@ _HARMLESS_VALUES: dict[str, Any] = {
     "rotary_pct": 1,
     "scale_depth": None,
     "scale_emb": 1,
+    "text_config": None,
     "use_bidirectional_attention": False,
     "use_qk_norm": False,
 }
@@ -85,6 +95,8 @@ def refuse_foreign_keys(family: Family, document: Values) -> None:
 def _is_harmless(key: str, value: Any, family: Family, document: Values) -> bool:
     if key == "sliding_window":
         return _is_window_idle(family, document)
+    if key == "num_heads":
+        return bool(value == document.get(family.config_name("num_attention_heads")))
     if key == "layer_types":
         if holds_only(value, "sliding_attention"):
             return "sliding_window" in family.specs() or _is_window_idle(family, document)
