@@ -90,19 +90,19 @@ class Metadata:
 
     def _doubts(self, family: Family, script: TrainScript, read: Values) -> dict[str, Any]:
         """Settings that the script ignores, and that an unknown fork of it may have read."""
-        written = check_settings(
-            family, family.read_trainer_keys(self.config) | family.read_config(self.config)
-        )
-        return {
-            key: Doubt(
-                f"{self.name} has {key} {as_typed(written[key])}. {script.name} ignores that and trains with "
-                f"{as_typed(fixed)}, while some of its forks use it. The files do not say which ran",
-                ((fixed, "for upstream"), (written[key], "for such a fork")),
-                "If unsure, try both, and keep the one to which `streamconv score` gives the lower loss",
-            )
-            for key, fixed in script.fixes.items()
-            if key not in read and written.get(key, fixed) != fixed
-        }
+        doubts = {}
+        for reading in (family.read_trainer_keys(self.config), family.read_config(self.config)):
+            for key, written in check_settings(family, reading).items():
+                if key in read or script.fixes.get(key, written) == written:
+                    continue
+                doubts[key] = Doubt(
+                    f"{self.name} has {key} {as_typed(written)}. {script.name} ignores that and trains with "
+                    f"{as_typed(script.fixes[key])}, while some of its forks use it. The files do not say "
+                    "which of them ran",
+                    ((script.fixes[key], "for upstream"), (written, "for such a fork")),
+                    "If unsure, try both, and keep the one to which `streamconv score` gives the lower loss",
+                )
+        return doubts
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,179 @@
+"""Which keys each trainer reads, for a run's metadata and for the lines that `to-easylm` prints."""
+
+import json
+import pickle
+import shutil
+
+import pytest
+
+import streamconv
+from streamconv.formats.pickle_data import read_pickle
+from tests.support import CASES, DATA, config_of, edit, expected, fill
+from tests.support.checkpoints import SETTINGS, random_params, save
+from tests.support.hollow import hollow_checkpoint
+
+# What a run's config holds after an import, once the user has changed the keys that the trainer reads.
+STALE = SETTINGS | {"max_position_embeddings": 256, "max_sequence_length": 1024, "theta": 10_000}
+STALE |= {"use_scaled_rope": False, "use_hf_rotary_emb": False, "scan_layers": False}
+TULU = dict.fromkeys(["num_epochs", "llama.rope_theta", "llama.use_hf_rotary_emb", "llama.use_scaled_rope"])
+
+
+def inspect_run(folder, flags, **config):
+    save(folder / "streaming_params", random_params())
+    (folder / "metadata.pkl").write_bytes(pickle.dumps({"variant": flags, "llama_config": STALE | config}))
+    return streamconv.inspect(folder)
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "wanted"),
+    [
+        (TULU, {"rope_theta": 5e5}, {"rope_theta": 5e5, "max_position_embeddings": 1024}),
+        (TULU, {"theta": 5e5}, {"rope_theta": 1e4}),
+        (TULU, {"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_scaling": None}),
+        (TULU, {"use_hf_rotary_emb": True}, {"rope_layout": "half"}),
+        ({"num_epochs": 1, "llama.rope_theta": 1}, {"use_scaled_rope": True}, {"rope_scaling": None}),
+        ({"modality": "text"}, {"theta": 1e7}, {"rope_theta": 1e7, "max_position_embeddings": 1024}),
+        (
+            {"modality": "text"},
+            {"rope_theta": 5e5, "use_scaled_rope": True},
+            {"rope_theta": 1e4, "rope_scaling": None},
+        ),
+        ({}, {}, {"rope_theta": 1e4, "max_position_embeddings": 1024}),
+    ],
+)
+def test_only_the_keys_that_the_trainer_read_count(tmp_path, flags, config, wanted):
+    settings = inspect_run(tmp_path, flags, **config).settings
+    assert {key: settings[key].value for key in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_theta": 5e5, "theta": 5e5},
+        {"theta": 5e5},
+        {"use_scaled_rope": True},
+        {"use_hf_rotary_emb": True},
+    ],
+)
+def test_it_asks_where_the_trainer_cannot_be_told_and_that_matters(tmp_path, config):
+    assert "for upstream or --set" in inspect_run(tmp_path, {}, **config).problem
+
+
+def test_the_real_run_whose_theta_nobody_read_asks(cli, out):
+    cli("convert", DATA / "unread_theta", out).refused(
+        "EasyLM 2023 ignores that", "rope_theta=10000 for upstream"
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(DATA / "reverse_gqa/hf", tmp_path / "hf")
+
+
+def trainers_of(folder):
+    return {trainer.name: trainer for trainer in streamconv.inspect(folder).trainers}
+
+
+def test_each_trainer_gets_the_tokenizer_in_the_form_that_it_takes(tmp_path, out):
+    streamconv.convert(DATA / "sample", out, tokenizer=DATA / "sample/tokenizer.model")
+    trainers = trainers_of(out)
+    assert not any(trainer.problem for trainer in trainers.values())
+    assert f"--tokenizer.vocab_file={out}/tokenizer.model" in trainers.pop("EasyLM 2023").flags
+    assert all(f"--tokenizer={out}" in trainer.flags for trainer in trainers.values())
+    assert "--update_llama_config=dict(scan_layers=False)" in trainers["LWM"].flags
+    assert "base_params::" in trainers["antra-tess's fork"].advice
+    (out / "tokenizer.json").unlink()
+    assert "which must hold a tokenizer.json" in trainers_of(out)["Tulu"].advice
+
+
+def test_where_no_trainer_can_run_a_model_the_advice_works(cli, folder, out):
+    edit(
+        folder / "config.json",
+        rope_scaling=expected("tulu_scaled_rope")["config"]["rope_scaling"] | {"factor": 32},
+    )
+    assert "import it with --set rope_scaling=null" in streamconv.inspect(folder).notes[0]
+    assert "For Tulu" in cli("to-easylm", folder, out, "--set", "rope_scaling=null").out
+
+
+def test_a_mistrals_window_passes_through_import_and_training(folder, tmp_path):
+    edit(folder / "config.json", model_type="mistral", architectures=None, sliding_window=32)
+    run = tmp_path / "run"
+    streamconv.to_easylm(folder, run / "streaming_params")
+    config = json.loads((run / "streaming_params.json").read_text())
+    streamconv.verify(run / "streaming_params", folder)
+    (run / "streaming_params.json").unlink()
+    for context, window in ((32, 32), (64, None)):
+        metadata = {"mistral_config": config | {"max_sequence_length": context}}
+        (run / "metadata.pkl").write_bytes(pickle.dumps(metadata))
+        assert streamconv.inspect(run).settings["sliding_window"].value == window
+
+
+def test_gemmas_legacy_activation_is_tanh_for_the_trainer_and_on_the_way_back(tmp_path, out):
+    source, run = CASES / "gemma_legacy_act/hf", tmp_path / "run"
+    (trainer,) = streamconv.to_easylm(source, run / "streaming_params").trainers
+    assert f'from_pretrained("{run}/streaming_params.json")' in trainer.advice
+    config = config_of(run, "streaming_params.json")
+    assert config["hidden_act"] == "gelu_new"  # The same function, under the name that its Flax knows.
+    (run / "metadata.pkl").write_bytes(pickle.dumps({"gemma_config": config}))
+    streamconv.convert(run, out, config=source)
+    assert config_of(out)["hidden_act"] == config_of(out)["hidden_activation"] == "gelu_pytorch_tanh"
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        {"hidden_act": "swish"},
+        {"sliding_window": 4096, "max_position_embeddings": 4096},
+        {"sliding_window": 8, "use_sliding_window": False},
+        {"is_causal": True, "layer_types": ["full_attention"] * 2, "pretraining_tp": 2},
+        {"theta": 5, "use_scaled_rope": True},  # transformers knows neither.
+    ],
+)
+def test_config_values_that_change_nothing_convert(folder, out, harmless):
+    edit(folder / "config.json", **harmless)
+    settings = streamconv.to_easylm(folder, out).settings
+    assert (settings["rope_theta"].value, settings["rope_scaling"].value) == (10_000, None)
+
+
+@pytest.mark.parametrize(
+    "harmful",
+    [{"sliding_window": 8}, {"is_causal": False}, {"layer_types": ["full_attention", "sliding_attention"]}],
+)
+def test_config_values_that_change_the_computation_are_refused(cli, folder, out, harmful):
+    edit(folder / "config.json", **harmful)
+    cli("to-easylm", folder, out).refused(*harmful, "changes the computation")
+
+
+@pytest.mark.parametrize(
+    ("preset", "vocab"),
+    [
+        ("llama3_8b", 128_264),
+        ("llama3_8b", 128_248),
+        ("7b", 128_256),
+        ("llama32_1b", 128_256),
+        ("llama32_3b", 32_000),
+    ],
+)
+def test_rope_scaling_is_asked_for_with_llama_3s_vocabulary_or_3_2s_shapes(tmp_path, preset, vocab):
+    source = hollow_checkpoint(tmp_path / "model", preset, vocab=vocab)
+    problem = streamconv.inspect(
+        source, settings={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
+    ).problem
+    assert "--set rope_scaling=" in problem
+
+
+@pytest.mark.parametrize(("vocab", "wanted"), [(32_001, (1, 2)), (64_256, (1, 2)), (49_152, (None, None))])
+def test_bos_and_eos_are_assumed_only_for_a_known_vocabulary(tmp_path, vocab, wanted):
+    found = streamconv.inspect(hollow_checkpoint(tmp_path / "model", "debug", vocab=vocab), preset="debug")
+    assert (found.settings["bos_token_id"].value, found.settings["eos_token_id"].value) == wanted
+    assert any("--set eos_token_id=N" in note for note in found.notes) == (wanted[1] is None)
+
+
+@pytest.mark.parametrize(("trained_with", "wanted"), [(0, [2, 0]), (2, 2), (77, 2)])
+def test_the_runs_own_eos_stays_if_it_is_a_special_token(tmp_path, out, trained_with, wanted):
+    run = shutil.copytree(DATA / "sample", tmp_path / "run")
+    config = read_pickle((run / "metadata.pkl").read_bytes())["llama_config"]
+    plain = {key: value for key, value in config.items() if isinstance(value, (int, float))}
+    fill(run, {"metadata.pkl": pickle.dumps({"llama_config": plain | {"eos_token_id": trained_with}})})
+    streamconv.convert(run, out, tokenizer=run / "tokenizer.model")
+    assert config_of(out, "generation_config.json")["eos_token_id"] == wanted
