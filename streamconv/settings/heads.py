@@ -41,8 +41,9 @@ def decide_tying(weights: Weights, claims: Sequence[Claim]) -> Decision:
     first = opinions[0] if opinions else None
     if weights.has(LM_HEAD) or not weights.stored:
         # Training may have untied the base model, so a base's word does not count here.
-        is_of_this_model = first and (is_chosen(first) or first.origin.party is Party.SOURCE)
-        return first if first and is_of_this_model and first.value else Decision(False, FROM_SHAPES)
+        if first and (is_chosen(first) or (first.origin.party is Party.SOURCE and first.value)):
+            return first
+        return Decision(False, FROM_SHAPES)
     if first and first.value:
         return first
     # A tied model may be untied on purpose, and then gets its embedding again as the head.

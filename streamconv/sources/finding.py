@@ -41,7 +41,7 @@ def open_source(given: str, budget: Budget, step: Step = None, prefers_model_fol
     else:
         source = _open_other_folder(location, budget)
     if step is not None:
-        kind = "a file" if source.location == location or not is_folder(location) else "no training run"
+        kind = "no training run" if is_folder(location) else "a file"
         raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is {kind}")
     return source
 
