@@ -2,8 +2,11 @@
 
 import json
 import os
+import pickle
 import shutil
+import time
 
+import numpy as np
 import pytest
 
 import streamconv
@@ -15,6 +18,9 @@ from tests.support.checkpoints import SETTINGS, flip_bit, random_params, save, s
 def run(tmp_path):
     """Its unnumbered files are of step 7."""
     folder = tmp_path / "run"
+    for place in (folder, folder / "milestone_20"):
+        place.mkdir()
+        save_metadata(place, **SETTINGS)
     for name in (
         "streaming_params_5",
         "streaming_params_10",
@@ -24,8 +30,6 @@ def run(tmp_path):
         save(folder / name, random_params(len(name)))
     for name in ("streaming_train_state_10", "streaming_train_state_3", "value_streaming_params_30"):
         save(folder / name, random_params(len(name)), "params/params/")
-    for place in (folder, folder / "milestone_20"):
-        save_metadata(place, **SETTINGS)
     return folder
 
 
@@ -34,7 +38,9 @@ def test_inspect_lists_them_by_step(cli, run):
     kinds = ["train state", "params", "params", "params", "train state", "params", "value params"]
     assert listed == list(zip([3, 5, 7, 10, 10, 20, 30], kinds, strict=True))
     outcome = cli("inspect", run)
-    assert (outcome.code, "milestone_20/streaming_params" in outcome.out) == (0, True)
+    marked = [line.split()[-1] for line in outcome.out.splitlines() if line.startswith("* step")]
+    names = ["train_state_3", "params_5", "params", "params_10"]
+    assert marked == [*(f"streaming_{name}" for name in names), "milestone_20/streaming_params"]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +54,7 @@ def test_inspect_lists_them_by_step(cli, run):
 )
 def test_a_step_picks_one_and_prefers_params(run, out, step, name):
     streamconv.convert(run, out, step=step)
-    streamconv.verify(run / name, out)
+    assert streamconv.verify(run, out).source == str(run / name)  # The record gives the step.
     assert config_of(out, "streamconv.json")["source"]["step"] == (20 if step == "LATEST" else int(step))
 
 
@@ -100,3 +106,75 @@ def test_the_record(tmp_path, out):
     moved = shutil.copytree(source, tmp_path / "elsewhere")
     streamconv.convert(moved, tmp_path / "again", base=moved / "base", dtype="fp32", metadata=metadata)
     assert contents(tmp_path / "again") == contents(out)
+
+
+def age(path, seconds):
+    os.utime(path, (time.time() - seconds,) * 2)
+
+
+def save_train_state(path, step, seed):
+    params = {f"params/params/{name}": value for name, value in random_params(seed).items()}
+    return save(path, {"step": np.int32(step)} | params)
+
+
+def step_written(out):
+    return config_of(out, "streamconv.json")["source"]["step"]
+
+
+def test_a_train_states_own_step_outranks_metadata_that_is_ahead(cli, tmp_path, out):
+    run = save_train_state(tmp_path / "run/streaming_train_state", step=4, seed=1).parent
+    save(run / "streaming_params_2", random_params())
+    save_metadata(run, **SETTINGS)  # Of step 7.
+    cli("convert", run, out, "--step", 7).refused("no checkpoint of step 7", "2, 4")
+    assert list(streamconv.convert(run, out, step="all").steps) == [2, 4]
+    assert step_written(out / "step-4") == 4
+
+
+@pytest.mark.parametrize("own_step", [7, 4], ids=["saved", "metadata ahead"])
+def test_latest_passes_over_params_that_a_train_state_has_replaced(tmp_path, out, own_step):
+    run = save(tmp_path / "run/streaming_params", random_params()).parent
+    save_metadata(run, **SETTINGS)
+    state = save_train_state(run / "streaming_train_state", own_step, seed=1)
+    streamconv.convert(run, out, step="latest")
+    streamconv.verify(state, out)
+    assert (step_written(out), streamconv.inspect(run / "streaming_params").step) == (own_step, None)
+
+
+def test_latest_takes_params_that_have_replaced_a_train_state(tmp_path, out):
+    run = save_train_state(tmp_path / "run/streaming_train_state", step=4, seed=1).parent
+    flags = {"checkpointer.save_optimizer_state": False}
+    (run / "metadata.pkl").write_bytes(pickle.dumps({"step": 7, "variant": flags, "llama_config": SETTINGS}))
+    save(run / "streaming_params", random_params())
+    streamconv.convert(run, out, step="latest")
+    assert (step_written(out), streamconv.verify(run, out).source) == (7, str(run / "streaming_params"))
+
+
+def test_params_that_are_older_than_their_metadata_do_not_get_its_step(cli, run, out):
+    shutil.rmtree(run / "milestone_20")
+    for name in ("streaming_params_10", "streaming_train_state_10"):
+        (run / name).unlink()
+    age(run / "streaming_params", 600)
+    for step in ("latest", "all", 7):
+        outcome = cli("convert", run, out, "--step", step, "--json")
+        outcome.refused("metadata.pkl is of step 7, but was written after it")
+        assert json.loads(outcome.out)["error"]["retry"] is True
+    assert "left unknown" in streamconv.convert(run / "streaming_params", out).notes[-1]
+    assert step_written(out) is None
+
+
+@pytest.mark.parametrize("length", [0, 999, None], ids=["empty", "within a tensor", "between tensors"])
+def test_only_a_newest_checkpoint_that_is_incomplete_is_worth_retrying(run, out, length):
+    def is_worth_retrying(name, step):
+        save(run / name, dict(list(random_params().items())[:5]))
+        if length is not None:
+            os.truncate(run / name, length)
+        with pytest.raises(streamconv.InputError) as failure:
+            streamconv.convert(run, out, step=step)
+        return failure.value.retry
+
+    assert is_worth_retrying("streaming_params_40", "latest")
+    assert not is_worth_retrying("streaming_params_5", 5)
+    age(run / "streaming_params_40", 86_400)
+    with pytest.raises(streamconv.InputError) as failure:
+        streamconv.convert(run, out, step="latest")
+    assert not failure.value.retry
