@@ -10,7 +10,7 @@ import streamconv
 from streamconv import MismatchError
 from streamconv.engine import kernels
 from tests.support import DATA, config_of, edit, expected, fill
-from tests.support.checkpoints import SETTINGS, flip_bit, random_params, save
+from tests.support.checkpoints import SETTINGS, flip_bit, load_tensors, random_params, save, save_folder
 
 SAMPLE = DATA / "sample"
 TEXT = expected("sample")["text"]
@@ -189,3 +189,75 @@ def test_a_text_file_as_windows_saves_it_and_the_largest_loss(cli, converted, tm
     )
     (tmp_path / "text").write_text("ä", encoding="latin-1")
     cli("score", *flags, 1).refused("not UTF-8")
+
+
+@pytest.fixture
+def unrecorded(converted):
+    (converted / "streamconv.json").unlink()
+    return converted
+
+
+def test_a_wider_folder_must_hold_the_very_values_of_its_source(cli, tmp_path, out):
+    streamconv.convert(SAMPLE, out, dtype="fp32")
+    nudged = {name: value * np.float32(1.001) for name, value in load_tensors(out).items()}
+    folder = save_folder(tmp_path / "nudged", nudged, **config_of(out))
+    for flags in ([], ["--dtype=fp32"]):
+        cli("verify", SAMPLE, folder, *flags).refused("differs at")
+    assert streamconv.verify(folder, SAMPLE / "streaming_params").dtype == "bfloat16"  # That is a true cast.
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"is_causal": False}, "is_causal"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 4}, "4 for sliding_window"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "for rope_scaling"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+    ],
+)
+def test_a_config_that_computes_something_else_without_a_record(cli, unrecorded, change, message):
+    edit(unrecorded / "config.json", **change)
+    cli("verify", SAMPLE, unrecorded).refused(message)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("tokenizer.json", {"normalizer": None}, "tokenizer.json is not the one"),
+        ("tokenizer_config.json", {"eos_token": "<unk>"}, "another EOS token"),
+        ("tokenizer_config.json", {"chat_template": "</s>"}, "another chat template"),
+        ("config.json", {"eos_token_id": 7}, "7 for eos_token_id"),
+        ("generation_config.json", {"eos_token_id": 7}, "generation_config.json has 7"),
+    ],
+)
+def test_a_given_tokenizer_is_compared_without_a_record(cli, unrecorded, name, change, message):
+    flags = [SAMPLE, unrecorded, "--tokenizer", SAMPLE / "tokenizer.model"]
+    assert "the tokenizer's vocabulary" in cli("verify", *flags).out
+    edit(unrecorded / name, **change)
+    cli("verify", *flags).refused(message)
+
+
+def test_it_says_what_it_could_not_compare(cli, unrecorded):
+    edit(unrecorded / "config.json", eos_token_id=7)
+    told = cli("verify", SAMPLE, unrecorded).out
+    assert "only OUTPUT states them: eos_token_id." in told
+    assert "Not compared: the tokenizer" in told
+
+
+def test_a_tokenizer_that_a_second_convert_added_is_in_the_record(cli, out):
+    streamconv.convert(SAMPLE, out)
+    streamconv.convert(SAMPLE, out, tokenizer=SAMPLE / "tokenizer.model")
+    (out / "tokenizer.json").write_text("garbage")
+    cli("verify", SAMPLE, out).refused("tokenizer.json has changed")
+
+
+def test_the_name_of_a_metadata_file_means_nothing(run_folder, out):
+    metadata = (run_folder / "metadata.pkl").rename(run_folder / "default.pkl")
+    streamconv.convert(run_folder, out, metadata=metadata)
+    assert "rms_norm_eps" in streamconv.verify(run_folder, out).unchecked_settings
+
+
+@pytest.mark.parametrize("setting", ["rope_layout=half", "lora_alpha=2", "eos_token_id=3", "pad_token_id=3"])
+def test_score_takes_no_setting_that_it_would_ignore(cli, converted, setting):
+    cli("score", converted, "--set", setting).refused(setting.partition("=")[0], code=2)

@@ -202,13 +202,16 @@ def _compare_values(
 
 def _unchecked_settings(conversion: Conversion) -> list[str]:
     parts, model = conversion.parts, conversion.model
-    shown_by_tensors = [*HEAD_KEYS[1:], *([TIED] if parts.weights.has(LM_HEAD) else [])]
+    # These follow from the tensors, or from a setting that is listed.
+    needless = [*HEAD_KEYS[1:], *([TIED] if parts.weights.has(LM_HEAD) else [])]
     if parts.weights.is_checkpoint and first_family_with_names(parts.weights) is type(model):
-        shown_by_tensors.append("model_type")
+        needless.append("model_type")
+    if model.pad_token_id is None:  # Most models have none, and there is nothing to trust in that.
+        needless.append("pad_token_id")
     topics = {key: spec.topic for key, spec in model.specs().items()}
     return [
         model.config_name(key)
         for key, decision in conversion.decisions.items()
-        if key not in shown_by_tensors
+        if key not in needless
         and is_taken_on_trust(key, decision, topics.get(key, Topic.COMPUTATION), conversion.claims)
     ]
