@@ -1,5 +1,8 @@
 """SmolLM2 (by Hugging Face, Apache 2.0), written as an EasyLM checkpoint and converted back."""
 
+import json
+import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import streamconv
+from tests.support import fill
 from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load, load_tensors, save
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -97,3 +101,31 @@ def test_the_weights_show_the_head_size_in_both_layouts(checkpoint, published):
     assert (
         "fits --set num_attention_heads=9 --rope-layout interleaved" in streamconv.inspect(checkpoint).problem
     )
+
+
+def test_the_readmes_loop_gives_the_published_tensors_back(published, tmp_path, out):
+    """Training is stood in for by what a trainer saves at step 0: the imported weights, and its metadata."""
+    imported = streamconv.to_easylm(f"hf://{NAME}", tmp_path / "base.easylm")
+    assert [trainer.name for trainer in imported.trainers if not trainer.problem] == [
+        "antra-tess's fork",
+        "Tulu",
+    ]
+    config = json.loads(Path(imported.config).read_text())
+    flags = dict.fromkeys(
+        ["num_epochs", "llama.rope_theta", "llama.use_hf_rotary_emb", "llama.use_scaled_rope"]
+    )
+    for step in (0, 1):
+        fill(
+            tmp_path,
+            {
+                f"run/metadata_{step}.pkl": pickle.dumps(
+                    {"step": step, "variant": flags, "llama_config": config}
+                )
+            },
+        )
+        os.link(imported.output, tmp_path / f"run/streaming_params_{step}")
+    streamconv.convert(tmp_path / "run", out, step="latest", tokenizer=f"hf://{NAME}")
+    assert streamconv.verify(tmp_path / "run", out, tokenizer=published).unchecked_settings == []
+    wanted = load_tensors(published)
+    assert_same_tensors(load_tensors(out), wanted | {"lm_head.weight": wanted["model.embed_tokens.weight"]})
+    assert streamconv.score(out).loss == pytest.approx(streamconv.score(published).loss)
