@@ -6,7 +6,7 @@ import string
 import numpy as np
 import pytest
 
-from streamconv import InputError
+from streamconv import InputError, convert
 from streamconv.dtypes import DType
 from streamconv.memory import Budget
 from streamconv.storage import open_file
@@ -14,6 +14,8 @@ from streamconv.tokenizer import load_tokenizer
 from streamconv.views import Extent, View, Weight
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 from tests.support import fill
+from tests.support.checkpoints import FLAGS, random_params, save
+from tests.support.meta import random_model, write_meta
 
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=2)][:600]
 PIECES = [f"Ġ{word}" for word in WORDS] + [f"Ġ{word.capitalize()}" for word in WORDS]
@@ -55,6 +57,27 @@ def test_trained_rows_accept_their_own_tokenizer_and_refuse_another(tmp_path, tr
     refuse_foreign_tokenizer(embedding, tokenizer_of(tmp_path / "own", 0))
     with pytest.raises(InputError, match=r"another model.*--no-weight-check"):
         refuse_foreign_tokenizer(embedding, tokenizer_of(tmp_path / "other", 1))
+
+
+def test_convert_stops_for_a_foreign_tokenizer_unless_told_not_to(cli, tmp_path, out):
+    params = random_params(vocab=ROWS, hidden=WIDTH, layers=1)
+    source = save(
+        tmp_path / "model", params | {"transformer/wte/embedding": trained()[order(0)].astype("f2")}
+    )
+    own, other = (tokenizer_of(tmp_path / str(seed), seed).name for seed in (0, 1))
+    cli("convert", source, out, *FLAGS, "--tokenizer", other).refused("another model", "--no-weight-check")
+    assert not out.exists()
+    assert cli("convert", source, out, *FLAGS, "--tokenizer", other, "--no-weight-check").code == 0
+    assert cli("convert", source, tmp_path / "right", *FLAGS, "--tokenizer", own).code == 0
+
+
+def test_an_embedding_that_is_cut_across_metas_files(tmp_path, out):
+    tensors, params = random_model(dim=WIDTH, layers=1, vocab=ROWS, dtype=np.float16)
+    tensors["tok_embeddings.weight"] = trained()[order(0)].astype("f2")
+    source = write_meta(tmp_path / "meta", tensors, params, count=2)
+    with pytest.raises(InputError, match="another model"):
+        convert(source, out, tokenizer=tokenizer_of(tmp_path / "other", 1).name)
+    convert(source, out, tokenizer=tokenizer_of(tmp_path / "own", 0).name)
 
 
 def without_capitals():

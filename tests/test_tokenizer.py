@@ -65,8 +65,8 @@ def test_custom_rules_are_refused(cli, source, tmp_path, out):
 
 
 def test_a_tokenizer_of_the_wrong_size_whether_given_or_staying(cli, tmp_path, out):
-    small, large = (save(tmp_path / str(vocab), random_params(vocab=vocab)) for vocab in (260, 261 + 1025))
-    cli("convert", small, out, *FLAGS, "--tokenizer", CASES / "pad_token").refused("261 tokens", "260 rows")
+    small, large = (save(tmp_path / str(vocab), random_params(vocab=vocab)) for vocab in (259, 261 + 1025))
+    cli("convert", small, out, *FLAGS, "--tokenizer", CASES / "pad_token").refused("261 tokens", "259 rows")
     cli("convert", large, out, *FLAGS, "--tokenizer", CASES / "pad_token").refused(
         "1,025", "--allow-small-tokenizer"
     )
@@ -135,11 +135,34 @@ def test_the_token_that_ends_a_turn_is_found_or_said_to_be_unknown(template):
     assert tokenizer.has_unknown_turn_end == (not TEMPLATES[template])
 
 
-def test_a_sentencepiece_user_symbol_can_end_a_turn():
+def exported_again(case, tmp_path, **options):
+    streamconv.to_easylm(case / "hf", tmp_path / "model")
+    streamconv.convert(tmp_path / "model", tmp_path / "back", config=case / "hf", **options)
+    return tmp_path / "back"
+
+
+def test_a_sentencepiece_user_symbol_can_end_a_turn(tmp_path):
     case = CASES / "gemma_end_of_turn"
-    options = {"tokenizer": case / "tokenizer.model", "chat_template": case / "template.jinja"}
-    tokenizer = load_tokenizer(str(options["tokenizer"]), Budget(None))
-    assert tokenizer.with_templates({"default": options["chat_template"].read_text()}).turn_ends == [5]
+    back = exported_again(
+        case, tmp_path, tokenizer=case / "tokenizer.model", chat_template=case / "template.jinja"
+    )
+    assert config_of(back, "generation_config.json")["eos_token_id"] == [1, 5]
+
+
+def test_an_unknown_end_of_turn_is_asked_for(cli, tmp_path, out):
+    template = fill(tmp_path, {"template": LOOP % "{{ m.content }}<|pad|>"}) / "template"
+    command = ["convert", GQA, out, "--tokenizer", CASES / "pad_token", "--chat-template", template]
+    cli(*command).refused("--set eos_token_id")
+    assert cli(*command, "--set=eos_token_id=[257,260]").code == 0
+    assert config_of(out, "generation_config.json")["eos_token_id"] == [257, 260]
+    assert cli("verify", GQA, out).code == 0
+
+
+def test_the_earliest_name_of_llamas_class(tmp_path):
+    case = CASES / "llama1_tokenizer_class"
+    back, texts = exported_again(case, tmp_path, tokenizer=case / "hf"), hard_texts(100)
+    processor = sentencepiece.SentencePieceProcessor(str(case / "hf/tokenizer.model"))
+    assert ids_of(back, texts) == processor.encode(texts, add_bos=True)
 
 
 def with_added_pad(form):
@@ -163,6 +186,31 @@ def test_a_padding_token_past_the_last_row_is_dropped(tmp_path, out, form, rows,
     assert max(ids_of(fill(out, fitted.files(64)), ["a<pad><|pad|>"])[0]) < rows
     assert load_tokenizer(str(out), Budget(None)).size == rows
     assert fit_to_embedding(given, rows + 1, allow_small=False) is given
+
+
+@pytest.mark.parametrize("way", ["given", "with its config", "carried along"])
+def test_a_padding_id_past_the_last_row_reaches_no_file(cli, tmp_path, out, way):
+    source, base = save(tmp_path / "model", random_params(vocab=260)), tmp_path / "base"
+    streamconv.convert(source, base, settings=SETTINGS)
+    (base / "streamconv.json").unlink()
+    edit(fill(base, BYTES) / "config.json", pad_token_id=260)
+    command = {
+        "given": [source, out, *FLAGS, "--tokenizer", base],
+        "with its config": [source, out, "--config", base, "--tokenizer", base],
+        "carried along": [base, out],
+    }[way]
+    outcome = cli("convert", *command)
+    assert outcome.code == 0, outcome.err
+    assert config_of(out).get("pad_token_id") in (None, 257)
+    assert config_of(out, "generation_config.json").get("pad_token_id") in (None, 257)
+    assert load_tokenizer(str(out), Budget(None)).size == 260
+    assert cli("verify", command[0], out).code == 0
+
+
+def test_a_tokenizer_in_the_output_is_not_rewritten_to_drop_its_padding(cli, tmp_path, out):
+    source = save(tmp_path / "model", random_params(vocab=260))
+    cli("convert", source, fill(out, BYTES), *FLAGS, "--overwrite").refused("tokenizer.json")
+    assert contents(out) == BYTES
 
 
 def test_any_other_token_past_the_last_row_is_refused(tmp_path):
@@ -190,6 +238,14 @@ def test_a_foreign_format_is_a_tokenizer_that_is_not_supported(tmp_path, files):
         with pytest.raises(UnsupportedTokenizerError, match="Hugging Face folder"):
             load_tokenizer(str(location), Budget(None))
     assert load_tokenizer(str(fill(tmp_path, BYTES)), Budget(None)).size == 261
+
+
+@pytest.mark.parametrize(("name", "kind"), [("tokenizer.model", "tiktoken"), ("tekken.json", "Tekken")])
+def test_a_source_converts_without_its_unsupported_tokenizer(tmp_path, out, name, kind):
+    streamconv.convert(GQA, tmp_path / "hf")
+    result = streamconv.convert(fill(tmp_path / "hf", {name: b"IQ== 0\nIg== 1\n"}), out)
+    assert any(kind in note for note in result.notes)
+    assert not has_tokenizer(contents(out))
 
 
 def test_files_as_windows_saves_them(tmp_path):

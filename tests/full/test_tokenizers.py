@@ -21,7 +21,7 @@ from tests.support.spm import KINDS, hard_texts, train
 
 SAMPLE = DATA / "sample/tokenizer.model"
 TEXTS = hard_texts(3000)
-TEMPLATE = "{% for m in messages %}[INST] {{ m.content }} ä\n[/INST]{% endfor %}"
+TEMPLATE = "{% for m in messages %}[INST] {{ m.content }} ä\n[/INST]{{ eos_token }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def llama3_style(tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend._tokenizer, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>"
     )
-    tokenizer.chat_template = "old"
+    tokenizer.chat_template = "old<|eot_id|>"
     tokenizer.save_pretrained(tmp_path / "llama3")
     return tmp_path / "llama3"
 
@@ -148,7 +148,10 @@ def test_a_chat_template_as_windows_saves_it(llama3_style, tmp_path, out, carrie
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer.chat_template == TEMPLATE
-    assert tokenizer.apply_chat_template([{"content": "hi"}], tokenize=False) == "[INST] hi ä\n[/INST]"
+    assert (
+        tokenizer.apply_chat_template([{"content": "hi"}], tokenize=False)
+        == "[INST] hi ä\n[/INST]" + tokenizer.eos_token
+    )
 
 
 MISTRAL_V3 = TOOLS / "mistral/mistral_common/data/mistral_instruct_tokenizer_240323.model.v3"
@@ -235,7 +238,7 @@ def test_a_tokenizer_json_under_llamas_class_keeps_its_normalizer_and_gets_the_c
 
 def test_mistrals_instruction_format(source, out):
     options = {"tokenizer": MISTRAL_V3, "chat_template": CASES / "control_space/template.jinja"}
-    streamconv.convert(source, out, settings=SETTINGS, **options)
+    streamconv.convert(source, out, settings=SETTINGS | {"eos_token_id": 2}, **options)
     chat = [{"role": "user", "content": "Hello there"}]
     ids = transformers.AutoTokenizer.from_pretrained(out).apply_chat_template(chat)["input_ids"]
     assert ids == [1, 3, 23325, *sentencepiece.SentencePieceProcessor(str(MISTRAL_V3)).encode("there"), 4]
@@ -243,10 +246,14 @@ def test_mistrals_instruction_format(source, out):
 
 
 def test_named_templates_arrive(llama3_style, out):
-    fill(llama3_style, {"additional_chat_templates/tool_use.jinja": "tools"})
+    fill(llama3_style, {"additional_chat_templates/tool_use.jinja": "tools<|eot_id|>"})
     streamconv.convert(DATA / "gqa", out, tokenizer=llama3_style)
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (out, llama3_style))
-    assert ours.chat_template == theirs.chat_template == {"default": "old", "tool_use": "tools"}
+    assert (
+        ours.chat_template
+        == theirs.chat_template
+        == {"default": "old<|eot_id|>", "tool_use": "tools<|eot_id|>"}
+    )
 
 
 def test_a_vocabulary_with_merges_as_gptj_has(tmp_path, out):
