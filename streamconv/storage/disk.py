@@ -28,18 +28,29 @@ def sync_to_disk(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
+def _open_direct(path: str, flags: int) -> int | None:
+    """None where the system or the file system has no direct I/O."""
+    try:
+        return os.open(path, flags | os.O_DIRECT) if hasattr(os, "O_DIRECT") else None
+    except OSError:
+        return None
+
+
 class DiskFile:
     def __init__(self, path: str, flags: int) -> None:
-        self.descriptor = os.open(path, flags, 0o666)
         self.syncs_early = False  # Keeps unwritten pages few, at a cost in speed.
-        self._open_descriptors = [self.descriptor]
-        self._direct: int | None = None
         self._unsynced, self._cached_writes = 0, threading.Lock()
-        with suppress(OSError):
-            if hasattr(os, "O_DIRECT"):
-                self._direct = os.open(path, flags & ~(os.O_CREAT | os.O_EXCL) | os.O_DIRECT)
-                self._open_descriptors.append(self._direct)
-            elif hasattr(fcntl, "F_NOCACHE"):
+        reads_only = flags == os.O_RDONLY
+        # Reads are always of whole blocks, so a file that is only read needs no second descriptor.
+        self._direct = _open_direct(path, flags) if reads_only else None
+        if self._direct is not None:
+            self.descriptor, self._open_descriptors = self._direct, [self._direct]
+            return
+        self.descriptor = os.open(path, flags, 0o666)
+        self._direct = None if reads_only else _open_direct(path, flags & ~(os.O_CREAT | os.O_EXCL))
+        self._open_descriptors = [each for each in (self.descriptor, self._direct) if each is not None]
+        if hasattr(fcntl, "F_NOCACHE"):  # The nearest thing on macOS.
+            with suppress(OSError):
                 fcntl.fcntl(self.descriptor, fcntl.F_NOCACHE, 1)
         self._advise("POSIX_FADV_RANDOM")  # No read-ahead.
 
@@ -51,7 +62,11 @@ class DiskFile:
     def _give_up_direct(self, error: OSError) -> None:
         if error.errno != errno.EINVAL:
             raise error
-        self._direct = None  # This file system wants another alignment.
+        # This file system wants another alignment.
+        if self._direct == self.descriptor:
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, 0)  # Clears O_DIRECT.
+            self._advise("POSIX_FADV_RANDOM")
+        self._direct = None
 
     def reserve(self, size: int) -> None:
         """With its blocks allotted beforehand, a file takes several direct writes at once."""
@@ -66,7 +81,8 @@ class DiskFile:
         start, end, filled = offset - skipped, skipped + length, 0
         while filled < end:
             direct = self._direct
-            if direct is not None and not filled % ALIGNMENT:
+            if direct is not None:
+                # After a read that ended inside a block, this is refused, or finds the end of the file.
                 try:
                     count = os.preadv(direct, [buffer[filled : round_up(end)].data], start + filled)
                 except OSError as error:
@@ -85,12 +101,13 @@ class DiskFile:
         """Write flat bytes. `spare` is an aligned buffer, for data that is not aligned as its place is."""
         while data.size:
             direct, blocks = self._direct, data[: data.size - data.size % ALIGNMENT]
+            is_aligned = data.ctypes.data % ALIGNMENT == 0
             if offset % ALIGNMENT:
                 count = self._write_cached(offset, data[: -offset % ALIGNMENT])
-            elif direct is None or not blocks.size or (data.ctypes.data % ALIGNMENT and spare is None):
+            elif direct is None or not blocks.size or (not is_aligned and spare is None):
                 count = self._write_cached(offset, data[:_CACHED_AT_ONCE])
             else:
-                if data.ctypes.data % ALIGNMENT and spare is not None:
+                if not is_aligned and spare is not None:
                     blocks = spare[: blocks.size]
                     blocks[...] = data[: blocks.size]
                 try:
