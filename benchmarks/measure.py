@@ -58,6 +58,10 @@ class Run:
         """The two peaks need not coincide, so this errs on the high side."""
         return self.peak_resident + self.peak_cached
 
+    @property
+    def traffic(self) -> int:
+        return self.bytes_read + self.bytes_written
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)

@@ -1,11 +1,16 @@
 """Every command at 65b's widths against a direct disk copy, in alternating rounds.
 
-Exits 1 if a target is missed.
+Converting also takes turns with version 0.2.0, which is taken from this clone's history, to compare their
+CPU time. Exits 1 if a target is missed.
 """
 
 from __future__ import annotations
 
+import compileall
+import subprocess
+import sys
 from collections import defaultdict
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -17,6 +22,11 @@ from tests.support.spm import many_pieces, model_of
 COPY = "direct copy"
 MOST_CALLS_PER_GB = 25_000
 MOST_PASSES = 2.01  # Each byte twice each way, and the headers.
+
+OLD_VERSION, OLD_COMMIT = "0.2.0", "817abd4"
+BESIDE_OLD_VERSION = ("convert", "convert, 64MiB")
+# As ratios to the old version. Both fill the same budget, so memory and traffic differ a little by chance.
+MOST_CPU, MOST_MEMORY, MOST_TRAFFIC = 0.8, 1.02, 1.01
 
 
 class Case(NamedTuple):
@@ -43,11 +53,11 @@ CASES = {
 def main() -> int:
     parser = measure.parser(__doc__)
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     checkpoint, runs = Checkpoint(preset_sizes("65b", args.layers)), defaultdict(list)
-    with measure.scratch(args.folder) as folder:
+    with measure.scratch(args.folder) as folder, measure.scratch(args.folder) as code:
         source, converted, output = (
             checkpoint.write(folder / "streaming_params"),
             folder / "hf",
@@ -61,21 +71,57 @@ def main() -> int:
             "to-easylm": [converted, output],
         }
         commands = {COPY: measure.direct_copy(source, output)}
+        old_program = _old_program(code)
         for name in args.cases:
             command, flags = CASES[name][:2]
             tokenizer = [folder / "tokenizer.model"] * ("--tokenizer" in flags)
-            commands[name] = [*STREAMCONV, command, *operands[command], "--quiet", *flags, *tokenizer]
+            words = [command, *operands[command], "--quiet", *flags, *tokenizer]
+            commands[name] = [*STREAMCONV, *words]
+            if name in BESIDE_OLD_VERSION:
+                commands[_in_old_version(name)] = [*old_program, *words]
         order = list(commands)
         for _ in range(args.rounds):
             for name in order:
                 measure.remove(output.parent)
                 output.parent.mkdir()
-                measure.make_cold(folder)
+                measure.make_cold(folder, pause=1)
                 runs[name].append(measure.measure(commands[name], folder))
             order = [*order[1:], order[0]]
-    missed = _report(checkpoint.size, runs)
+    missed = _report(checkpoint.size, runs) + _report_beside_old_version(runs)
     print("Targets missed: " + ("; ".join(missed) or "none"))
     return bool(missed)
+
+
+def _in_old_version(case: str) -> str:
+    return f"{case}, in {OLD_VERSION}"
+
+
+def _old_program(folder: Path) -> list[str]:
+    clone = Path(__file__).parent.parent
+    archive = subprocess.check_output(["git", "-C", clone, "archive", OLD_COMMIT, "streamconv"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    # Not PYTHONPATH: the clone is the working folder, and would come first.
+    start = f"import sys; sys.path.insert(0, {str(folder)!r}); import streamconv.__main__"
+    return [sys.executable, "-c", start]
+
+
+def _report_beside_old_version(runs: dict[str, list[Run]]) -> list[str]:
+    print(f"\nAs ratios to {OLD_VERSION}")
+    row("Case", f"CPU time (target {MOST_CPU})", "Memory in all", "Bytes read and written")
+    missed = []
+    for name in (name for name in BESIDE_OLD_VERSION if name in runs):
+        pairs = list(zip(runs[name], runs[_in_old_version(name)], strict=True))
+        ratios = {
+            "CPU time": (median(new.cpu_seconds / old.cpu_seconds for new, old in pairs), MOST_CPU),
+            "memory": (median(new.peak_bytes / old.peak_bytes for new, old in pairs), MOST_MEMORY),
+            "bytes": (median(new.traffic / old.traffic for new, old in pairs), MOST_TRAFFIC),
+        }
+        row(name, *(f"{ratio:.2f}" for ratio, _ in ratios.values()))
+        missed += [
+            f"{name} ({what} against {OLD_VERSION})" for what, (ratio, most) in ratios.items() if ratio > most
+        ]
+    return missed
 
 
 def _report(size: int, runs: dict[str, list[Run]]) -> list[str]:
@@ -111,7 +157,8 @@ def _report(size: int, runs: dict[str, list[Run]]) -> list[str]:
             "calls": calls > MOST_CALLS_PER_GB,
             "bytes": max(passes) > MOST_PASSES,
         }
-        missed += [f"{name} ({what})" for what, is_missed in faults.items() if is_missed]
+        if name in CASES:
+            missed += [f"{name} ({what})" for what, is_missed in faults.items() if is_missed]
     return missed
 
 
