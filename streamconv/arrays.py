@@ -36,3 +36,9 @@ def allocate(size: int) -> Array:
 
 def split(count: int, most: int) -> list[range]:
     return [range(start, min(start + most, count)) for start in range(0, count, most)]
+
+
+def split_evenly(count: int, most: int) -> list[range]:
+    """As few ranges as `split` gives, but without a short one at the end."""
+    parts = -(-count // most)
+    return split(count, -(-count // parts))

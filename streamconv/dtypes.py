@@ -22,6 +22,7 @@ class DType(Enum):
         self.infinity = infinity  # Without its sign, a finite value's bits are below this.
         self.sign = 1 << (8 * itemsize - 1)
         self.bits: np.dtype[Any] = np.dtype(f"<u{itemsize}")
+        self.signed_bits: np.dtype[Any] = np.dtype(f"<i{itemsize}")
 
 
 BY_LABEL = {dtype.label: dtype for dtype in DType}

@@ -63,7 +63,7 @@ def test_swapped_shards(cli, converted):
 
 
 def test_a_converter_that_forgets_the_reorder(cli, out, monkeypatch):
-    monkeypatch.setattr(kernels, "reorder", lambda *_: None)
+    monkeypatch.setattr(kernels, "rotary_places", lambda count, *_: np.arange(count))
     streamconv.convert(SAMPLE, out)
     cli("verify", SAMPLE, out).refused("model.layers.0.self_attn.k_proj.weight differs at [1, 0]")
 

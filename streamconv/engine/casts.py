@@ -44,7 +44,8 @@ def _to_float32_bits(values: Array) -> Array:
 
 def largest_magnitude(bits: Array, dtype: DType) -> int:
     """The bits, less the sign, of the largest value; NaN is above infinity. Allocates nothing."""
-    return max(int(bits.view(f"<i{dtype.itemsize}").max()), int(bits.max()) - dtype.sign)
+    largest_positive = int(np.maximum.reduce(bits.view(dtype.signed_bits), None))
+    return max(largest_positive, int(np.maximum.reduce(bits, None)) - dtype.sign)
 
 
 def cast(bits: Array, source: DType, target: DType, magnitude: int, out: Array) -> None:

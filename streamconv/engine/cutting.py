@@ -16,6 +16,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from streamconv.arrays import ALIGNMENT, round_up
+from streamconv.engine.kernels import WIDEST_TILE, transposing_pitch
 from streamconv.sizes import KIB
 
 # A block holds up to three arrays, each of which starts on a disk block.
@@ -109,5 +110,8 @@ def _cost(matrix: Matrix, band: int, block_bytes: int) -> int:
             pieces = matrix.pieces(crossing, band)
             requests += pieces * -(-matrix.columns // matrix.rows_at_once(crossing, band, block_bytes))
             # The last band takes as much room as the others, so one that divides the rows evenly is best.
-            copied += 4 * pieces * band * crossing.itemsize * matrix.columns
+            spill_bytes = pieces * band * crossing.itemsize * matrix.columns
+            itemsize = min(crossing.itemsize, matrix.value_bytes)
+            transposes_directly = band <= WIDEST_TILE and band == transposing_pitch(band, itemsize)
+            copied += spill_bytes if transposes_directly else 2 * spill_bytes
     return requests * _REQUEST_COST + copied

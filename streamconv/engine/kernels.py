@@ -2,94 +2,111 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
 
 import numpy as np
 
-from streamconv.arrays import Array, split
+from streamconv.arrays import Array, split, split_evenly
 from streamconv.dtypes import DType, to_float
 from streamconv.engine.casts import cast, from_float, largest_magnitude
 from streamconv.errors import InputError
 from streamconv.plan import Tensor
-from streamconv.sizes import KIB, MIB
+from streamconv.sizes import MIB
 
-# Values per numpy call: few enough to stay in the cache, enough to outweigh the call.
-CHUNK = 2**17
-# Each call also hands Python's lock to another thread, so work that allocates little takes more at once.
-_LIGHT_CHUNKS = 3
-# A tile's rows are an odd number of cache lines. A power of two apart, they would evict each other.
-TILE_ROWS, _TILE_ROW_BYTES, _TILE_PITCH = 512, 1024, 1088
-TILE_BYTES = TILE_ROWS * _TILE_PITCH
+CACHE_LINE = 64
+# A tile is small enough to stay in the cache, and large enough to outweigh a call of numpy, which also hands
+# Python's lock to another thread. A tensor that is cast keeps half of it for the cast's result.
+TILE_BYTES = 1 * MIB
+# A transpose reads one value from each row in turn, so the fastest cache must hold a line of every row.
+_MOST_TILE_ROWS = 384
+WIDEST_TILE = 1024
 _PRODUCT_ROWS = 128
 _MATRIX_LIBRARY_BYTES = 2 * MIB
 
 Factors = tuple[Array, Array]
+Conversion = Callable[[Array], Array]  # From flat bits to those that are written, valid until the next call.
 
 
 class UnfitValuesError(InputError):
     """The weights themselves are at fault, so the same command would fail again."""
 
 
-def _is_light(tensor: Tensor) -> bool:
-    return tensor.keeps_bits or (tensor.value_dtype, tensor.entry.dtype) == (DType.BF16, DType.F16)
-
-
 def temporary_bytes(tensor: Tensor) -> int:
-    """What the kernels allocate while they work on one chunk."""
+    """What the kernels allocate while they work on one tile."""
     widest = max(tensor.entry.dtype.itemsize, *(term.view.dtype.itemsize for term in tensor.terms))
     if tensor.is_sum:
-        return CHUNK * (16 + 4 * widest) + (_MATRIX_LIBRARY_BYTES if tensor.product else 0)
+        return TILE_BYTES // 8 * (16 + 4 * widest) + (_MATRIX_LIBRARY_BYTES if tensor.product else 0)
     if tensor.keeps_bits:
-        return 64 * KIB
-    return CHUNK * (4 * _LIGHT_CHUNKS if _is_light(tensor) else 8 + widest)
+        return TILE_BYTES // 8  # For `reorder_columns`.
+    return TILE_BYTES // 2 // widest * (8 + widest)
 
 
-def transpose(strip: Array, out: Array, tile: Array) -> None:
-    """Copy `strip.T` to `out`, by way of a tile that stays in the cache."""
-    padded = tile.view(strip.dtype).reshape(-1, _TILE_PITCH // strip.itemsize)
-    for columns in split(strip.shape[1], _TILE_ROW_BYTES // strip.itemsize):
-        for rows in split(len(strip), len(padded)):
-            part = padded[: len(rows), : len(columns)]
-            part[...] = strip[rows.start : rows.stop, columns.start : columns.stop]
-            out[columns.start : columns.stop, rows.start : rows.stop] = part.T
+def transposing_pitch(columns: int, itemsize: int) -> int:
+    """The values from one row to the next, so that rows are an odd number of cache lines apart.
+
+    Rows that are an even number apart compete for the same places in the cache, and evict each other.
+    """
+    per_line = CACHE_LINE // itemsize
+    return (-(-columns // per_line) | 1) * per_line
 
 
-def reorder(values: Array, axis: int, head: int, to_halves: bool, spare: Array) -> None:
-    """In place, along `axis`: put each head's even lines before its odd ones, or undo that."""
-    heads = values.reshape(-1, head, 1 if axis else values.shape[1])
-    before = (head // 2, 2) if to_halves else (2, head // 2)
-    room = len(spare) // values.itemsize // head
-    for columns in split(heads.shape[2], room):
-        for group in split(len(heads), room // len(columns)):
-            part = heads[group.start : group.stop, :, columns.start : columns.stop]
-            copy = spare[: part.nbytes].view(part.dtype).reshape(part.shape)
-            copy[...] = part
-            old, new = copy.reshape(len(part), *before, -1), part.reshape(len(part), *before[::-1], -1)
-            for side in (0, 1):
-                if to_halves:
-                    new[:, side] = old[:, :, side]
-                else:
-                    new[:, :, side] = old[:, side]
+def converted_parts(
+    strip: Array, transposes: bool, convert: Conversion | None, out_itemsize: int, tile: Array
+) -> Iterator[tuple[int, int, Array]]:
+    """Parts of `strip` that have just been converted, and so are in the cache, with their top and left."""
+    most_values = len(tile) // max(strip.itemsize, out_itemsize)
+    for columns in split_evenly(
+        strip.shape[1], min(WIDEST_TILE, most_values // 2) if transposes else most_values
+    ):
+        width = len(columns)
+        pitch = transposing_pitch(width, out_itemsize) if transposes else width
+        for rows in split_evenly(len(strip), most_values // pitch):
+            part = strip[rows.start : rows.stop, columns.start : columns.stop]
+            if pitch != width or not part.flags.c_contiguous:
+                part = _padded(part, pitch, tile)
+            if convert:
+                part = convert(part.reshape(-1)).reshape(-1, pitch)
+            yield rows.start, columns.start, part[:, :width]
 
 
-def finish_values(
-    tensor: Tensor,
-    terms: list[Array],
-    factors: Factors | None,
-    out: Array,
-    allow_nonfinite: bool,
-    tile: Array,
+def transpose(part: Array, out: Array, out_rows: slice | Array, left: int) -> None:
+    """Copy `part.T` to these rows of `out`, from column `left` on."""
+    for rows in split_evenly(len(part), _MOST_TILE_ROWS):
+        out[out_rows, left + rows.start : left + rows.stop] = part[rows.start : rows.stop].T
+
+
+def _padded(part: Array, pitch: int, buffer: Array) -> Array:
+    rows, width = part.shape
+    padded = buffer.view(part.dtype)[: rows * pitch].reshape(rows, pitch)
+    padded[:, :width] = part
+    padded[:, width:] = 0
+    return padded
+
+
+def rotary_places(count: int, source_head: int | None, target_head: int | None) -> Array:
+    """Where each of `count` rows goes, from one layout to another. None stands for transformers' layout."""
+
+    def stored_order(head: int | None) -> Array:
+        """transformers' number for each stored row."""
+        rows = np.arange(count)
+        return rows.reshape(-1, 2, head // 2).swapaxes(1, 2).reshape(-1) if head else rows
+
+    return stored_order(target_head).argsort()[stored_order(source_head)]
+
+
+def reorder_columns(values: Array, places: Array, tile: Array) -> None:
+    """In place, move each group of `len(places)` columns to those places within the group."""
+    groups, sources = values.reshape(-1, len(places)), places.argsort()
+    for part in split(len(groups), max(len(tile) // 8 // groups[0].nbytes, 1)):
+        groups[part.start : part.stop] = groups[part.start : part.stop].take(sources, axis=1)
+
+
+def add_terms(
+    tensor: Tensor, terms: list[Array], factors: Factors | None, out: Array, convert: Conversion, tile: Array
 ) -> None:
     """`out` may be the first of `terms`. The product of `factors` has their shape."""
-    chunk = CHUNK * len(tile) // TILE_BYTES
-    if not tensor.is_sum:
-        bits, result = terms[0].reshape(-1), out.reshape(-1)
-        chunk *= _LIGHT_CHUNKS if _is_light(tensor) else 1
-        for start in range(0, bits.size, chunk):
-            _check_and_cast(
-                tensor, bits[start : start + chunk], result[start : start + chunk], allow_nonfinite
-            )
-        return
+    chunk = len(tile) // max(out.itemsize, 4)
     height = _PRODUCT_ROWS if factors else max(chunk // out.shape[1], 1)
     for columns in split(out.shape[1], max(chunk // height, 1)):
         for rows in split(len(out), height):
@@ -102,9 +119,7 @@ def finish_values(
                     product = factors[0][area[0]] @ factors[1][:, area[1]]
                     addends.append(np.multiply(product, tensor.product.scale, out=product).astype(np.float32))
                 bits = _rounded_sum(tensor, addends)
-            result = bits if tensor.value_dtype is tensor.entry.dtype else np.empty(bits.shape, out.dtype)
-            _check_and_cast(tensor, bits.reshape(-1), result.reshape(-1), allow_nonfinite)
-            out[area] = result
+            out[area] = convert(bits.reshape(-1)).reshape(bits.shape)
 
 
 def _rounded_sum(tensor: Tensor, addends: list[Array]) -> Array:
@@ -120,7 +135,8 @@ def _rounded_sum(tensor: Tensor, addends: list[Array]) -> Array:
     return result
 
 
-def _check_and_cast(tensor: Tensor, bits: Array, out: Array, allow_nonfinite: bool) -> None:
+def check_and_cast(tensor: Tensor, allow_nonfinite: bool, spare: Array, bits: Array) -> Array:
+    """A `Conversion`, once it is given its first three arguments."""
     source, target = tensor.value_dtype, tensor.entry.dtype
     magnitude = largest_magnitude(bits, source)
     if magnitude >= source.infinity and not allow_nonfinite:
@@ -128,10 +144,13 @@ def _check_and_cast(tensor: Tensor, bits: Array, out: Array, allow_nonfinite: bo
             f"{tensor.label} holds {'NaN' if magnitude > source.infinity else 'infinite'} values, so "
             "the training run probably diverged. Use an earlier checkpoint, or pass --allow-nonfinite"
         )
-    if target is not source:
-        if magnitude > _largest_that_fits(source, target):
-            _refuse_overflow(tensor, to_float(bits, source), target)
-        cast(bits, source, target, magnitude, out)
+    if target is source:
+        return bits
+    if magnitude > _largest_that_fits(source, target):
+        _refuse_overflow(tensor, to_float(bits, source), target)
+    out = spare.view(target.bits)[: len(bits)]
+    cast(bits, source, target, magnitude, out)
+    return out
 
 
 @cache

@@ -67,7 +67,9 @@ def shards_of(batch: Sequence[Job]) -> list[Shard]:
 
 
 def band_itemsizes(tensor: Tensor) -> list[int]:
-    """Of each array in a block: one for each term, and the result if the first cannot hold it."""
+    """Of each array in a block. A sum has one for each term, and the result if the first cannot hold it."""
+    if not tensor.is_sum:
+        return [tensor.entry.dtype.itemsize]
     sizes = [term.view.dtype.itemsize for term in tensor.terms]
     return sizes if sizes[0] == tensor.entry.dtype.itemsize else [*sizes, tensor.entry.dtype.itemsize]
 

@@ -15,12 +15,14 @@ more matrix whose bands go to different shards.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from streamconv.arrays import round_up, split
+from streamconv.arrays import ALIGNMENT, Array, round_up, split
 from streamconv.engine.cutting import Crossing, Matrix
 from streamconv.engine.lanes import Buffers
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
@@ -62,31 +64,38 @@ class Spill:
     start: Room  # Within its job's `Stores`, after the job's earlier spills.
     memory_bytes: int  # What all of the job's spills may take.
 
-    @property
+    @cached_property
     def _pitch(self) -> int:
-        """The bytes from one row of a band to the next."""
+        """The bytes from one row of a whole band to the next."""
         return self.band * self.view.dtype.itemsize
 
-    @property
+    @cached_property
     def _bands_each(self) -> int:
         return -(-self.width // self.band)
 
-    @property
+    @cached_property
     def _bands(self) -> int:
         return self.view.columns // self.width * self._bands_each
 
-    @property
+    @cached_property
     def _band_bytes(self) -> int:
         return round_up(self.view.rows * self._pitch)
 
-    @property
+    @cached_property
     def _bands_in_memory(self) -> int:
         return min((self.memory_bytes - self.start.memory) // self._band_bytes, self._bands)
 
-    @property
+    @cached_property
     def end(self) -> Room:
         held, size = self._bands_in_memory, self._band_bytes
         return Room(self.start.memory + held * size, self.start.file + (self._bands - held) * size)
+
+    def _pitch_of(self, number: int) -> int:
+        """A matrix's last band is narrower. It is padded only until its pieces are whole disk blocks."""
+        if number % self._bands_each < self.width // self.band:
+            return self._pitch
+        unit = math.gcd(self._pitch, ALIGNMENT)
+        return round_up(self.width % self.band * self.view.dtype.itemsize, unit)
 
     def _place(self, number: int, stores: Stores) -> tuple[MemoryFile | TemporaryFile, int]:
         if number < self._bands_in_memory:
@@ -100,46 +109,47 @@ class Spill:
 
     def scatter(self, rows: range, stores: Stores, buffers: Buffers, writers: Executor) -> None:
         """The first pass, for one of `row_bands`. `writers` is a pool of `WRITES_AT_ONCE` threads."""
-        view, band, pitch, each = self.view, self.band, self._pitch, self._bands_each
-        held, piece = self._bands_in_memory, round_up(len(rows) * pitch)
+        held, piece_bytes = self._bands_in_memory, round_up(len(rows) * self._pitch)
         # Pieces for the file are gathered in the block, to be written whole. The others go straight to
         # their places.
         memory = stores.memory.content[stores.start.memory :]
         in_memory = memory[self.start.memory : self.end.memory].reshape(held, self._band_bytes)
-        pieces = buffers.block[: (self._bands - held) * piece].reshape(self._bands - held, piece)
-        targets = [
-            (0, in_memory[:, rows.start * pitch : rows.stop * pitch]),
-            (held, pieces[:, : len(rows) * pitch]),
-        ]
-        for top, strip in view.part(rows).strips(buffers.strip):
-            for first, target in targets:
-                cells = target.view(view.dtype.bits).reshape(len(target), len(rows), band)
-                cells = cells[:, top : top + len(strip)].swapaxes(0, 1)
-                for number, count, width in _runs(first, first + len(target), each, self.width, band):
-                    left = number // each * self.width + number % each * band
-                    source = strip[:, left : left + count * width].reshape(len(strip), count, width)
-                    cells[:, number - first : number - first + count, :width] = source
+        pieces = buffers.block[: (self._bands - held) * piece_bytes].reshape(-1, piece_bytes)
+        copies = [*self._copies(0, in_memory, rows), *self._copies(held, pieces, range(len(rows)))]
+        for top, strip in self.view.part(rows).strips(buffers.strip):
+            for columns, target in copies:
+                place = target[top : top + len(strip)]
+                place[...] = strip[:, columns].reshape(place.shape)
 
         def write_share(first: int) -> None:
-            for number in range(first, len(pieces), WRITES_AT_ONCE):
-                store, offset = self._place(held + number, stores)
-                store.write(offset + rows.start * pitch, pieces[number])
+            for number in range(held + first, self._bands, WRITES_AT_ONCE):
+                (store, offset), pitch = self._place(number, stores), self._pitch_of(number)
+                store.write(offset + rows.start * pitch, pieces[number - held, : round_up(len(rows) * pitch)])
 
         list(writers.map(write_share, range(min(len(pieces), WRITES_AT_ONCE))))
 
+    def _copies(self, first: int, bands: Array, rows: range) -> Iterator[tuple[slice, Array]]:
+        """How to fill these `rows` of `bands`, which holds the bytes of each band from number `first` on.
+
+        Yields columns of the source, and their target indexed by row, band and column. Neighbouring bands
+        share one copy where they can.
+        """
+        done = 0
+        while done < len(bands):
+            matrix, number = divmod(first + done, self._bands_each)
+            whole_bands = min(len(bands) - done, self.width // self.band - number)
+            count, width = (whole_bands, self.band) if whole_bands else (1, self.width % self.band)
+            left, pitch = matrix * self.width + number * self.band, self._pitch_of(number)
+            target = bands[done : done + count, rows.start * pitch : rows.stop * pitch]
+            target = target.view(self.view.dtype.bits).reshape(count, len(rows), -1)
+            yield slice(left, left + count * width), target[:, :, :width].swapaxes(0, 1)
+            done += count
+
     def columns(self, matrix: int, columns: range, stores: Stores) -> View:
         """One band of one matrix, once every row has been scattered."""
-        store, offset = self._place(matrix * self._bands_each + columns.start // self.band, stores)
-        extents = (Extent(offset, self._band_bytes),)
-        return View(store, self.view.dtype, extents, self.view.rows, len(columns), self.band)
-
-
-def _runs(first: int, end: int, each: int, width: int, band: int) -> Iterator[tuple[int, int, int]]:
-    """Neighbouring bands that one copy can serve: the first one's number, their count and their width."""
-    while first < end:
-        count = min(end - first, width // band - first % each)
-        yield (first, count, band) if count else (first, 1, width % band)
-        first += count or 1
+        number, dtype = matrix * self._bands_each + columns.start // self.band, self.view.dtype
+        (store, offset), step = self._place(number, stores), self._pitch_of(number) // dtype.itemsize
+        return View(store, dtype, (Extent(offset, self._band_bytes),), self.view.rows, len(columns), step)
 
 
 def plan_spill(
