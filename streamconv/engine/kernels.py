@@ -130,7 +130,8 @@ def _rounded_sum(tensor: Tensor, addends: list[Array]) -> Array:
         lost = reduce(np.logical_and, map(np.isfinite, addends), np.isinf(to_float(result, dtype)))
         if lost.any():
             raise UnfitValuesError(
-                f"{tensor.label} would become infinite in {dtype.label}; is --base the right model?"
+                f"{tensor.label} would become infinite in {dtype.label} when it is added to its base. "
+                "Check that --base is the model that this was trained from"
             )
     return result
 
@@ -165,5 +166,5 @@ def _refuse_overflow(tensor: Tensor, values: Array, dtype: DType) -> None:
     if lost.any():
         raise UnfitValuesError(
             f"{tensor.label} holds {float(values[lost][0]):g}, which would become infinite in {dtype.label}. "
-            "Pass --dtype keep"
+            "Pass --dtype keep to leave the values in their own type"
         )
