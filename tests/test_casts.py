@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from tests.support.checkpoints import FLAGS, SETTINGS, load_tensors, random_params, save
+from tests.support.checkpoints import FLAGS, SETTINGS, flip_bit, load_tensors, random_params, save
 
 
 def checkpoint_holding(tmp_path, value, dtype):
@@ -44,3 +44,12 @@ def test_a_diverged_run_stops_unless_allowed(cli, tmp_path, out, value, stored, 
     assert cli("convert", source, out, *flags, "--allow-nonfinite").code == 0
     np.testing.assert_equal(converted_value(out), value)
     assert cli("verify", source, out).code == 0
+
+
+@pytest.mark.parametrize(("target", "is_found"), [("keep", True), ("fp32", False)])
+def test_another_nan_for_a_nan_is_a_difference_only_where_bits_are_kept(cli, tmp_path, out, target, is_found):
+    source = checkpoint_holding(tmp_path, np.nan, "bfloat16")
+    streamconv.convert(source, out, dtype=target, allow_nonfinite=True, settings=SETTINGS)
+    flip_bit(out, "model.layers.1.mlp.down_proj.weight", (5, 3))
+    assert np.isnan(converted_value(out))
+    assert ("differs at [5, 3]" in cli("verify", source, out).err) == is_found

@@ -6,6 +6,7 @@ summed. So two files can be compared in one pass over each, in its own order, wi
 The sums are exact in float64. A change to one value always changes them. Several can cancel only by
 chance, and the numbers are drawn anew for each tensor: with two sums of 17-bit numbers, the least that
 the limit on an axis allows, that chance is 2**-34, and at 65B's widths it is 2**-44.
+Where values were cast or added, compare.py lets one NaN stand for another; no other change is let pass.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What a converted value should be, worked out the plain way, apart from the engine's casts."""
+"""What a converted value should be, and in which row, worked out the plain way.
+
+Nothing here uses the engine's code for casting, adding or reordering, so that a bug there is caught. The
+plan is the same for both, and so are a LoRA product's rounded factors.
+"""
 
 from __future__ import annotations
 
