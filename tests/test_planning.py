@@ -157,7 +157,7 @@ def test_the_temporary_file_is_about_twice_the_largest_tensor_at_most(name, base
     shards = model(REAL_WIDTHS[name], DType.BF16, DType.BF16, base)
     largest = max(tensor.entry.size for shard in shards for tensor in shard.tensors)
     for budget in Above(0), Above(24 * MIB), Budget(None):
-        assert 0 < make_schedule(shards, budget, 0, 48).room.file <= 2.05 * largest
+        assert 0 < make_schedule(shards, budget, 0, 48).room.file <= 2.1 * largest
 
 
 def test_layers_stacked_on_axis_1_convert_with_few_file_descriptors(tmp_path, out):

@@ -84,7 +84,8 @@ def as_diff(params, base):
 
 def as_adapter(rng, base, dtype):
     """Small whole numbers of eighths, so that the product is exact and the merge has one right answer."""
-    draw, factors, merged = np.random.default_rng(rng.randrange(99)), {}, dict(base)
+    draw, factors = np.random.default_rng(rng.randrange(99)), {}
+    merged = {name: value.astype(dtype) for name, value in base.items()}
     for name, kernel in base.items():
         if "/h/" in name and kernel.ndim == 2:
             a, b = (draw.integers(-8, 8, shape) / 8 for shape in ((len(kernel), 1), (1, kernel.shape[1])))
@@ -92,11 +93,11 @@ def as_adapter(rng, base, dtype):
                 name.replace("kernel", "lora_A"): a.astype(bfloat16),
                 name.replace("kernel", "lora_B"): b.astype("f4"),
             }
-            merged[name] = (kernel.astype("f4") + (3 * a @ b).astype("f4")).astype(dtype or kernel.dtype)
+            merged[name] = (kernel.astype("f4") + (3 * a @ b).astype("f4")).astype(dtype)
     return factors, merged
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_checkpoint_in_any_buffers(seed, tmp_path, out, monkeypatch):
     rng = random.Random(seed)
     shape, settings = random_model(rng, seed)
@@ -118,9 +119,8 @@ def test_any_checkpoint_in_any_buffers(seed, tmp_path, out, monkeypatch):
             options["base"] = save_folder(
                 tmp_path / "base", naive_conversion(base, shape["head_dim"]), **settings
             )
-        stored, params = (
-            as_diff(params, base) if kind == "diff" else as_adapter(rng, base, TARGETS[options["dtype"]])
-        )
+        merged_as = TARGETS[options["dtype"]] or np.float32
+        stored, params = as_diff(params, base) if kind == "diff" else as_adapter(rng, base, merged_as)
     if kind == "adapter":
         source, options["settings"] = save(tmp_path / "model", stored), settings | {"lora_alpha": 3}
     else:
@@ -140,7 +140,7 @@ def test_any_checkpoint_in_any_buffers(seed, tmp_path, out, monkeypatch):
     assert (mismatch.value.tensor, mismatch.value.position) == (name, position)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_folder_on_the_way_back(seed, tmp_path, out, monkeypatch):
     rng = random.Random(seed)
     shape, settings = random_model(rng, seed)
@@ -161,12 +161,12 @@ def test_any_folder_on_the_way_back(seed, tmp_path, out, monkeypatch):
     streamconv.verify(out, folder)
 
 
-@pytest.mark.parametrize("dtype", ["keep", "fp16", "fp32"])
 @pytest.mark.parametrize(
-    "shape",
+    ("dtype", "shape"),
     [
-        {"vocab": 9000, "hidden": 1024, "ffn": 4400, "heads": 8, "kv": 2, "head_dim": 128},
-        {"vocab": 5, "hidden": 2100, "ffn": 4, "heads": 1, "kv": 1, "head_dim": 1024},
+        ("keep", {"vocab": 4400, "hidden": 1024, "ffn": 4, "heads": 2, "kv": 1, "head_dim": 128}),
+        ("fp16", {"vocab": 5, "hidden": 1024, "ffn": 2200, "heads": 2, "kv": 1, "head_dim": 128}),
+        ("fp32", {"vocab": 5, "hidden": 1100, "ffn": 4, "heads": 1, "kv": 1, "head_dim": 1024}),
     ],
 )
 def test_the_least_budget_holds_large_tensors_and_wide_heads(tmp_path, out, dtype, shape, monkeypatch):

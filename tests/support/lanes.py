@@ -13,7 +13,7 @@ def shrink_buffers(rng, monkeypatch):
         return Lanes(
             count=rng.randint(1, 3),
             strip_bytes=round_up(needs.strip) + ALIGNMENT * rng.choice([0, 1, 50]),
-            block_bytes=needs.block * rng.choice([1, 1, 2, 9, 40]),
+            block_bytes=needs.block * rng.choice([1, 2, 9, 40]),
             tile_bytes=needs.tile // rng.choice([1, 16, 64]),
             spare_bytes=ALIGNMENT * rng.choice([0, 7, 250]),
         )
