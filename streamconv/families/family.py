@@ -210,7 +210,8 @@ class Model(ABC):
 
     def padding_for_training(self) -> int:
         """For a trainer that pads with a given id when its tokenizer has no padding token."""
-        return self.pad_token_id or 0
+        ends = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
+        return 0 if self.pad_token_id in ends else self.pad_token_id or 0  # It would mask every EOS.
 
 
 def preset(vocab: int, hidden: int, ffn: int, layers: int, heads: int, **other: Any) -> dict[str, Any]:

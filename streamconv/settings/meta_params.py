@@ -66,9 +66,14 @@ class MetaParams:
         by_release = Origin(self.origin.party, f"implied by {self.origin.label}")
         return [Claim(self.origin, stated), Claim(by_release, implied).without(stated).only(family.specs())]
 
-    def _unstated_theta(self, stated: Values) -> float:
-        """Mistral's first model had a window and Meta's theta. Its later ones have neither."""
-        return 1e6 if self.model_type == "mistral" and "sliding_window" not in stated else 10_000.0
+    def _unstated_theta(self, stated: Values) -> float | Doubt:
+        """Mistral's first model, which is the one with a window, has Meta's theta."""
+        if self.model_type != "mistral" or "sliding_window" in stated:
+            return 10_000.0
+        return Doubt(
+            f"{self.name} has no rope_theta, and Mistral's own code and transformers assume different values",
+            ((1e6, "as mistral-inference does"), (1e4, "as transformers does")),
+        )
 
     def _unknown_scaling(self) -> dict[str, Any]:
         doubt = Doubt(
