@@ -51,7 +51,7 @@ def test_the_loop(shell, hub, base, tmp_path):
     hub.repositories["org/base"].commit(
         "main", {name: hub.keep(data) for name, data in contents(base).items()}
     )
-    assert shell(block("README.md", "streamconv")) == 0
+    assert shell(block("README.md", "The whole loop")) == 0
     assert_same_tensors(load(tmp_path / "base.easylm"), load(SAMPLE / "streaming_params"))
     assert hub.repositories["org/tuned"].files().keys() >= contents(tmp_path / "hf").keys()
 
@@ -88,3 +88,17 @@ def test_the_python_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(block("docs/python.md", "Python API", "python"), {})
     assert capsys.readouterr().out.startswith("304560 fixed in the trainer\n")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
+                anchor
+            )

@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from huggingface_hub import snapshot_download
 import streamconv
 from tests.support import fill
 from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load, load_tensors, save
+from tests.test_docs import block
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -129,3 +132,18 @@ def test_the_readmes_loop_gives_the_published_tensors_back(published, tmp_path, 
     wanted = load_tensors(published)
     assert_same_tensors(load_tensors(out), wanted | {"lm_head.weight": wanted["model.embed_tokens.weight"]})
     assert streamconv.score(out).loss == pytest.approx(streamconv.score(published).loss)
+
+
+def test_the_readmes_first_commands_work_as_pasted(tmp_path):
+    install, commands = block("README.md", "streamconv").split("\n", 1)
+    assert install.startswith("pip install")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["sh", "-ec", commands],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    assert b"hf matches base.easylm" in done.stdout
+    assert b"loss        2.80" in done.stdout
