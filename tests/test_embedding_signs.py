@@ -15,6 +15,7 @@ from streamconv.views import Extent, View, Weight
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 from tests.support import fill
 from tests.support.checkpoints import FLAGS, random_params, save
+from tests.support.faulty_server import faulty_server
 from tests.support.meta import random_model, write_meta
 
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=2)][:600]
@@ -78,6 +79,16 @@ def test_an_embedding_that_is_cut_across_metas_files(tmp_path, out):
     with pytest.raises(InputError, match="another model"):
         convert(source, out, tokenizer=tokenizer_of(tmp_path / "other", 1).name)
     convert(source, out, tokenizer=tokenizer_of(tmp_path / "own", 0).name)
+
+
+def test_the_right_tokenizer_costs_a_server_few_requests(tmp_path):
+    rows = np.tile(trained()[order(0)].astype("f2"), 16)  # As wide as a 7B model's.
+    with faulty_server({"wte": rows.tobytes()}) as server:
+        file = open_file(f"{server.url}/wte")
+        view = View(file, DType.F16, (Extent(0, file.size),), *rows.shape, rows.shape[1])
+        refuse_foreign_tokenizer(Weight("wte", view), tokenizer_of(tmp_path, 0))
+        assert 1 < len(server.requests) < 10
+        assert sum(request.end - request.start for request in server.requests) < file.size / 3
 
 
 def without_capitals():
