@@ -12,7 +12,7 @@ from streamconv.errors import InputError, StorageError
 from streamconv.formats.hf_folder import CONFIG, GENERATION_CONFIG
 from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object, read_object
 from streamconv.formats.signatures import bad_download
-from streamconv.memory import Budget
+from streamconv.memory import Budget, BudgetError
 from streamconv.sizes import MIB
 from streamconv.storage import File, is_folder, locations, open_file, open_folder, open_if_present
 from streamconv.tokenizer import memory_needs
@@ -146,7 +146,12 @@ def read_files(files: dict[str, File], budget: Budget) -> dict[str, bytes]:
         file.refuse_over(_LIMITS.get(name, MAX_JSON_BYTES), f"a {name}")
     needed = memory_needs.to_read(files.values())
     if needed > MIB:
-        budget.require(needed, "reading the tokenizer's files")
+        try:
+            budget.require(needed, "reading the tokenizer's files")
+        except (
+            BudgetError
+        ):  # Refuse with a budget that lets an ordinary tokenizer get past its next step too.
+            budget.require(needed + memory_needs.FOR_AN_ORDINARY_TOKENIZER, "the tokenizer")
     return {name: _read(file, name) for name, file in files.items()}
 
 

@@ -13,6 +13,8 @@ from streamconv.storage import File
 from streamconv.tokenizer.spm_model import MAX_FIELDS
 from streamconv.tokenizer.tokenizer_json import MAX_TOKENS, LongList, TokenizerJson
 
+FOR_AN_ORDINARY_TOKENIZER = 20 * MIB  # To convert one of up to 50,000 tokens, once its files are read.
+
 
 def to_read(files: Collection[File]) -> int:
     """A file is in memory twice while it is read."""
