@@ -19,6 +19,7 @@ from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.sources.runs import Checkpoint
 from streamconv.sources.source import Source
+from streamconv.storage.locations import absolute
 from streamconv.tokenizer import TOKENIZER_FILES
 from streamconv.weights import lora
 from streamconv.weights.recognize import vision_weights
@@ -111,10 +112,11 @@ def describe(conversion: Conversion) -> Description:
 
 def _trainers(conversion: Conversion) -> list[Trainer]:
     target, parts = conversion.target, conversion.parts
-    checkpoint = f"{'params' if target.streaming else 'flax_params'}::{target.location}"
+    location = absolute(target.location)  # A trainer is started in its own folder.
+    checkpoint = f"{'params' if target.streaming else 'flax_params'}::{location}"
     folder = parts.source.folder or (parts.base and parts.base.folder)
     names = file_names(folder, also=TOKENIZER_FILES) if folder else ()
-    files = TrainerFiles(checkpoint, json_beside(target.location), folder.name if folder else None, names)
+    files = TrainerFiles(checkpoint, json_beside(location), absolute(folder.name) if folder else None, names)
     return describe_trainers(conversion.model, files)
 
 

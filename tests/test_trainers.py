@@ -91,7 +91,9 @@ def test_where_no_trainer_can_run_a_model_the_advice_works(cli, folder, out):
         folder / "config.json",
         rope_scaling=expected("tulu_scaled_rope")["config"]["rope_scaling"] | {"factor": 32},
     )
-    assert "import it with --set rope_scaling=null" in streamconv.inspect(folder).notes[0]
+    (note,) = streamconv.inspect(folder).notes
+    assert "Tulu comes nearest" in note
+    assert "import it with --set rope_scaling=null" in note
     assert "For Tulu" in cli("to-easylm", folder, out, "--set", "rope_scaling=null").out
 
 

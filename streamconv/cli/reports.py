@@ -117,13 +117,13 @@ def _trainer_lines(trainers: Sequence[Trainer]) -> Iterator[str]:
         if trainer.problem is None:
             yield ""
             yield f"For {trainer.name}, with your own flags for the data and the optimizer:"
+            for sentence in trainer.advice.split(". ") if trainer.advice else ():
+                yield f"  # {sentence}."
             variables = [f"{name}={value}" for name, value in trainer.environment.items()]
             start = " ".join([*variables, "python -m", trainer.command])
             *lines, last = [start, *(f"    {shlex.quote(flag)}" for flag in trainer.flags)]
             yield from (f"  {line} \\" for line in lines)
             yield f"  {last}"
-            for sentence in trainer.advice.split(". ") if trainer.advice else ():
-                yield f"  # {sentence}."
     if any(trainer.problem for trainer in trainers):
         yield ""
     for trainer in trainers:

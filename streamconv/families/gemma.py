@@ -29,8 +29,9 @@ _GEMMA_EASYLM = TrainScript(
     module="EasyLM.models.gemma.gemma_train",
     flags=(LOAD_CHECKPOINT,),
     environment={"FLAX_RETURN_FROZENDICT": "true"},  # Without it, loading params fails.
-    advice="It has no flag for its config or its tokenizer, and loads those of google/gemma-7b. "
-    'In gemma_train.py, change the first to GemmaConfig.from_pretrained("{config}"). '
+    advice="It has no flag for its config, and always loads the config and the tokenizer of google/gemma-7b. "
+    'In gemma_train.py, change GemmaConfig.from_pretrained("google/gemma-7b") to '
+    'GemmaConfig.from_pretrained("{config}"). '
     "The dataset's seq_length must equal max_position_embeddings in that file",
 )
 _OPEN_CABRITA = TrainScript(

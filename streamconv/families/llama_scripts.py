@@ -103,7 +103,9 @@ TULU_REWARD = replace(
     head=SCORE_HEAD,
     module="EasyLM.models.llama.llama_train_rm",
     flags=(*TULU.flags, "--load_from_causal_lm=False"),
-    advice="For PPO, give the two files as --load_checkpoint_reward and --load_llama_config_reward",
+    advice="For PPO, run llama_train_ppo with --load_checkpoint_reward={checkpoint} and "
+    "--load_llama_config_reward=json::{config}. It also needs the same two flags ending in _policy, "
+    "and --use_tpu=True on any hardware",
 )
 LWM = TrainScript(
     name="LWM",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -14,8 +13,9 @@ from streamconv.families.train_script import TrainScript
 from streamconv.settings.claims import as_typed
 from streamconv.settings.heads import TIED
 from streamconv.storage import locations
-from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_JSON, has_tokenizer
+from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_CONFIG, TOKENIZER_JSON, has_tokenizer
 
+_IF_TOO_NEW = "If its old transformers cannot load this tokenizer.json, give the base model's, as published"
 _PROBLEMS = {
     "num_key_value_heads": "it has no grouped-query attention",
     "rope_scaling": "it lacks this model's rope scaling",
@@ -38,12 +38,13 @@ class Trainer:
 class TrainerFiles:
     checkpoint: str  # With its prefix, such as params::.
     config: str
-    tokenizer_folder: str | None = None
-    names_in_folder: Collection[str] = ()
+    folder: str | None  # The source's or its base's, which may hold the tokenizer.
+    names_in_folder: Collection[str]
 
 
 def _scripts_for(model: Model) -> list[TrainScript]:
-    return [script for script in model.scripts if script.module and script.head == model.head]
+    scripts = [script for script in model.scripts if script.module and script.head == model.head]
+    return sorted(scripts, key=lambda script: script.name)
 
 
 def _differences(script: TrainScript, model: Model) -> dict[str, Any]:
@@ -62,17 +63,31 @@ def _differences(script: TrainScript, model: Model) -> dict[str, Any]:
 
 def _tokenizer_for(script: TrainScript, files: TrainerFiles) -> str | None:
     """The source's own, where the script can open it."""
-    folder = files.tokenizer_folder
-    if folder is None or not has_tokenizer(files.names_in_folder):
+    folder, names = files.folder, files.names_in_folder
+    if folder is None or not has_tokenizer(names):
         return None
     if script.needs_sentencepiece:
-        can_open = SPM_MODEL in files.names_in_folder and locations.scheme_of(folder) in (None, "gs")
+        can_open = SPM_MODEL in names and locations.scheme_of(folder) in (None, "gs")
         return os.path.join(folder, SPM_MODEL) if can_open else None
-    if script.needs_tokenizer_json and TOKENIZER_JSON not in files.names_in_folder:
+    if TOKENIZER_CONFIG not in names or (script.needs_tokenizer_json and TOKENIZER_JSON not in names):
         return None
-    repository = re.fullmatch(r"hf://([^/@]+/[^/@]+)/?", folder)
-    is_local = locations.scheme_of(folder) is None and "tokenizer_config.json" in files.names_in_folder
-    return repository[1] if repository else folder if is_local else None
+    return folder if locations.scheme_of(folder) is None else locations.hub_name(folder)
+
+
+def _advice_on_tokenizer(script: TrainScript, files: TrainerFiles, is_given: bool) -> list[str]:
+    if script.tokenizer_flag is None:
+        return []
+    if is_given:
+        may_be_too_new = TOKENIZER_JSON in files.names_in_folder and not script.needs_sentencepiece
+        return [_IF_TOO_NEW] if may_be_too_new else []
+    if not script.needs_sentencepiece:
+        holding = f", which must hold a {TOKENIZER_JSON}" if script.needs_tokenizer_json else ""
+        return [f"Add {script.tokenizer_flag} with the tokenizer's Hugging Face folder{holding}"]
+    if has_tokenizer(files.names_in_folder) and SPM_MODEL not in files.names_in_folder:
+        return [
+            "It takes only a sentencepiece tokenizer, and this model has another kind. Prefer another trainer"
+        ]
+    return [f"Add {script.tokenizer_flag} with the tokenizer's sentencepiece file"]
 
 
 def describe_trainers(model: Model, files: TrainerFiles) -> list[Trainer]:
@@ -84,14 +99,12 @@ def describe_trainers(model: Model, files: TrainerFiles) -> list[Trainer]:
     trainers = []
     for script in _scripts_for(model):
         flags = [flag.format_map(fields) for flag in script.flags]
-        advice = [script.advice.format_map(fields)] if script.advice else []
         tokenizer = _tokenizer_for(script, files)
         if script.tokenizer_flag and tokenizer:
             flags.append(f"{script.tokenizer_flag}={tokenizer}")
-        elif script.tokenizer_flag:
-            kind = "sentencepiece file" if script.needs_sentencepiece else "Hugging Face folder"
-            holding = f", which must hold a {TOKENIZER_JSON}" if script.needs_tokenizer_json else ""
-            advice.insert(0, f"Add {script.tokenizer_flag} with the tokenizer's {kind}{holding}")
+        advice = _advice_on_tokenizer(script, files, bool(tokenizer))
+        if script.advice:
+            advice.append(script.advice.format_map(fields))
         problems = [
             _PROBLEMS.get(key)
             or f"it always trains with {key} {as_typed(value)}, not {as_typed(getattr(model, key))}"
@@ -115,7 +128,11 @@ def advice_if_untrainable(model: Model, trainers: Sequence[Trainer]) -> list[str
         return []
     if not trainers:
         return [f"streamconv does not know how to start the trainer of this kind of {model.title} model"]
-    nearest = min(_scripts_for(model), key=lambda script: len(_differences(script, model)))
+    # Of equally near ones, take one that has a switch for more settings, as its code needs less change.
+    nearest = min(
+        _scripts_for(model),
+        key=lambda script: (len(_differences(script, model)), -len(script.read(model.trainer_config()))),
+    )
     differences = _differences(nearest, model)
     remedy = Remedy({key: as_typed(value) for key, value in differences.items()}).spelled({})
     return [

@@ -69,3 +69,13 @@ def is_same_file(first: str, second: str) -> bool:
             os.path.isdir(one) or os.stat(one).st_nlink == 1 or one.lower() == other.lower()
         )
     return canonical(first) == canonical(second)
+
+
+def absolute(location: str) -> str:
+    return location if scheme_of(location) else os.path.abspath(location)
+
+
+def hub_name(location: str) -> str | None:
+    """`owner/repo`, if this is the top of a repository's main branch on the Hub."""
+    match = re.fullmatch(r"hf://([^/@]+/[^/@]+)/?", location)
+    return match[1] if match else None

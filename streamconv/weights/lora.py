@@ -8,7 +8,6 @@ Two forks write them, with opposite conventions for a kernel of [in, out] and ra
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +23,7 @@ from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP,
 from streamconv.settings.claims import ALPHA, Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.precedence import ranked
+from streamconv.storage.locations import hub_name
 from streamconv.views import StoredArray, Weight
 from streamconv.weights.matching import EASYLM, Place, Weights, check_layer_count, places, view_of
 
@@ -200,10 +200,9 @@ def _stated_alpha(metadata: Metadata | None) -> Claim:
 def peft_config(adapter: Adapter, model: Model, base: str | None) -> dict[str, Any]:
     """adapter_config.json, with only keys that every release of PEFT knows."""
     roles = {role for role, _ in adapter.factors.pairs}
-    # A path is nobody else's business, but with the name of a base on the Hub, PEFT can fetch it.
-    repository = re.fullmatch(r"hf://([^/@]+/[^/@]+)/?", base or "")
     return {
-        "base_model_name_or_path": repository[1] if repository else None,
+        # A path is nobody else's business, but with the name of a base on the Hub, PEFT can fetch it.
+        "base_model_name_or_path": hub_name(base or ""),
         "bias": "none",
         "fan_in_fan_out": False,
         "inference_mode": True,

@@ -110,8 +110,8 @@ def test_the_readmes_loop_gives_the_published_tensors_back(published, tmp_path, 
     """Training is stood in for by what a trainer saves at step 0: the imported weights, and its metadata."""
     imported = streamconv.to_easylm(f"hf://{NAME}", tmp_path / "base.easylm")
     assert [trainer.name for trainer in imported.trainers if not trainer.problem] == [
-        "antra-tess's fork",
         "Tulu",
+        "antra-tess's fork",
     ]
     config = json.loads(Path(imported.config).read_text())
     flags = dict.fromkeys(
