@@ -14,7 +14,7 @@ from streamconv.tokenizer import UnsupportedTokenizerError, fit_to_embedding, ha
 from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.probe_tokenizers import ids_of
-from tests.support.spm import KINDS, hard_texts, train
+from tests.support.spm import hard_texts, train
 
 GQA, SAMPLE = DATA / "gqa", DATA / "sample/tokenizer.model"
 BYTES = contents(CASES / "pad_token")
@@ -25,8 +25,9 @@ def source(tmp_path_factory):
     return save(tmp_path_factory.mktemp("source") / "model", random_params(vocab=1216, hidden=4, layers=1))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["llama", "ahma", "no_dummy_prefix", "across_words", "other_ids"])
 def test_ids_are_sentencepieces(source, tmp_path, out, kind):
+    """Each NFKC kind takes seconds, so the others are left to the full tests."""
     streamconv.convert(source, out, tokenizer=fill(tmp_path, {"spm": train(kind)}) / "spm", settings=SETTINGS)
     processor, texts = sentencepiece.SentencePieceProcessor(model_proto=train(kind)), hard_texts(1000)
     assert ids_of(out, texts) == processor.encode(texts, add_bos=True)
