@@ -187,7 +187,7 @@ def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypat
         assert_old_new_or_nothing(output.contents(), old, new)
         result = streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
         assert (output.contents(), result.resumed_shards) == (new, min(nth - 1, 3))
-    assert nth > 18
+    assert nth >= 15  # Three shards and four small files are uploaded, and then copied.
     assert visible(output.contents()) == new
 
 
