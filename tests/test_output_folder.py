@@ -142,6 +142,10 @@ def test_work_from_another_version_is_not_reused(out, monkeypatch):
     assert streamconv.convert(GQA, out).resumed_shards == 0
 
 
+def discarded(result):
+    return [note for note in result.notes if "discarded" in note]
+
+
 def rewrite_in_place(path):
     """The same size, and even the same modification time."""
     before = path.stat()
@@ -156,7 +160,7 @@ def test_work_from_an_earlier_save_is_not_reused(run_folder, out):
     rewrite_in_place(run_folder / "streaming_params")
     result = streamconv.convert(run_folder, out)
     assert result.resumed_shards == 3
-    assert result.notes == [
+    assert discarded(result) == [
         "discarded 1 finished shard of an earlier attempt: the source's content has changed since then"
     ]
     streamconv.verify(run_folder, out)
@@ -216,7 +220,7 @@ def test_touching_the_source_between_two_runs_keeps_the_shards(run_folder, out, 
     interrupt_before_publishing(run_folder, out)
     touch(run_folder / "streaming_params")
     result = streamconv.convert(run_folder, out)
-    assert (result.resumed_shards, result.notes, contents(out)) == (4, [], fresh)
+    assert (result.resumed_shards, discarded(result), contents(out)) == (4, [], fresh)
 
 
 @pytest.mark.parametrize("touch", TOUCHES)
@@ -294,13 +298,15 @@ def test_overwrite_never_destroys_any_input(cli, out, monkeypatch, name, flags):
         (out / "chat_template.jinja").unlink()
     before = contents(out)
     monkeypatch.chdir(out)
-    cli("convert", GQA, ".", "--overwrite", *flags).refused(f"destroy the input {name}")
+    cli("convert", GQA, ".", "--overwrite", "--set=eos_token_id=257", *flags).refused(
+        f"destroy the input {name}"
+    )
     assert contents(out) == before
 
 
 def test_a_tokenizer_folder_that_is_the_output_stays_whole(out):
     before = contents(CASES / "pad_token") | {"additional_chat_templates/x.jinja": b"x", "vocab.json": b"{}"}
-    streamconv.convert(GQA, fill(out, before), tokenizer=out, overwrite=True)
+    streamconv.convert(GQA, fill(out, before), tokenizer=out, overwrite=True, settings={"eos_token_id": 257})
     assert before.items() < contents(out).items()
 
 

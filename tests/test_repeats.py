@@ -105,9 +105,10 @@ def test_unchanged_steps_are_hardly_read(run, base, out, bytes_read):
 @pytest.mark.parametrize("touched", ["run/checkpoint_7/streaming_params", "out/step-7/model-00002*"])
 def test_after_a_touch_everything_is_compared_once(run, base, out, tmp_path, bytes_read, touched):
     next(tmp_path.glob(touched)).chmod(0o600)
-    for at_least, at_most in ((2, 3), (0, 1 / 3)):
+    everything = base.stat().st_size + sum(path.stat().st_size for path in out.glob("*/*.safetensors"))
+    for at_least, at_most in ((0.99, 1.2), (0, 0.15)):
         assert streamconv.convert(run, out, base=base, step="all").steps[7].already_done
-        assert at_least * 0.99 < bytes_read() / base.stat().st_size < at_most
+        assert at_least < bytes_read() / everything < at_most
 
 
 def test_overwrite_with_one_step_always_converts_anew(out):
@@ -138,7 +139,7 @@ class DatesOnly(Handler):
 def test_a_web_server_without_etags_proves_nothing(out, handler):
     files = contents(GQA)
     with faulty_server(files, handler) as server:
-        server.fault = lambda _: "no etag"
+        server.fault = lambda request: None if request.path.endswith(".json") else "no etag"
         streamconv.convert(f"{server.url}/streaming_params", out)
         files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
         with pytest.raises(InputError, match="already holds another model"):

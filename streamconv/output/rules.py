@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     is_weight_file: Callable[[str], bool]  # True of the entry points too.
 
 
-_ADAPTER_FILES = (hf_folder.ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = (hf_folder.ADAPTER_CONFIG, hf_folder.ADAPTER_WEIGHTS, "adapter_model.bin")
 
 MODEL = Kind("model", hf_folder.INDEX, hf_folder.ENTRY_POINTS, hf_folder.is_weight_file)
 ADAPTER = Kind(
