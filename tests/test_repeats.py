@@ -170,3 +170,13 @@ def test_a_record_that_no_longer_says_the_same_is_rewritten_if_nothing_else_is_l
     with pytest.raises(InputError, match="--overwrite"):
         streamconv.convert(GQA, out, settings={"rope_theta": 5})
     assert contents(out) == before
+
+
+def test_the_record_beside_a_checkpoint_is_replaced_with_it(tmp_path):
+    folder, renamed = DATA / "reverse_gqa/hf", tmp_path / "renamed"
+    streamconv.to_easylm(folder, tmp_path / "replaced/model")
+    shutil.copytree(folder, renamed)
+    streamconv.to_easylm(renamed, tmp_path / "replaced/model", overwrite=True)
+    streamconv.to_easylm(renamed, tmp_path / "fresh/model")
+    assert contents(tmp_path / "replaced") == contents(tmp_path / "fresh")
+    assert b"renamed" in (tmp_path / "replaced/model.json").read_bytes()

@@ -60,17 +60,19 @@ class _SingleFile(JournalDestination):
     def _names_to_write(self, staying: Collection[str]) -> list[str]:
         """Raises if writing them would lose a file without permission."""
         folder, output, present = self._folder, self.output, self._folder.files()
-        names = [] if len(staying) == len(output.plan.shards) else [self._file_name]
-        names += [
-            name for name in output.small_files if name not in present or not output.is_in(folder, name)
-        ]
+        small_files = output.small_files
+        is_new = len(staying) < len(output.plan.shards)
+        differing = [self._file_name] if is_new else []
+        differing += [name for name in small_files if name not in present or not output.is_in(folder, name)]
+        # A small file that says the same may still name the old checkpoint's source, so it goes with that.
+        names = [self._file_name, *small_files] if is_new else differing
         for name in set(names).intersection(folder.subfolders()):
             raise InputError(
                 f"{locations.child(folder.name, name)} is a folder, where a file is to be written. "
                 "Choose another OUTPUT"
             )
-        lost = [name for name in names if name in present]
-        output.refuse_to_lose_inputs(folder, lost)
+        output.refuse_to_lose_inputs(folder, set(names).intersection(present))
+        lost = [name for name in differing if name in present]
         if lost and not output.overwrite:
             raise InputError(
                 f"{folder.name} already holds another {some_of(lost)}. Choose another OUTPUT, or pass "
