@@ -157,6 +157,11 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
 
 def _notes_on_source(conversion: Conversion) -> Iterator[str]:
     parts = conversion.parts
+    if parts.base_is_unconfirmed:
+        yield (
+            "with these dtypes, the diff's values cannot show whether --base is the right model. Check the "
+            "result with `streamconv score`"
+        )
     if parts.step is None and parts.metadata and parts.metadata.step is not None:
         yield (
             f"{parts.metadata.name} is of step {parts.metadata.step}, but seems to be from a later save than "

@@ -69,7 +69,8 @@ def test_where_the_sums_can_show_it_only_the_right_base_passes(inspect_with, typ
     ],
 )
 def test_where_the_sums_can_show_nothing_the_right_base_passes(inspect_with, types, change):
-    assert inspect_with(types, change, base_seed=0).code == 0
+    outcome = inspect_with(types, change, base_seed=0)
+    assert (outcome.code, "cannot show whether --base is the right model" in outcome.err) == (0, True)
 
 
 @pytest.fixture(params=["gemma", "olmo"])

@@ -153,8 +153,8 @@ def _tokenize(model: Model, folder: str, text: str, budget: Budget, notes: list[
     found = with_sentencepiece(folder, opening, budget) or with_tokenizer_json(folder, opening, budget)
     if found is None:
         raise InputError(
-            "scoring a text needs a tokenizer.model in the folder, or a tokenizer.json and "
-            "`pip install tokenizers`. Convert with --tokenizer, or give token ids with --ids"
+            "scoring a text needs a tokenizer.model or a tokenizer.json in the folder. Convert with "
+            "--tokenizer, or give token ids with --ids"
         )
     ids = ([] if model.bos_token_id is None else [model.bos_token_id]) + found.ids
     if len(ids) > context or len(opening) < len(text):

@@ -37,6 +37,7 @@ class Parts:
     model_type: Decision
     weights: Weights  # What the rest is added to: the source's own, or under an adapter the base's.
     under_diff: Weights | None  # The base's weights, if `weights` are a diff.
+    base_is_unconfirmed: bool  # Whether the diff's values could not show that it is their base.
     factors: lora.Factors | None
     signs: RotarySigns | None
     claims: tuple[Claim, ...]
@@ -65,10 +66,12 @@ def read_parts(
 
         model_type = recognize.decide_model_type(claimants)
         scan_axis = metadata and metadata.config.get("param_scan_axis")
-        under_diff = None
+        under_diff, unconfirmed = None, False
         if not is_adapter:
             weights = recognize.recognize(own, source.naming, source.name, model_type, scan_axis)
             under_diff = _under_diff(source, weights, base, options, scan_axis)
+            if base and under_diff and not options.no_diff_check:
+                unconfirmed = not diffs.require_diff_of(source.name, weights, base.name, under_diff)
         elif base:
             weights = recognize.recognize(
                 _usable_arrays(base, options), base.naming, base.name, model_type, scan_axis
@@ -90,6 +93,7 @@ def read_parts(
         model_type=model_type or Decision(weights.family.model_type, recognize.FROM_NAMES),
         weights=weights,
         under_diff=under_diff,
+        base_is_unconfirmed=unconfirmed,
         factors=matched,
         signs=read_rotary_signs(under_diff or weights),
         claims=(*claims, matched.alpha) if matched else tuple(claims),
@@ -215,6 +219,4 @@ def _under_diff(
     if base.is_tied:
         found = found.with_tied_weights()
     diffs.require_same_shapes(source.name, weights, base.name, found)
-    if not options.no_diff_check:
-        diffs.require_diff_of(source.name, weights, base.name, found)
     return found

@@ -85,7 +85,8 @@ def require_same_shapes(source: str, diff: Weights, base: str, weights: Weights)
         )
 
 
-def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> None:
+def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> bool:
+    """Returns whether the sums confirm this base. If not, they could confirm no base at all."""
     if _has_norm_near_zero(diff) is False:
         raise InputError(
             f"{source} seems to be a whole model, not a diff: its final norm is far from 0. "
@@ -93,8 +94,12 @@ def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> 
         )
     require_whole_base(base, weights)
     with np.errstate(all="ignore"):
-        if _may_be_the_base(*_sample(diff, weights)):
-            return
+        changes, bases = _sample(diff, weights)
+        wins = _contests(changes, bases, _TO_WIN)
+        if wins.all(axis=1).any():
+            return True
+        if changes.size < _LEAST_CHANGES or _wins_all_that_it_could(wins, changes, bases):
+            return False
     raise InputError(
         f"nothing confirms that {base} is the base of the diff {source}. Adding the right base to this diff "
         "would give exact 16-bit values, and adding this one does not. Give the model that the diff was made "
@@ -193,16 +198,13 @@ def _misses_less(exact: Array, by_chance: Array, most_misses: float, least_certa
     return bool(misses < most_misses * chance_misses and chance_misses - misses > least_certainty * error)
 
 
-def _may_be_the_base(changes: Array, bases: Array) -> bool:
-    """Whether it wins against both stand-ins, or at least wherever the right base would.
+def _wins_all_that_it_could(wins: Array, changes: Array, bases: Array) -> bool:
+    """Whether this base wins wherever the right base would.
 
     That depends on how the tuned model was saved, which no file says. If in float32, for example, even the
     right base wins nothing. So for each type we make a diff of our own from this base, with changes of the
     same size. One that is as coarse as the real diff shows what the right base could be expected to win.
     """
-    wins = _contests(changes, bases, _TO_WIN)
-    if changes.size < _LEAST_CHANGES or wins.all(axis=1).any():
-        return True
     bits, stored = _significant_bits(changes), _rounding_of(changes)
     tolerance = _LIKE_COARSENESS + 5 * bits.std() / bits.size**0.5
     unrounded = bases + changes * (np.pi / 3)  # A factor near 1 that fills every bit.
