@@ -63,6 +63,8 @@ def test_the_json_beside_a_checkpoint_fills_gaps_and_is_no_match_for_the_user(cl
     other = fill(tmp_path / "other", {"config.json": {"rope_theta": 7}})
     found = streamconv.inspect(model, config=other).settings
     assert (found["rope_theta"].value, found["rms_norm_eps"].origin) == (7, "model.easylm.json")
+    streamconv.convert(model, tmp_path / "with_config", config=other)
+    assert streamconv.verify(model, tmp_path / "with_config").unchecked_settings == ["rope_theta"]
     edit(tmp_path / "model.easylm.json", theta=5e6)
     cli("convert", model, out).refused(
         "gives rope_theta as 10000", "--set rope_theta=5000000 for the trainer's"

@@ -15,7 +15,7 @@ from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget
 from streamconv.record import RECORD, Record, digest
-from streamconv.settings.claims import TOKEN_KEYS, Party
+from streamconv.settings.claims import HEARSAY, TOKEN_KEYS
 from streamconv.settings.tokens import as_list
 from streamconv.storage import Folder, locations, open_if_present
 from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
@@ -128,7 +128,7 @@ def _compare_settings(expected: Model, found: Model, name: str) -> None:
 def _compare_end_tokens(conversion: Conversion, folder: Folder, budget: Budget) -> None:
     """Generation goes by the generation config where there is one, and not by config.json."""
     expected, origin = conversion.decisions["eos_token_id"]
-    if origin.party in (Party.EARLIER_CHOICE, Party.OUTPUT):
+    if origin.party in HEARSAY:
         return
     file = open_if_present(locations.child(folder.location, hf_folder.GENERATION_CONFIG))
     with faults_are_mismatches():

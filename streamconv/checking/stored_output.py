@@ -61,7 +61,7 @@ class StoredOutput:
             StatedSettings(
                 Origin(Party.EARLIER_CHOICE, label), {key: said[key] for key in said if key in chosen}
             ),
-            StatedSettings(Origin(Party.OUTPUT, label), said),
+            StatedSettings(Origin(Party.RECORD if self.record else Party.OUTPUT, label), said),
         ]
 
     def _chosen_over_the_source(self, options: CheckedOptions) -> set[str]:

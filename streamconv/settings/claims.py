@@ -35,9 +35,13 @@ class Party(Enum):
     COMPANION = auto()  # What lies beside the weights: the JSON of `to-easylm`, or a folder's tokenizer.
     WEIGHTS = auto()  # What trained values show.
     DEFAULT = auto()
-    # Only `verify` hears these two, so that nothing has to be typed twice.
+    # Only `verify` hears these, so that nothing has to be typed twice.
     EARLIER_CHOICE = auto()  # What was chosen over the source's word when OUTPUT was written.
-    OUTPUT = auto()  # The rest of what OUTPUT says of itself.
+    RECORD = auto()  # The rest of OUTPUT's record, which may have come from a --config or a --preset.
+    OUTPUT = auto()  # The config of an OUTPUT that has no record.
+
+
+HEARSAY = (Party.EARLIER_CHOICE, Party.RECORD, Party.OUTPUT)
 
 
 class Origin(NamedTuple):

@@ -19,7 +19,7 @@ class Precedence(NamedTuple):
 
 
 _CHOSEN = (Party.USER, Party.EARLIER_CHOICE)
-_LAST_RESORTS = (Party.COMPANION, Party.OUTPUT, Party.WEIGHTS, Party.DEFAULT)
+_LAST_RESORTS = (Party.RECORD, Party.COMPANION, Party.OUTPUT, Party.WEIGHTS, Party.DEFAULT)
 
 PRECEDENCE = {
     Topic.COMPUTATION: Precedence(

@@ -13,6 +13,7 @@ from streamconv.settings import presets
 from streamconv.settings.claims import (
     FROM_SHAPES,
     HEAD_KEYS,
+    HEARSAY,
     TOKEN_KEYS,
     Claim,
     Decision,
@@ -47,7 +48,7 @@ def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
         if party in (Party.BASE, Party.PRESET):
             # EasyLM's flags name a preset and then override its sizes, so those need not fit.
             claim = _inherited(claim.without(chosen), weights)
-        if party in (Party.BASE, Party.OUTPUT) and trained_context:
+        if party in (Party.BASE, Party.RECORD, Party.OUTPUT) and trained_context:
             claim = replace(claim, values=family.after_training(claim.values, trained_context[0].value))
         if party in (Party.SOURCE, Party.BASE, Party.COMPANION):
             claim = _without_mistaken_tokens(claim, weights)
@@ -148,7 +149,7 @@ def _answered(opinions: Sequence[Decision]) -> Decision:
     if isinstance(first.value, Doubt):
         candidates = [value for value, _ in first.value.candidates]
         for other in opinions[1:]:
-            if other.origin.party is Party.OUTPUT and other.value in candidates:
+            if other.origin.party in HEARSAY and other.value in candidates:
                 return other
     return first
 
@@ -201,6 +202,5 @@ def _unsettled_error(
 
 def is_taken_on_trust(key: str, decision: Decision, topic: Topic, claims: Sequence[Claim]) -> bool:
     """Whether only the output that is being verified vouches for this value."""
-    hearsay = (Party.EARLIER_CHOICE, Party.OUTPUT)
-    others = [opinion for opinion in ranked(claims, key, topic) if opinion.origin.party not in hearsay]
-    return decision.origin.party in hearsay and not (others and others[0].value == decision.value)
+    others = [opinion for opinion in ranked(claims, key, topic) if opinion.origin.party not in HEARSAY]
+    return decision.origin.party in HEARSAY and not (others and others[0].value == decision.value)
