@@ -29,6 +29,7 @@ _SMALL_STEP = 8 * MIB
 # Measured on 1,260 layers: what a tensor takes from its header to its place in a schedule, and what the
 # smallest buffers add to that.
 _BYTES_PER_TENSOR, _LEAST_BUFFERS = 9 * KIB // 2, 8 * MIB
+_BYTES_PER_FURTHER_TENSOR = 3 * KIB
 MANY_TENSORS = 1024  # Fewer take too little memory to be worth a check of their own.
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -60,6 +61,7 @@ class Budget:
         # The default budget does not count files on a tmpfs, as nobody has asked for a limit on them.
         self._cap = min((cap for cap in (max_memory, self._container) if cap is not None), default=None)
         self._in_tmpfs = 0
+        self._has_listed_tensors = False
 
     @property
     def is_capped(self) -> bool:
@@ -78,8 +80,14 @@ class Budget:
 
     def require_for_tensors(self, count: int) -> None:
         """Refuse a model of this many tensors before they are listed, and name the whole job's need."""
-        if count >= MANY_TENSORS:
-            self._room(count * _BYTES_PER_TENSOR + _LEAST_BUFFERS, f"{count:,} tensors, which need about")
+        if count < MANY_TENSORS:
+            return
+        if self._has_listed_tensors:  # A base or OUTPUT, which the figure for the first model allowed for.
+            amount = count * _BYTES_PER_FURTHER_TENSOR
+        else:
+            amount = count * _BYTES_PER_TENSOR + _LEAST_BUFFERS
+        self._room(amount, f"{count:,} tensors, which need about")
+        self._has_listed_tensors = True
 
     def charge_files(self, folder: str, size: int) -> None:
         """Say that the command will hold files of this size in `folder`, in place of any said before."""
