@@ -156,7 +156,8 @@ def read_files(files: dict[str, File], budget: Budget) -> dict[str, bytes]:
 
 
 def _read(file: File, name: str) -> bytes:
-    content = file.read_whole(file.size, f"a {name}")
+    # Not its size as the limit: a file that a bucket stores with gzip unpacks to more.
+    content = file.read_whole(_LIMITS.get(name, MAX_JSON_BYTES), f"a {name}")
     is_free_text = name == MERGES or name.endswith(".jinja")
     refuse_bad_download(content, file.name, is_free_text)
     if name == SPM_MODEL:
