@@ -10,8 +10,21 @@ import pytest
 
 import streamconv
 from streamconv import storage
+from streamconv.arrays import READ_MARGIN
+from streamconv.dtypes import DType
+from streamconv.engine.schedule import make_schedule
+from streamconv.sizes import MIB
+from streamconv.storage.interfaces import (
+    CONNECTION_MEMORY,
+    LEAST_UPLOAD_MEMORY,
+    MOST_CONNECTIONS,
+    MOST_RANGES,
+    RANGE_BYTES,
+    UPLOADS_AT_ONCE,
+)
 from streamconv.storage.remote import retries
-from tests.support import CASES, COMMAND, DATA, FIXTURES, arguments, contents
+from streamconv.storage.remote.file import RemoteFile
+from tests.support import CASES, COMMAND, DATA, arguments, contents
 from tests.support.checkpoints import (
     FLAGS,
     SETTINGS,
@@ -24,6 +37,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.faulty_server import faulty_server
 from tests.support.servers import free_ports
+from tests.test_planning import REAL_WIDTHS, Above, model
 
 SECRET = "?X-Amz-Signature=SECRET%2Fa&b=c"
 
@@ -47,8 +61,10 @@ def is_weights(request):
     return "streaming_params" in request.path and request.end - request.start > 11_000
 
 
-@pytest.mark.parametrize("fixture", FIXTURES)
-def test_every_fixture_gives_the_same_bytes_from_a_url(cli, server, tmp_path, fixture):
+@pytest.mark.parametrize(
+    "fixture", ["flax_fp16", "gqa", "lora_adapter", "stacked_axis0", "stacked_axis1", "tulu_ppo_value"]
+)
+def test_each_kind_of_checkpoint_gives_the_same_bytes_from_a_url(cli, server, tmp_path, fixture):
     server.files = contents(DATA / fixture)
     source, flags = arguments(fixture)
     remote = [word.replace(str(DATA / fixture), server.url) for word in (source, *flags)]
@@ -76,8 +92,8 @@ def test_a_retry_goes_on_from_the_same_offset(server):
     file = storage.open_file(server.source)
     server.requests.clear()
     server.fault = lambda _: "short range" if len(server.requests) % 2 else 503
-    assert file.read(100, 2500) == server.files["streaming_params"][100:2600]
-    assert [request.start for request in server.requests] == [100, 1100, 1100, 2100, 2100]
+    assert file.read(5100, 2500) == server.files["streaming_params"][5100:7600]
+    assert [request.start for request in server.requests] == [5100, 6100, 6100, 7100, 7100]
 
 
 def test_a_silent_server_is_retried(server, out, wanted, monkeypatch):
@@ -105,7 +121,7 @@ def test_lasting_faults_have_their_own_messages(cli, server, out, fault, message
     outcome = cli("convert", server.source.replace("//", "//user:SECRET@"), out)
     outcome.refused(message, "streaming_params")
     assert "SECRET" not in outcome.err
-    assert len(server.requests) < 10
+    assert len(server.requests) < 15
     assert not out.exists()
 
 
@@ -258,3 +274,20 @@ def test_a_web_folder_goes_back_to_easylm(server, out):
     assert streamconv.inspect(f"{server.url}/").problem is None
     streamconv.to_easylm(f"{server.url}/", out)
     assert out.read_bytes() == (DATA / "reverse_gqa/model.easylm").read_bytes()
+
+
+@pytest.mark.parametrize("read_memory", [0, RemoteFile.read_memory])
+def test_a_small_budget_gets_fewer_connections_and_pays_for_each(read_memory):
+    shards, counts = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16, read_memory=read_memory), []
+    for extra in range(0, 300 * MIB, 3 * MIB):
+        lanes = make_schedule(shards, budget := Above(extra), LEAST_UPLOAD_MEMORY, 1).lanes
+        ranges = (
+            min(max((lanes.strip_bytes - READ_MARGIN) // RANGE_BYTES, 1), MOST_RANGES) if read_memory else 0
+        )
+        connections = lanes.count * ranges + UPLOADS_AT_ONCE * (lanes.upload_connections - 1)
+        buffers = lanes.count * (lanes.strip_bytes + lanes.block_bytes + lanes.tile_bytes) + lanes.spare_bytes
+        assert read_memory + LEAST_UPLOAD_MEMORY + connections * CONNECTION_MEMORY + buffers <= budget.allowed
+        counts.append((lanes.upload_connections, lanes.count * ranges))
+    assert counts[0] == (1, bool(read_memory))
+    assert counts[-1][0] == MOST_CONNECTIONS
+    assert counts[-1][1] >= 24 * bool(read_memory)

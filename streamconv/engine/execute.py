@@ -1,7 +1,7 @@
 """Writing shards: opening their files, giving their jobs to the lanes, and finishing them.
 
-stream.py orders the lanes' work. One further thread syncs or uploads a shard while the next is written.
-It waits only for tasks that the lanes already have, and no lane waits for it.
+stream.py orders the lanes' work. Further threads sync or upload a shard while the next is written.
+They wait only for tasks that the lanes already have, and no lane waits for them.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from streamconv.engine.schedule import Schedule, shards_of
 from streamconv.engine.stream import Stream
 from streamconv.plan import Shard, files_of
 from streamconv.storage import OutputFile
+from streamconv.storage.interfaces import UPLOADS_AT_ONCE
 from streamconv.storage.temporary import TemporaryFile
 from streamconv.workers import Workers
 
@@ -49,7 +50,7 @@ def write_shards(
             temporary = TemporaryFile(writer.work_folder, schedule.room.file, schedule.syncs_early)
             open_files.callback(temporary.close)
         stream = Stream(workers, schedule, temporary, allow_nonfinite, advance)
-        finisher = workers.pool(1)
+        finisher = workers.pool(UPLOADS_AT_ONCE if writer.uploads else 1)
         finishing: dict[str, Future[object]] = {}
         unfinished: deque[Future[object]] = deque()
         for batch in schedule.batches:

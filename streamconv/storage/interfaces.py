@@ -13,10 +13,13 @@ from streamconv.errors import InputError
 from streamconv.sizes import MIB, format_size
 from streamconv.storage.disk import DiskFile
 
-# One connection to a service is slow, so an upload uses several, as far as the memory budget allows.
-MOST_CONNECTIONS = 16
-CONNECTION_MEMORY = 3 * MIB // 2  # A part's chunk on its way, and the buffers of the socket and of TLS.
-LEAST_UPLOAD_MEMORY = 8 * MIB  # For one connection, and the threads and sessions that any upload needs.
+# One connection to a service is slow, so we use several, as far as the memory budget allows.
+CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS, as measured.
+# A read is cut into ranges of at least this length, which are fetched side by side.
+RANGE_BYTES, MOST_RANGES = 2 * MIB, 8
+# An upload is cut into parts. It leaves the link idle while it works out a checksum, so two overlap.
+MOST_CONNECTIONS, UPLOADS_AT_ONCE = 16, 2
+LEAST_UPLOAD_MEMORY = 8 * MIB  # For one connection each, and the threads and sessions they need.
 
 
 class File(ABC):

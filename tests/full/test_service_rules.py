@@ -48,7 +48,7 @@ def server(mocks, url, monkeypatch):
 def large(tmp_path_factory):
     """A checkpoint whose shards go in several parts, and its folder."""
     folder = tmp_path_factory.mktemp("large")
-    source = save(folder / "model", random_params(vocab=9000, hidden=512, ffn=2500, layers=2, head_dim=128))
+    source = save(folder / "model", random_params(vocab=9000, hidden=512, ffn=5000, layers=2, head_dim=128))
     streamconv.convert(source, folder / "hf", settings=SETTINGS)
     return source, folder / "hf"
 
@@ -119,7 +119,7 @@ def test_a_part_that_fails_is_sent_again_alone(server, url, large, monkeypatch, 
     if url.startswith("gs") and isinstance(fault, tuple):
         fault = 408
     monkeypatch.setattr(retries, "SILENCE_SECONDS", 1)
-    content = large[0].read_bytes()[: 20 * MIB]
+    content = large[0].read_bytes()[: 25 * MIB]
     server.fault = first(1, is_part, fault)
     open_writable_folder(f"{url}/x").write("file", content)
     assert shown(server) == {"file": content}
@@ -144,15 +144,15 @@ def test_parts_and_ranges_move_side_by_side(server, url, large):
 @pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
 def test_parts_that_were_joined_although_the_reply_was_lost(server, url):
     server.fault = first(1, is_joining, "late")
-    open_writable_folder(f"{url}/x").write("file", bytes(9 * MIB))
-    assert shown(server) == {"file": bytes(9 * MIB)}
+    open_writable_folder(f"{url}/x").write("file", bytes(17 * MIB))
+    assert shown(server) == {"file": bytes(17 * MIB)}
 
 
 def test_an_upload_that_someone_aborted_is_not_taken_for_the_old_object(server, url):
-    server.files["bucket/x/file"] = b"\x01" * (9 * MIB)
+    server.files["bucket/x/file"] = b"\x01" * (17 * MIB)
     server.fault = lambda request: server.uploads.clear() if is_joining(request) else None
     with pytest.raises(StorageError, match="NoSuchUpload"):
-        open_writable_folder(f"{url}/x").write("file", bytes(9 * MIB))
+        open_writable_folder(f"{url}/x").write("file", bytes(17 * MIB))
 
 
 @pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])

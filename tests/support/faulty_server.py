@@ -109,8 +109,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _serve(self, content, start, end, fault, etag=None):
-        if isinstance(fault, int) or content is None:
-            self._reply(fault or 404, b"refused", {"Retry-After": "0"})
+        if (fault and isinstance(fault, int)) or content is None:
+            self._reply(fault if fault and isinstance(fault, int) else 404, b"refused", {"Retry-After": "0"})
             return
         headers = {} if fault == "no etag" else {"ETag": etag or f'"{hash(content)}"'}
         if fault == "flip":

@@ -11,16 +11,14 @@ import numpy as np
 
 from streamconv.arrays import Array, split
 from streamconv.errors import InputError, SourceChangedError, StorageError, safe_text
-from streamconv.sizes import MIB, format_size
-from streamconv.storage.interfaces import File
+from streamconv.sizes import KIB, format_size
+from streamconv.storage.interfaces import CONNECTION_MEMORY, MOST_RANGES, RANGE_BYTES, File
 from streamconv.storage.remote.failures import Vanished, status_of
 from streamconv.storage.remote.objects import Stat, remote_object
 from streamconv.storage.remote.retries import call, run, with_retries
 
 _WHOLE_READS = 3
-# One connection to a service is slow, so a long read is cut into ranges that are fetched side by side. A
-# small budget makes short reads, and so uses few connections.
-_LEAST_RANGE, _MOST_RANGES = 2 * MIB, 8
+_HEAD_BYTES = 4 * KIB
 
 
 def git_id(content: bytes) -> str:
@@ -40,7 +38,7 @@ def _matches(content: bytes, checksum: tuple[str, str] | None) -> bool:
 
 
 class RemoteFile(File):
-    read_memory = 16 * MIB  # Socket and TLS buffers, and chunks on their way to the caller.
+    read_memory = MOST_RANGES * CONNECTION_MEMORY  # For one thread. Lanes each have their own besides.
 
     def __init__(self, location: str, pinned: Stat | None = None) -> None:
         self.location = location
@@ -49,6 +47,7 @@ class RemoteFile(File):
         self._pinned = pinned or call(self.name, self._object.stat)
         self.size, self.version = self._pinned.size, self._pinned.version
         self.checksum, self.modified = self._pinned.checksum, self._pinned.modified
+        self._head = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFile, (self.location, self._pinned)
@@ -59,10 +58,17 @@ class RemoteFile(File):
                 f"{self.name} is stored with gzip encoding, so it cannot be read in parts. Upload it again "
                 "without compression"
             )
-        count = min(max(length // _LEAST_RANGE, 1), _MOST_RANGES)
+        count = min(max(length // RANGE_BYTES, 1), MOST_RANGES)
         ranges = split(length, max(-(-length // count), 1))
         run(self._fetch(offset + part.start, buffer[part.start : part.stop]) for part in ranges)
         return buffer[:length]
+
+    def read(self, offset: int, length: int) -> bytes:
+        """A file's start is read several times, to tell its kind and then for its header, so it is kept."""
+        if offset + length > _HEAD_BYTES:
+            return super().read(offset, length)
+        self._head = self._head or super().read(0, _HEAD_BYTES)
+        return self._head[offset : offset + length]
 
     def read_whole(self, limit: int, kind: str) -> bytes:
         self.refuse_over(limit, kind)

@@ -31,6 +31,7 @@ class RemoteFolder(Folder):
     def __init__(self, location: str) -> None:
         self.location = self._frozen = location
         self.name = safe_text(location)
+        self._listings: dict[str, dict[str, int | None]] = {}
         with suppress(NotFoundError):
             self._frozen = remote_object(location).frozen()
 
@@ -38,6 +39,12 @@ class RemoteFolder(Folder):
         return locations.child(self._frozen, path)
 
     def _entries(self, path: str) -> dict[str, int | None]:
+        """A folder that is only read is listed once."""
+        if path not in self._listings:
+            self._listings[path] = self._list(path)
+        return self._listings[path]
+
+    def _list(self, path: str) -> dict[str, int | None]:
         try:
             return remote_object(self._url(path)).entries()
         except NotFoundError:
@@ -55,6 +62,9 @@ class RemoteFolder(Folder):
 
 class BucketFolder(RemoteFolder, WritableFolder):
     write_memory = LEAST_UPLOAD_MEMORY
+
+    def _entries(self, path: str) -> dict[str, int | None]:
+        return self._list(path)
 
     def _object(self, path: str) -> BucketObject:
         found = remote_object(self._url(path))

@@ -18,13 +18,12 @@ from urllib.parse import quote, urlencode
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
-from streamconv.arrays import round_up, split
 from streamconv.storage.interfaces import MOST_CONNECTIONS, File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, entries_under
-from streamconv.storage.remote.parts import Part, in_base64
+from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
+from streamconv.storage.remote.parts import Part, equal_parts, in_base64
 from streamconv.storage.remote.retries import call, in_parallel
 from streamconv.storage.remote.web import Address, HttpObject, Reply, exchange
 
@@ -121,11 +120,10 @@ class GcsObject(HttpObject, BucketObject):
         return GcsObject(f"{self.location}.{number:016x}")
 
     def upload(self, file: File, connections: int) -> None:
-        if file.size <= PART_BYTES:
+        spans = equal_parts(file.size, connections, _MOST_COMPONENTS)
+        if len(spans) == 1:
             self._send(Part(file))
             return
-        count = _MOST_COMPONENTS - _MOST_COMPONENTS % min(connections, _MOST_COMPONENTS)  # As many for each.
-        spans = split(file.size, round_up(max(-(-file.size // count), PART_BYTES)))
         pieces = [self._piece(number) for number in range(len(spans))]
         sends = [partial(piece._send, Part(file, span)) for piece, span in zip(pieces, spans, strict=True)]
         self._compose(in_parallel(sends, connections))

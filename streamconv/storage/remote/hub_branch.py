@@ -28,6 +28,7 @@ from streamconv.version import __version__
 
 _LFS_HEADERS = dict.fromkeys(("Accept", "Content-Type"), "application/vnd.git-lfs+json")
 _SAMPLE_BYTES = 512  # From which the Hub tells text from binary data.
+_SMALL_FILES_AT_ONCE = 4
 _CONFLICT = 409
 
 
@@ -163,10 +164,8 @@ class Branch:
         self, uploaded: Sequence[Any], small: Mapping[str, bytes], removed: Sequence[str], parent: str
     ) -> str:
         """`uploaded` holds what `upload` returned. Returns the commit at which the branch has these files."""
-        additions: list[Addition] = [
-            *uploaded,
-            *(self.upload(name, MemoryFile.of(content), connections=1) for name, content in small.items()),
-        ]
+        uploads = [partial(self.upload, name, MemoryFile.of(content), 1) for name, content in small.items()]
+        additions: list[Addition] = [*uploaded, *in_parallel(uploads, _SMALL_FILES_AT_ONCE)]
         before = self._files_at(parent)
         wanted = {name: id for name, id in before.items() if name not in removed}
         wanted |= {addition.name: addition.id for addition in additions}

@@ -17,13 +17,11 @@ from importlib import import_module
 from typing import NamedTuple
 
 from streamconv.errors import NotFoundError, SourceChangedError, StorageError, StreamconvError
-from streamconv.sizes import MIB
 from streamconv.storage.interfaces import File
 from streamconv.storage.locations import scheme_of
 from streamconv.storage.remote.failures import explain
 from streamconv.storage.remote.retries import call
 
-PART_BYTES = 8 * MIB  # Shorter parts would spend more of their time waiting for replies.
 CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 _KINDS = {

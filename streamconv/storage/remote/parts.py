@@ -13,8 +13,8 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from streamconv.arrays import READ_MARGIN, Array, allocate, split
-from streamconv.sizes import KIB
+from streamconv.arrays import READ_MARGIN, Array, allocate, round_up, split
+from streamconv.sizes import KIB, MIB
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
@@ -23,6 +23,7 @@ from streamconv.workers import raise_if_stopping
 
 T = TypeVar("T")
 
+LEAST_PART_BYTES = 8 * MIB  # Shorter parts would spend more of their time waiting for replies.
 _HASHED_AT_ONCE = 512 * KIB
 _SENT_AT_ONCE = 256 * KIB
 _WRONG_CHECKSUM = re.compile(r"BadDigest|MD5 hash")  # As S3 and GCS put it.
@@ -30,6 +31,14 @@ _WRONG_CHECKSUM = re.compile(r"BadDigest|MD5 hash")  # As S3 and GCS put it.
 
 def in_base64(digest: bytes) -> str:
     return base64.b64encode(digest).decode()
+
+
+def equal_parts(size: int, connections: int, most: int, least_bytes: int = LEAST_PART_BYTES) -> list[range]:
+    """All but the last have one length, and each connection gets as many, so that they end together."""
+    count = min(max(size // least_bytes, 1), most)
+    if count > connections:
+        count -= count % connections
+    return split(size, round_up(-(-size // count))) if size else [range(0)]
 
 
 class Part(File):

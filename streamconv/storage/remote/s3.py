@@ -21,7 +21,7 @@ import fsspec.config
 from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
-from streamconv.arrays import allocate, round_up, split
+from streamconv.arrays import allocate
 from streamconv.errors import NotFoundError, SourceChangedError
 from streamconv.sizes import KIB, MIB
 from streamconv.storage.interfaces import MOST_CONNECTIONS, File
@@ -29,8 +29,8 @@ from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
 from streamconv.storage.remote.file import RemoteFile
-from streamconv.storage.remote.objects import PART_BYTES, BucketObject, Stat, entries_under
-from streamconv.storage.remote.parts import Part, in_base64
+from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
+from streamconv.storage.remote.parts import LEAST_PART_BYTES, Part, equal_parts, in_base64
 from streamconv.storage.remote.retries import call, in_parallel, try_briefly
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 
@@ -62,10 +62,6 @@ def _filesystem() -> Any:
 
 def _version(reply: Reply) -> str | None:
     return str(reply.get("ETag", "")).removeprefix("W/") or None
-
-
-def _equal_parts(size: int, least: int) -> list[range]:
-    return split(size, max(least, round_up(-(-size // _MOST_PARTS), MIB)))
 
 
 class S3Object(BucketObject):
@@ -170,24 +166,25 @@ class S3Object(BucketObject):
         return part.send(self.location, request)
 
     def upload(self, file: File, connections: int) -> None:
-        if file.size <= PART_BYTES:
-            self._send("put_object", Part(file))
-        else:
-            parts = [Part(file, span) for span in _equal_parts(file.size, PART_BYTES)]
-            self._in_parts([partial(self._send, "upload_part", part) for part in parts], connections)
+        parts = [Part(file, span) for span in equal_parts(file.size, connections, _MOST_PARTS)]
+        if len(parts) == 1:
+            self._send("put_object", parts[0])
+            return
+        self._in_parts([partial(self._send, "upload_part", part) for part in parts], connections)
         self._expect(file.size)
 
     def join(self, parts: Sequence[str]) -> None:
         sources = in_parallel([partial(RemoteFile, part) for part in parts], MOST_CONNECTIONS)
         size = sum(source.size for source in sources)
-        if len(sources) == 1 and size <= _COPY_PART_BYTES:
+        if len(sources) == 1:  # Several shards are copied at once, so each gets few connections.
+            connections, part_bytes = _COPIES_AT_ONCE, _COPY_PART_BYTES
+        else:  # A part that spans two sources has to pass through this machine, so parts are short.
+            connections, part_bytes = MOST_CONNECTIONS, LEAST_PART_BYTES
+        spans = equal_parts(size, connections, _MOST_PARTS, part_bytes)
+        if len(sources) == len(spans) == 1:
             self._have_service_work("copy_object", CopySource=self._as_source(sources[0]))
             self._expect(size, sources[0].checksum)
             return
-        if len(sources) == 1:  # Several shards are copied at once, so each gets few connections.
-            spans, connections = _equal_parts(size, _COPY_PART_BYTES), _COPIES_AT_ONCE
-        else:  # A part that spans two sources has to pass through this machine, so parts are short.
-            spans, connections = _equal_parts(size, PART_BYTES), MOST_CONNECTIONS
         self._in_parts([partial(self._copy_part, sources, span) for span in spans], connections)
         self._expect(size)
 
