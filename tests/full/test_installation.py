@@ -12,8 +12,8 @@ import pytest
 
 import streamconv
 from tests.support import DATA, FIXTURES, ROOT, TOOLS, arguments, contents, expected
+from tests.support.versions import lowest_versions
 
-OLDEST = ["numpy==1.26.*", "msgpack==1.0.*", "safetensors==0.4.*", "sentencepiece==0.2.0"]
 NOBODY = 65534
 
 
@@ -43,7 +43,7 @@ def wheel(project):
 @pytest.mark.parametrize(
     ("python", "origin", "pins"),
     [
-        ("3.10", "wheel", OLDEST),
+        ("3.10", "wheel", lowest_versions()),
         ("3.11", "git", []),
         ("3.12", "wheel", ["numpy==1.26.*"]),
         ("3.13", "wheel", []),

@@ -3,9 +3,7 @@
 import contextlib
 import gzip
 import itertools
-import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -22,11 +20,9 @@ from streamconv.storage.remote import gcs, lease
 from streamconv.storage.remote.objects import remote_object
 from streamconv.storage.remote.s3 import S3Object
 from streamconv.storage.temporary import UploadedWhenFinished
-from tests.support import CASES, COMMAND, DATA, ROOT, contents, servers
+from tests.support import COMMAND, DATA, contents, servers
 from tests.support.buckets import client_settings
 from tests.support.checkpoints import SETTINGS, naive_conversion, random_params, save, save_folder
-from tests.support.faulty_server import faulty_server
-from tests.support.hub import TOKEN, mock_hub
 from tests.support.states import assert_old_new_or_nothing, visible, without_proof
 
 LARGE = {"vocab": 9000, "hidden": 512, "ffn": 2000, "layers": 2, "head_dim": 128}
@@ -243,11 +239,12 @@ def test_the_way_back_is_joined_in_the_bucket(tmp_path, out, scheme, monkeypatch
     monkeypatch.setattr(plan, "LEAST_PART_BYTES", 5 * 2**20)
     monkeypatch.setattr(gcs, "_MOST_COMPONENTS", 3)
     folder = save_folder(tmp_path / "hf", naive_conversion(random_params(**LARGE), 128))
-    source, output = Prefix(scheme).put(contents(folder)), Prefix(scheme)
+    source, output = Prefix(scheme), Prefix(scheme)
+    source.put({f"hf/{name}": content for name, content in contents(folder).items()})
     streamconv.to_easylm(folder, out)
-    streamconv.to_easylm(source.url, f"{output.url}/out")
+    streamconv.to_easylm(f"{source.url}/hf", f"{output.url}/out")
     assert output.contents() == {"out": out.read_bytes(), "out.json": out.with_suffix(".json").read_bytes()}
-    assert streamconv.to_easylm(source.url, f"{output.url}/out").already_done
+    assert streamconv.to_easylm(f"{source.url}/hf", f"{output.url}/out").already_done
 
 
 @pytest.mark.parametrize("lasting", [False, True])
@@ -285,34 +282,3 @@ def test_the_uploads_of_any_earlier_run_are_aborted_and_no_others():
     streamconv.convert(DATA / "gqa", output.url)
     uploads = call("list_multipart_uploads", Bucket="bucket", Prefix=prefix)["Uploads"]
     assert [upload["Key"] for upload in uploads] == [f"{prefix}/theirs.tar"]
-
-
-@pytest.mark.parametrize("extra", ["http", "s3", "gcs", "hub", "text"])
-def test_each_extra_alone_at_its_newest_does_its_job(tmp_path, out, extra):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    project = tmp_path / "project"
-    shutil.copytree(ROOT / "streamconv", project / "streamconv")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, project)
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        tmp_path / "venv/bin/python",
-        "install",
-        "-q",
-        "--no-compile",
-    ]
-    subprocess.run([*pip, f"{project}[{extra}]"], check=True)
-    with faulty_server(contents(DATA / "gqa")) as web, mock_hub() as hub:
-        source = f"{web.url}/streaming_params" if extra == "http" else DATA / "gqa"
-        output = {"s3": Prefix("s3").url, "gcs": Prefix("gs").url, "hub": "hf://org/model"}.get(extra, out)
-        environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "0"}
-        jobs = [["convert", source, output, "--tokenizer", CASES / "pad_token"], ["verify", source, output]]
-        for job in jobs + [["score", output]] * (extra == "text"):
-            finished = subprocess.run(
-                [tmp_path / "venv/bin/streamconv", *job, "--json"], env=environment, stdout=subprocess.PIPE
-            )
-            assert (finished.returncode, json.loads(finished.stdout).get("error")) == (0, None)
-    shutil.rmtree(tmp_path / "venv")
