@@ -1,70 +1,115 @@
-"""Memory through each back end on loopback. Needs scripts/install-test-tools.
+"""Speed and memory through each back end, beside `aws s3 cp` moving the same checkpoint.
 
-Each job runs at 256MiB, and then at the least budget that the command itself names.
+The servers are the tests' mocks, on loopback, slowed to 20 MB/s a connection and 30 ms a request. They serve
+from memory and discard what is uploaded, so that they leave the processor to the clients. Needs the AWS CLI.
+
+A second table has the least budget that a job accepts, and its memory at that, on servers at full speed.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from s3fs import S3FileSystem
+from typing import NamedTuple
 
 from benchmarks import measure
 from benchmarks.measure import MIB, STREAMCONV, row
 from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes
-from tests.support import servers
-from tests.support.hub import TOKEN, mock_hub
+from tests.support import contents, servers
+from tests.support.buckets import mock_gcs, mock_s3
+from tests.support.faulty_server import Link, faulty_server
+from tests.support.hub import Repository, hub_environment, mock_hub, sha256_of
+
+LINK = Link(bytes_a_second=20e6, seconds_a_request=0.03)
+BUDGET_MIB = 256
+PLACES = {"web": "the web", "s3": "S3", "gs": "GCS", "hf": "the Hub"}
 
 
-def _start_s3(stack: ExitStack, folder: Path) -> None:
-    os.environ.update(servers.s3_environment(stack.enter_context(servers.seaweedfs(folder))))
+class Job(NamedTuple):
+    name: str
+    words: list[object]
+    reads: bool
+    writes: bool
 
-    def is_ready() -> bool:
-        with suppress(OSError):
-            S3FileSystem().makedirs("bucket", exist_ok=True)
-            return bool(S3FileSystem().pipe_file("bucket/probe", bytes(100_000)))
-        return False
-
-    servers.wait_until(is_ready)
-
-
-def _jobs(backend: str, stack: ExitStack, source: Path, theirs: Path) -> Iterator[tuple[str, list[object]]]:
-    """The servers keep their files in `theirs`, whose cache is not ours."""
-    local = source.parent / "output"
-    if backend == "http":
-        os.link(source, theirs / "model")
-        url = stack.enter_context(servers.nginx(theirs, theirs))
-        yield "convert from a web server", ["convert", f"{url}/model", local, *SETTINGS, "--overwrite"]
-        return
-    if backend == "s3":
-        _start_s3(stack, theirs)
-    elif backend == "gs":
-        os.environ.update(servers.gcs_environment(stack.enter_context(servers.gcs_emulator(theirs))))
-    else:
-        os.environ.update(HF_ENDPOINT=stack.enter_context(mock_hub()).url, HF_TOKEN=TOKEN)
-    url = "hf://org/model" if backend == "hf" else f"{backend}://bucket/model"
-    yield f"convert to {backend}://", ["convert", source, url, *SETTINGS, "--overwrite"]
-    yield f"verify against {backend}://", ["verify", source, url]
-    back = local if backend == "hf" else f"{url}.easylm"
-    yield (
-        f"to-easylm from {backend}://" + " and to it" * (back != local),
-        ["to-easylm", url, back, "--overwrite"],
-    )
+    @property
+    def target(self) -> float:
+        return 0.7 if self.reads and self.writes else 0.8
 
 
-def _least_budget(command: list[object]) -> int:
+@dataclass
+class Services:
+    """Each holds the checkpoint and its converted folder."""
+
+    checkpoint: dict[str, bytes]
+    folder: dict[str, bytes]
+
+    @contextmanager
+    def running(self, home: Path) -> Iterator[None]:
+        with ExitStack() as stack:
+            self.web, self.s3, self.gcs, self.hub = map(
+                stack.enter_context, (faulty_server({}), mock_s3(), mock_gcs(), mock_hub())
+            )
+            self.all = (self.web, self.s3, self.gcs, self.hub, self.hub.cdn)
+            for data in (*self.checkpoint.values(), *self.folder.values()):
+                (
+                    hash(data),
+                    sha256_of(data),
+                )  # The servers remember these, so that no timed job waits for them.
+            environment = hub_environment(self.hub, home)
+            os.environ.clear()
+            os.environ.update(environment | servers.s3_environment(self.s3.url))
+            os.environ.update(servers.gcs_environment(self.gcs.url))
+            yield
+
+    def url(self, place: str) -> str:
+        return {"web": self.web.url, "hf": "hf://org"}.get(place, f"{place}://bucket")
+
+    def reset(self, link: Link | None) -> None:
+        held = {"run": self.checkpoint, "model": self.folder}
+        paths = {f"{top}/{name}": data for top, files in held.items() for name, data in files.items()}
+        for server in self.all:
+            server.link, server.largest_kept, server.requests, server.files = link, MIB, [], {}
+        self.web.files = paths
+        for bucket in (self.s3, self.gcs):
+            bucket.files = {f"bucket/{path}": data for path, data in paths.items()}
+        self.hub.repositories = {}
+        for name, files in held.items():
+            self.hub.repositories[f"org/{name}"] = Repository(private=False)
+            self.hub.repositories[f"org/{name}"].commit("main", files)
+
+    def bytes_fetched(self) -> int:
+        return sum(request.end - request.start for server in self.all for request in server.requests)
+
+
+def _jobs(services: Services, places: list[str], source: Path, output: Path) -> Iterator[Job]:
+    for place in places:
+        url, name = services.url(place), PLACES[place]
+        checkpoint, folder = f"{url}/run/{source.name}", f"{url}/model/"
+        yield Job(f"`convert` from {name}", ["convert", checkpoint, output, *SETTINGS], True, False)
+        yield Job(f"`to-easylm` from {name}", ["to-easylm", folder, output / "model"], True, False)
+        yield Job(f"`verify` against {name}", ["verify", source, folder], True, False)
+        if place != "web":
+            yield Job(f"`convert` to {name}", ["convert", source, f"{url}/new", *SETTINGS], False, True)
+    for place in (place for place in places if place in ("s3", "gs") and "hf" in places):
+        words = ["convert", f"{services.url(place)}/run/{source.name}", "hf://org/new", *SETTINGS]
+        yield Job(f"`convert` from {PLACES[place]} to the Hub", words, True, True)
+
+
+def _least_budget(command: list[object], prepare: Callable[[], None]) -> int:
+    """Raise the budget to what each refusal names, until the command starts its work."""
     budget = 40
     while True:
+        prepare()
         words = list(map(str, [*command, f"--max-memory={budget}MiB"]))
         with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
             named = re.search(r"(?:least|works is) (\d+)MiB", process.stderr.readline())
-            process.terminate()
+            process.kill()
         if not named:
             return budget
         budget = int(named[1])
@@ -72,31 +117,70 @@ def _least_budget(command: list[object]) -> int:
 
 def main() -> int:
     parser = measure.parser(__doc__)
-    parser.add_argument("--backends", nargs="+", default=["http", "s3", "gs", "hf"])
-    parser.add_argument("--layers", type=int, default=3, help="enough to show memory that creeps up")
+    parser.add_argument("--places", nargs="+", choices=PLACES, default=list(PLACES))
+    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="one layer, a small vocabulary, no second table")
     args, is_missed = parser.parse_args(), False
-    row("Job", "In all at 256MiB", "Least budget", "In all at that")
-    for backend in args.backends:
-        with (
-            measure.scratch(args.folder) as ours,
-            measure.scratch(args.folder) as theirs,
-            ExitStack() as stack,
-        ):
-            # The stand-ins for buckets are slow, so they get a narrower model.
-            sizes = replace(preset_sizes("7b" if backend in ("s3", "gs") else "65b", args.layers), vocab=2048)
-            source = Checkpoint(sizes).write(ours / "streaming_params")
-            for name, words in _jobs(backend, stack, source, theirs):
-                if backend == "http":
-                    source.unlink()
-                command, peaks = [*STREAMCONV, *words], {}
-                for budget in (256, _least_budget(command)):
-                    measure.make_cold(ours, pause=0)
-                    peaks[budget] = (
-                        measure.measure([*command, "--quiet", f"--max-memory={budget}MiB"], ours).peak_bytes
-                        / MIB
-                    )
-                row(name, f"{peaks[256]:.0f} MiB", f"{budget} MiB", f"{peaks[budget]:.0f} MiB")
-                is_missed |= any(peak > budget for budget, peak in peaks.items())
+    if not shutil.which("aws"):
+        raise SystemExit("the AWS CLI is needed for comparison: pip install awscli")
+    sizes = replace(preset_sizes("7b", 1), vocab=4096) if args.quick else preset_sizes("7b", args.layers)
+
+    with measure.scratch(args.folder) as scratch:
+        source, output = Checkpoint(sizes).write(scratch / "streaming_params"), scratch / "output"
+        subprocess.run([*STREAMCONV, "convert", source, output, *SETTINGS, "--quiet"], check=True)
+        services, size = Services({source.name: source.read_bytes()}, contents(output)), source.stat().st_size
+
+        def prepare(link: Link | None = None) -> None:
+            services.reset(link)
+            measure.remove(output)
+            output.mkdir()
+            measure.make_cold(scratch, pause=0)
+
+        def report(name: str, run: measure.Run, *cells: object) -> None:
+            connections = size / run.seconds / LINK.bytes_a_second
+            row(name, f"{run.seconds:.1f} s", f"{run.cpu_seconds:.1f} s", f"{connections:.1f}", *cells)
+
+        with services.running(scratch):
+            print(f"{size / 1e9:.2f} GB at 7b's widths\n")
+            row("Job", "Time", "CPU", "Connections' worth", "Of aws's speed", "Target", "Fetched", "Memory")
+            theirs = {}
+            for direction, ends in {
+                "down": [f"s3://bucket/run/{source.name}", output / "copy"],
+                "up": [source, "s3://bucket/copy"],
+            }.items():
+                prepare(LINK)
+                run = theirs[direction] = measure.measure(["aws", "s3", "cp", "--only-show-errors", *ends])
+                report(
+                    f"`aws s3 cp`, {direction}",
+                    run,
+                    "",
+                    "",
+                    "",
+                    f"{run.peak_resident / MIB:.0f} MiB resident",
+                )
+
+            jobs = list(_jobs(services, args.places, source, output))
+            for job in jobs:
+                prepare(LINK)
+                command = [*STREAMCONV, *job.words, "--quiet", f"--max-memory={BUDGET_MIB}MiB"]
+                run = measure.measure(command, scratch)
+                speed = (
+                    max(theirs["down"].seconds * job.reads, theirs["up"].seconds * job.writes) / run.seconds
+                )
+                fetched, peak = services.bytes_fetched() / size, run.peak_bytes / MIB
+                report(job.name, run, f"{speed:.2f}", job.target, f"{fetched:.2f}", f"{peak:.0f} MiB in all")
+                is_missed |= speed < job.target or peak > BUDGET_MIB or fetched > 1.02
+
+            if not args.quick:
+                print()
+                row("Job", "Least budget", "In all at that")
+                for job in (job for job in jobs if job.words[0] == "convert"):
+                    budget = _least_budget([*STREAMCONV, *job.words], prepare)
+                    prepare()
+                    command = [*STREAMCONV, *job.words, "--quiet", f"--max-memory={budget}MiB"]
+                    peak = measure.measure(command, scratch).peak_bytes / MIB
+                    row(job.name, f"{budget}MiB", f"{peak:.0f} MiB")
+                    is_missed |= peak > budget
     return is_missed
 
 
