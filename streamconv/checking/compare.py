@@ -196,7 +196,9 @@ class _Comparer:
 
     def _start_side(self, side: _Side) -> list[Future[None]]:
         tensor, lead = side.tensor, side.tensor.terms[0]
-        band = _STRIPS_PER_TASK * max((self._lanes.strip_bytes - READ_MARGIN) // side.view.row_bytes, 1)
+        # A server's strips are large and slow to come, so even one tensor must keep every lane fetching.
+        strips = 1 if side.view.file.read_memory else _STRIPS_PER_TASK
+        band = strips * max((self._lanes.strip_bytes - READ_MARGIN) // side.view.row_bytes, 1)
         if tensor.product:
             up, down = tensor.product.factors()
             up = up[_order_like(lead, tensor.product.up)]
