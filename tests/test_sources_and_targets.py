@@ -69,6 +69,8 @@ def test_the_json_beside_a_checkpoint_fills_gaps_and_is_no_match_for_the_user(cl
     cli("convert", model, out).refused(
         "gives rope_theta as 10000", "--set rope_theta=5000000 for the trainer's"
     )
+    fill(tmp_path, {"model.easylm.json": '{"theta": 5e6,}'})
+    cli("convert", model, out, *FLAGS).refused("model.easylm.json is not valid JSON", "mend it")
     fill(tmp_path, {"model.easylm.json": {"somebody": "else's"}})
     cli("convert", model, out).refused("nothing states")
 

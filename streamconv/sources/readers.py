@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from streamconv.errors import safe_text
+from streamconv.errors import InputError, safe_text
 from streamconv.families import Family
 from streamconv.families.llama import Llama
 from streamconv.families.rules import EMBEDDING
@@ -13,7 +13,7 @@ from streamconv.formats.checkpoint import read_catalog
 from streamconv.memory import Budget
 from streamconv.settings.claims import Origin, Party
 from streamconv.settings.heads import TIED
-from streamconv.settings.hf_config import read_config
+from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.sources.runs import unless_unusable
 from streamconv.sources.source import Arrays, Source
@@ -28,15 +28,24 @@ def json_beside(checkpoint: str) -> str:
     return f"{path}.json{mark}{query}"
 
 
+def _read_json_beside(checkpoint: str, budget: Budget) -> Config | None:
+    location = json_beside(checkpoint)
+    # A signed URL is good for one file only, so a refusal to open this one means nothing.
+    file = unless_unusable(lambda: open_file(location))
+    if file is None:
+        return None
+    try:
+        config = read_config(file, Origin(Party.COMPANION, safe_text(locations.base_name(location))), budget)
+    except InputError as error:
+        error.add("It may hold the checkpoint's settings, so mend it, or else move it away")
+        raise
+    return config if config.is_from_to_easylm else None
+
+
 def read_checkpoint(location: str, budget: Budget) -> Source:
     file = open_file(location)
     catalog = read_catalog(file, budget)
-    beside = json_beside(location)
-    origin = Origin(Party.COMPANION, safe_text(locations.base_name(beside)))
-    # A file of that name may be anybody's, and a signed URL is good for one file only.
-    config = unless_unusable(lambda: read_config(open_file(beside), origin, budget))
-    if config and not config.is_from_to_easylm:
-        config = None
+    config = _read_json_beside(location, budget)
     return Source(
         file.location,
         file.name,
@@ -45,7 +54,7 @@ def read_checkpoint(location: str, budget: Budget) -> Source:
         catalog.arrays,
         (file,),
         config,
-        small_files=(beside,) if config else (),
+        small_files=(json_beside(location),) if config else (),
         skipped={"optimizer state": catalog.optimizer_bytes} if catalog.optimizer_bytes else {},
         catalog=catalog,
     )
