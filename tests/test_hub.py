@@ -250,11 +250,11 @@ def test_no_request_waits_for_ever(hub, run, monkeypatch, step):
     assert "config.json" in hub.repositories["org/model"].files()
 
 
-@pytest.mark.parametrize("step", ["/repos/create", "/branch/", "/commit/"])
+@pytest.mark.parametrize("step", ["/repos/create", "/branch/", "/complete_multipart", "/commit/"])
 def test_a_request_that_timed_out_but_took_effect_is_a_success(hub, run, step):
-    hub.fault = first(1, lambda request: step in request.path, "late")
+    hub.part_bytes, hub.fault = 30_000, first(1, lambda request: step in request.path, "late")
     assert run("convert", DATA / "gqa", f"{URL}@next").code == 0
-    assert sum(step in request.path for request in hub.requests) == 2
+    assert sum(step in request.path for request in hub.requests) >= 2
     assert len(hub.repositories["org/model"].commits) == 2
 
 

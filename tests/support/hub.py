@@ -104,6 +104,8 @@ class _Hub(Handler):
             return self._put(path)
         if path == "/api/complete_multipart":
             asked = json.loads(self.body)
+            if asked["oid"] in hub.cdn.files:
+                return self._refuse(400, "The specified upload does not exist")
             keys = [(asked["oid"], part["partNumber"], part["etag"]) for part in asked["parts"]]
             self._store(asked["oid"], joined([hub.parts[key] for key in keys]))
             return self._json({})

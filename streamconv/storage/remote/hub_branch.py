@@ -123,9 +123,8 @@ class Branch:
         large = {"path": name, "algo": "sha256", "oid": sha256, "size": file.size}
         return Addition(name, sha256, {"key": "lfsFile", "value": large})
 
-    def _store(self, label: str, file: File, sha256: str, connections: int) -> None:
-        """Git LFS's batch API, with the Hub's own way to send a file in parts."""
-        identity = {"oid": sha256, "size": file.size}
+    def _lfs_actions(self, label: str, identity: dict[str, Any]) -> dict[str, Any]:
+        """What Git LFS's batch API wants done to store this file. Nothing, if it has the file."""
         batch = {
             "operation": "upload",
             "transfers": ["basic", "multipart"],
@@ -137,28 +136,32 @@ class Branch:
         (answer,) = call(label, partial(ask_hub, "POST", link, batch, _LFS_HEADERS)).json()["objects"]
         if "error" in answer:
             raise explain(Refusal(answer["error"]["code"], {}, answer["error"]["message"]), label)
-        actions = answer.get("actions")
+        return answer.get("actions") or {}
+
+    def _store(self, label: str, file: File, sha256: str, connections: int) -> None:
+        identity = {"oid": sha256, "size": file.size}
+        actions = self._lfs_actions(label, identity)
         if not actions:
             return
         # With parts, the "header" holds their size and a signed URL for each, and "href" completes them.
         link, header = actions["upload"]["href"], actions["upload"].get("header") or {}
         if "chunk_size" in header:
-            links = {int(number): url for number, url in header.items() if number.isdecimal()}
-            spans = enumerate(split(file.size, int(header["chunk_size"])), 1)
-            sends = [partial(_send, label, links[number], Part(file, span)) for number, span in spans]
-            etags = enumerate(in_parallel(sends, connections), 1)
-            listed = {"oid": sha256, "parts": [{"partNumber": number, "etag": tag} for number, tag in etags]}
-            request = partial(exchange, "POST", (hub_url(link), {}), listed, _LFS_HEADERS)
-            call(label, request, silence=retries.COPY_SILENCE_SECONDS)
+            listed = {"oid": sha256, "parts": _send_parts(label, header, file, connections)}
+            complete = partial(exchange, "POST", (hub_url(link), {}), listed, _LFS_HEADERS)
+            try:
+                call(label, complete, silence=retries.COPY_SILENCE_SECONDS)
+            except StorageError:
+                if self._lfs_actions(label, identity):  # Otherwise an attempt worked, and its reply was lost.
+                    raise
         else:
             _send(label, link, Part(file))
         if "verify" in actions:
             call(label, partial(ask_hub, "POST", actions["verify"]["href"], identity))
 
     def _files_at(self, commit: str) -> dict[str, str]:
-        return {
-            entry["path"]: (entry.get("lfs") or entry)["oid"] for entry in self._at(commit).listed("tree")
-        }
+        """Their ids, by name. Not .gitattributes, to which the Hub itself adds the names of large files."""
+        entries = (entry for entry in self._at(commit).listed("tree") if entry["path"] != ".gitattributes")
+        return {entry["path"]: (entry.get("lfs") or entry)["oid"] for entry in entries}
 
     def commit(
         self, uploaded: Sequence[Any], small: Mapping[str, bytes], removed: Sequence[str], parent: str
@@ -208,6 +211,14 @@ class Branch:
 
         # The Hub itself works on a commit for a minute before it says that it has timed out.
         return call(self._tip.url, attempt, silence=4 * retries.SILENCE_SECONDS)
+
+
+def _send_parts(label: str, header: Mapping[str, str], file: File, connections: int) -> list[dict[str, Any]]:
+    links = {int(number): link for number, link in header.items() if number.isdecimal()}
+    spans = enumerate(split(file.size, int(header["chunk_size"])), 1)
+    sends = [partial(_send, label, links[number], Part(file, span)) for number, span in spans]
+    etags = enumerate(in_parallel(sends, connections), 1)
+    return [{"partNumber": number, "etag": etag} for number, etag in etags]
 
 
 def _send(label: str, signed_link: str, part: Part) -> str:
