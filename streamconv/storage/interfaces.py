@@ -126,10 +126,10 @@ class WritableFolder(Folder):
 
     @abstractmethod
     def lock(self, subfolder: str) -> AbstractContextManager[Callable[[], None]]:
-        """Exclude other runs, with a file in `subfolder`. Yields a check that the lock still holds."""
+        """Exclude other commands, with a file in `subfolder`. Yields a check that the lock still holds."""
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
-        """Drop what killed runs left of their uploads to these paths, where a service keeps that."""
+        """Drop what killed commands left of their uploads to these paths, where a service keeps that."""
 
     def join(self, parts: Sequence[str], path: str) -> None:
         """Make `path`, in one step, of these files end to end. Only a bucket can do so without copying."""

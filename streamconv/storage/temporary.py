@@ -54,7 +54,10 @@ class TemporaryFile(File):
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
         span = self.disk.read_span(offset, length, buffer)
         if len(span) < length:
-            raise StorageError(f"a temporary file in {self.name} has lost its end", retry=True)
+            raise StorageError(
+                f"a temporary file in {self.name} is shorter than what was written to it; check that disk",
+                retry=True,
+            )
         return span
 
     def write(self, offset: int, data: Array, spare: Array | None = None) -> None:

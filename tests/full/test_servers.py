@@ -204,7 +204,7 @@ def test_a_live_run_keeps_its_lock_and_a_killed_one_loses_it(cli, tmp_path, sche
             servers.wait_until(
                 lambda: sum(".ready" in path for path in output.filesystem.find(output.url)) >= 2
             )
-            cli("convert", DATA / "gqa", output.url).refused("another streamconv run")
+            cli("convert", DATA / "gqa", output.url).refused("another streamconv command")
         finally:
             process.kill()
     assert not list(scratch.iterdir())
@@ -215,7 +215,7 @@ def test_a_live_run_keeps_its_lock_and_a_killed_one_loses_it(cli, tmp_path, sche
 
 def test_a_run_that_lost_its_lock_does_not_publish():
     output = Prefix("s3")
-    with pytest.raises(StorageError, match="taken by another run"):
+    with pytest.raises(StorageError, match="taken by another streamconv command"):
         streamconv.convert(
             DATA / "gqa", output.url, on_start=lambda _: output.put({".streamconv-partial/lock": b"x"})
         )

@@ -80,7 +80,9 @@ class RemoteFile(File):
             if _matches(content, self.checksum):
                 return self._unpacked(content, limit, kind) if self._pinned.gzipped else content
         raise StorageError(
-            f"{self.name} keeps arriving with another checksum than its server states", retry=True
+            f"{self.name} does not match the checksum that its server gives for it, even when fetched again. "
+            "Something on the way, such as a proxy, may be changing it; try again later",
+            retry=True,
         )
 
     def _unpacked(self, content: bytes, limit: int, kind: str) -> bytes:

@@ -1,6 +1,6 @@
 """A lock in a bucket: an object that its holder keeps rewriting.
 
-A killed run cannot release it, so a newcomer watches the object, and takes over if it stays the
+A killed command cannot release it, so a newcomer watches the object, and takes over if it stays the
 same. No clocks are compared.
 """
 
@@ -46,7 +46,7 @@ class _Lease:
             await self._lock.put(self._token, only_if_absent=True)
         except Exception as error:
             if status_of(error) == _NO_CONDITIONAL_WRITES:
-                # Of two runs that start together, only the later writer then finds its own token.
+                # Of two commands that start together, only the later writer then finds its own token.
                 await self._lock.put(self._token)
                 await asyncio.sleep(SETTLE_SECONDS)
             elif status_of(error) not in _ALREADY_EXISTS:
@@ -54,7 +54,8 @@ class _Lease:
 
     def acquire(self) -> None:
         busy = StorageError(
-            f"another streamconv run is writing to {self._folder_name}; wait for it or stop it", retry=True
+            f"another streamconv command is writing to {self._folder_name}; wait for it or stop it",
+            retry=True,
         )
         first = current = self._read()
         deadline = time.monotonic() + STALE_SECONDS
@@ -73,7 +74,9 @@ class _Lease:
     def check(self) -> None:
         if not self._is_ours():
             raise StorageError(
-                f"the lock on {self._folder_name} was removed or taken by another run", retry=True
+                f"the lock on {self._folder_name} was removed, or taken by another streamconv command. "
+                "Run this command again once no other is writing there",
+                retry=True,
             )
 
     def renew_until_stopped(self) -> None:

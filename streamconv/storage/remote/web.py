@@ -130,7 +130,7 @@ class HttpObject(RemoteObject):
                 self._target = following, {}
                 return reply
             url = following
-        raise StorageError(f"{self.location} redirects without end")
+        raise StorageError(f"{self.location} redirects more than {_MOST_REDIRECTS} times; check the URL")
 
     async def _get(self, headers: Mapping[str, str], pinned: Stat | None) -> Any:
         if self._target:
@@ -152,7 +152,10 @@ class HttpObject(RemoteObject):
         reply = await self._get({"Range": f"bytes={start}-{end - 1}"}, pinned)
         if reply.headers.get("Content-Encoding", "identity") != "identity":
             reply.close()
-            raise StorageError(f"{self.location} is served compressed, so it cannot be read in parts")
+            raise StorageError(
+                f"{self.location} is served compressed, so it cannot be read in parts. Turn off the server's "
+                "compression for it, or download it"
+            )
         return reply
 
     async def stream(self, start: int, end: int, pinned: Stat) -> AsyncGenerator[bytes, None]:
