@@ -1,6 +1,7 @@
 """A repeated conversion leaves weights unread only on proof, and otherwise compares all of them."""
 
 import errno
+import hashlib
 import os
 import shutil
 
@@ -14,6 +15,7 @@ from streamconv.storage.local_folder import LocalFolder
 from tests.support import DATA, config_of, contents
 from tests.support.checkpoints import SETTINGS, flip_bit, random_params, save, save_metadata
 from tests.support.faulty_server import Handler, faulty_server
+from tests.support.meta import random_model, write_meta
 from tests.support.states import without_proof
 
 # Each matrix is over 1 MiB, and the smallest of them are not adapted, so no sample finds a change.
@@ -146,11 +148,41 @@ def test_a_web_server_without_etags_proves_nothing(out, handler):
             streamconv.convert(f"{server.url}/streaming_params", out)
 
 
-def test_a_web_server_with_etags_does(out, monkeypatch):
-    with faulty_server(contents(GQA)) as server:
+def test_a_web_server_with_etags_does_even_for_a_model_in_parts(tmp_path, out, monkeypatch):
+    with faulty_server(contents(write_meta(tmp_path / "meta", *random_model(), count=2))) as server:
+        streamconv.convert(f"{server.url}/", out)
+        monkeypatch.setattr("streamconv.output.writing.differences", None)
+        assert streamconv.convert(f"{server.url}/", out).already_done
+
+
+class ChecksumEtags(Handler):
+    """As S3 and GCS make them."""
+
+    def _serve(self, content, start, end, fault, etag=None):
+        super()._serve(content, start, end, fault, f'"{hashlib.md5(bytes(content or 0)).hexdigest()}"')
+
+
+def test_a_bucket_s_url_may_be_signed_anew(out, monkeypatch):
+    with faulty_server(contents(GQA), ChecksumEtags) as server:
         streamconv.convert(f"{server.url}/streaming_params?signature=1", out)
         monkeypatch.setattr("streamconv.output.writing.differences", None)
         assert streamconv.convert(f"{server.url}/streaming_params?signature=2", out).already_done
+
+
+class TimeAndSizeEtags(Handler):
+    """As nginx makes them, for files of one size that were unpacked in the same second."""
+
+    def _serve(self, content, start, end, fault, etag=None):
+        super()._serve(content, start, end, fault, f'"6955b900-{len(content or ()):x}"')
+
+
+def test_another_query_may_be_another_file_with_the_same_etag(out):
+    files = contents(GQA)
+    with faulty_server(files, TimeAndSizeEtags) as server:
+        streamconv.convert(f"{server.url}/streaming_params?run=1", out)
+        files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
+        with pytest.raises(InputError, match="already holds another model"):
+            streamconv.convert(f"{server.url}/streaming_params?run=2", out)
 
 
 def test_a_tokenizer_that_is_added_later_gets_into_the_record(tmp_path, out):

@@ -1,7 +1,7 @@
 """When a shard that is already there may be kept without being read.
 
-Only when we know that it was made from the same, unchanged inputs with the same settings, and that
-nobody has changed it since. Three digests say so:
+Only when we know that it was made from the same, unchanged inputs with the same settings. A published
+shard, which other programs can see, must also be unchanged itself. Three digests say so:
 
     fingerprint   the plan, which holds every setting that shapes a weight, and our own code
     stamp         the place and the version of every source file
@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -34,6 +35,7 @@ from streamconv.version import build_id
 
 PROOF_FILE = ".streamconv-proof"
 _ATTRIBUTE = "user.streamconv.proof"
+_CHECKSUM = re.compile(r"[0-9a-f]{32}")
 
 
 def _digest(parts: Iterable[object]) -> str:
@@ -49,20 +51,30 @@ def fingerprint(output: Output) -> str:
 
 
 def _shows_every_change(file: File) -> bool:
-    """A web server that has no ETag, which is always quoted, gives at best a date in whole seconds."""
+    """On the web a version is an ETag, in quotes, or else a date in whole seconds, which is too coarse."""
     if file.version is None:
         return False
     return file.version.startswith('"') or not locations.is_web(file.location)
 
 
+def _place(file: File) -> str:
+    """An ETag tells apart only the versions of one URL, and another query may choose another file.
+
+    But an ETag that is a checksum tells any files apart, so a bucket's URL may be signed anew.
+    """
+    if locations.is_web(file.location) and not _CHECKSUM.search(file.version or ""):
+        return file.location
+    return locations.canonical(file.location)
+
+
 def stamp(output: Output) -> str | None:
     """None if a source could change and keep its version."""
-    # Tensor by tensor, since the fingerprint does not say which file a tensor is read from.
-    files = [*output.sources, *(file for tensor in output.plan.tensors for file in tensor.files)]
-    if not all(map(_shows_every_change, files)):
+    if not all(map(_shows_every_change, output.sources)):
         return None
-    place = cache(locations.canonical)
-    return _digest((place(file.location), file.size, file.version) for file in files)[:16]
+    # Tensor by tensor too, since the fingerprint does not say which file a tensor is read from.
+    files = [*output.sources, *(file for tensor in output.plan.tensors for file in tensor.files)]
+    place = cache(_place)
+    return _digest((place(file), file.size, file.version) for file in files)[:16]
 
 
 def proof_of(output: Output, shard_versions: Mapping[str, str | None]) -> bytes | None:
