@@ -12,7 +12,7 @@ import streamconv
 from streamconv import InputError
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
-from tests.support import DATA, config_of, contents
+from tests.support import DATA, config_of, contents, fill
 from tests.support.checkpoints import SETTINGS, flip_bit, random_params, save, save_metadata
 from tests.support.faulty_server import Handler, faulty_server
 from tests.support.meta import random_model, write_meta
@@ -183,6 +183,21 @@ def test_another_query_may_be_another_file_with_the_same_etag(out):
         files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
         with pytest.raises(InputError, match="already holds another model"):
             streamconv.convert(f"{server.url}/streaming_params?run=2", out)
+
+
+def test_a_template_of_the_last_conversion_does_not_outlive_it(tmp_path, out):
+    """transformers would prefer that file to the template in the config."""
+    sample, tokenizer = DATA / "sample", tmp_path / "tokenizer"
+    fill(tokenizer, {"tokenizer.model": (sample / "tokenizer.model").read_bytes()})
+    streamconv.convert(sample, tmp_path / "fresh", tokenizer=tokenizer)
+    template = tokenizer / "chat_template.jinja"
+    template.write_text("{% for message in messages %}{{ message.content + eos_token }}{% endfor %}")
+    streamconv.convert(sample, out, tokenizer=tokenizer)
+    template.unlink()
+    with pytest.raises(InputError, match=r"chat_template\.jinja"):
+        streamconv.convert(sample, out, tokenizer=tokenizer)
+    streamconv.convert(sample, out, tokenizer=tokenizer, overwrite=True)
+    assert contents(out) == contents(tmp_path / "fresh")
 
 
 def test_a_tokenizer_that_is_added_later_gets_into_the_record(tmp_path, out):

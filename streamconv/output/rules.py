@@ -60,9 +60,9 @@ def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Ch
     present = folder.files()
     to_remove = {name for name in present if kind.is_weight_file(name) and name not in staying}
     differing = [name for name in small_files if name not in present or not output.is_in(folder, name)]
-    has_new_tokenizer = not TOKENIZER_FILES.isdisjoint(differing)
-    if has_new_tokenizer:
+    if not TOKENIZER_FILES.isdisjoint(small_files):  # transformers would mix any others into our tokenizer.
         to_remove |= TOKENIZER_FILES.intersection(present).difference(small_files)
+    has_new_tokenizer = not TOKENIZER_FILES.isdisjoint(differing)
     _refuse_other_kind(folder, present, kind)
     _refuse_subfolders_in_the_way(folder, output, has_new_tokenizer)
 
