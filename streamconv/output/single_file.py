@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from streamconv.engine.execute import Receipts
 from streamconv.errors import InputError, UsageError, safe_text, some_of
 from streamconv.output.destination import Destination, Found, Output
-from streamconv.output.journal import STAGING, JournalDestination, JournalWriter, shortened
+from streamconv.output.journal import CLEARED, STAGING, JournalDestination, JournalWriter, shortened
 from streamconv.plan import Shard
 from streamconv.storage import File, OutputFile, WritableFolder, locations, open_writable_folder
 from streamconv.storage.disk import DiskFile
@@ -149,6 +149,14 @@ class _FileOnDisk(_SingleFile):
 
     def _paths_to_keep(self, keeping: Collection[str]) -> list[str]:
         return [*self._shard_paths(keeping), self._whole] if keeping else []
+
+    def clear(self, keeping: Collection[str]) -> int:
+        discarded = super().clear(keeping)
+        if keeping:
+            # Writing a file syncs its folder. Without that, a power cut could bring back a removed mark
+            # after its stretch has been overwritten from another source.
+            self._folder.write(f"{self._path}/{CLEARED}", b"")
+        return discarded
 
     def room_needed(self, shards: Sequence[Shard], keeping: Collection[str]) -> int:
         """A staged file that is kept already has room for every shard."""
