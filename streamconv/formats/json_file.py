@@ -28,14 +28,19 @@ def read_object(file: File, budget: Budget) -> dict[str, Any]:
     return parse_object(file.read_whole(MAX_JSON_BYTES, "such a file"), file.name, budget)
 
 
+def memory_to_parse(content: bytes, span: slice = slice(None)) -> int:
+    """A few bytes of JSON can make a large object, and one wide character makes each take four bytes."""
+    start, stop, _ = span.indices(len(content))
+    values = sum(content.count(mark, start, stop) for mark in b",[{")
+    return _BYTES_PER_VALUE * values + 8 * (stop - start)
+
+
 def parse_object(content: bytes, name: str, budget: Budget) -> dict[str, Any]:
-    kind = bad_download(content)
-    if kind:
+    if kind := bad_download(content):
         raise InputError(f"{name} is {kind}")
-    # A few bytes of JSON can make a large object, and one wide character makes every other take four bytes.
-    parsed_size = _BYTES_PER_VALUE * sum(map(content.count, b",[{")) + 8 * len(content)
-    if parsed_size > MIB:
-        budget.require(parsed_size, f"reading {name}")
+    needed = memory_to_parse(content)
+    if needed > MIB:
+        budget.require(needed, f"reading {name}")
     try:
         document = json.loads(content, object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 from streamconv.errors import InputError, StorageError
 from streamconv.formats.hf_folder import CONFIG, GENERATION_CONFIG
-from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object, read_object
+from streamconv.formats.json_file import MAX_JSON_BYTES, memory_to_parse, parse_object, read_object
 from streamconv.formats.signatures import bad_download
 from streamconv.memory import Budget, BudgetError
 from streamconv.sizes import MIB
@@ -68,7 +68,7 @@ class TokenizerFolder:
     def require_memory(self, for_vocabulary: int) -> None:
         """Ask for all the memory at once, so that a refusal names a budget that is enough."""
         documents = (self.contents[name] for name in _DOCUMENTS if name in self.contents)
-        needed = for_vocabulary + sum(map(memory_needs.to_parse, documents))
+        needed = for_vocabulary + sum(map(memory_to_parse, documents))
         self.budget.require(needed, f"converting the tokenizer {self.name}")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from streamconv.formats.json_file import memory_to_parse
 from streamconv.sizes import MIB
 from streamconv.storage import File
 from streamconv.tokenizer.spm_model import MAX_FIELDS
@@ -20,13 +21,6 @@ def to_read(files: Collection[File]) -> int:
     """A file is in memory twice while it is read."""
     sizes = [file.size for file in files]
     return sum(sizes) + max(sizes, default=0) + max((file.read_memory for file in files), default=0)
-
-
-def to_parse(content: bytes, span: slice = slice(None)) -> int:
-    """No less than `parse_object` asks for."""
-    start, stop, _ = span.indices(len(content))
-    values = sum(content.count(mark, start, stop) for mark in b",[{")
-    return 200 * values + 9 * (stop - start)
 
 
 def to_read_ids(vocabulary: LongList) -> int:
@@ -44,7 +38,8 @@ def to_carry_over(file: TokenizerJson, spm_model: bytes | None) -> int:
 
 
 def _for_outline(file: TokenizerJson) -> int:
-    return sum(to_parse(file.content, span) for span in file.outline_spans())
+    """Its bytes are copied, and then parsed."""
+    return sum(span.stop - span.start + memory_to_parse(file.content, span) for span in file.outline_spans())
 
 
 def _most_pieces(spm_model: bytes) -> int:
