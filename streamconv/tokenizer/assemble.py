@@ -47,7 +47,7 @@ class _Parts:
 
 
 def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokenizer:
-    """A tokenizer that `stays` in the output folder keeps its class, as its files are not ours to change."""
+    """`stays` is true of a tokenizer that is already in OUTPUT. It keeps its class, as it is the user's."""
     return assemble(gather(location, budget), stays)
 
 
@@ -84,7 +84,7 @@ def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Parts:
     if spm_model and is_tiktoken(spm_model):
         spm_model = None
     found.require_memory(memory_needs.to_carry_over(file, spm_model))
-    if spm_model:  # Nothing damaged is passed on, and llama.cpp reads this file.
+    if spm_model:  # Checked although transformers will not use it, because llama.cpp does.
         load_processor(spm_model, found.describe(names.SPM_MODEL))
 
     config = configs.without_blank_roles(configs.stated_config(found))
@@ -96,10 +96,10 @@ def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Parts:
         return _Parts(vocabulary, added, config, found.contents)
 
     ids, contents = vocabulary.ids | configs.ids_of(added), dict(found.contents)
-    is_llamas = config.get("tokenizer_class") in LLAMA_CLASSES
+    has_llama_class = config.get("tokenizer_class") in LLAMA_CLASSES
     config = configs.for_transformers_4(_with_generic_class(config, ids))
     # LLaMA's class applies these two options as it loads, but the generic class needs them in the file.
-    if is_llamas and ("add_bos_token" in config or "add_eos_token" in config):
+    if has_llama_class and ("add_bos_token" in config or "add_eos_token" in config):
         step = configs.post_processor(config, ids)
         if step != outline.get("post_processor"):
             contents[names.TOKENIZER_JSON] = file.with_outline(outline | {"post_processor": step})
@@ -171,7 +171,7 @@ def _tokenizer_of(parts: _Parts, found: TokenizerFolder, stays: bool) -> Tokeniz
     }
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
     special |= {text: ids[text] for text in (*role_texts.values(), *END_TOKENS) if text in ids}
-    # The configs beside a tokenizer that stays are those of the old model, and may be older than it.
+    # In OUTPUT the configs are the old model's, and may have been written for another tokenizer.
     listed_ends = [id for id in found.listed_ends if not stays or id in special.values()]
     found.document(names.TEMPLATE_JSON)  # Only to refuse a damaged one.
 

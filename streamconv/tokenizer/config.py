@@ -53,8 +53,9 @@ def text_of(token: Any) -> str | None:
 
 def stated_config(found: TokenizerFolder) -> Config:
     config, special_tokens = found.document(TOKENIZER_CONFIG), found.document(SPECIAL_TOKENS_MAP)
-    is_olmos = config.get("tokenizer_class") in _OLMO_CLASSES  # Its code adds nothing to the generic class.
-    if (config.get("auto_map") and not is_olmos) or config.get("fast_tokenizer_files"):
+    # OLMo's tokenizer names code of its own too, but that code adds nothing to the generic class.
+    needs_own_code = config.get("auto_map") and config.get("tokenizer_class") not in _OLMO_CLASSES
+    if needs_own_code or config.get("fast_tokenizer_files"):
         raise UnsupportedTokenizerError(
             f"the tokenizer {found.name} depends on code or files that streamconv cannot check or copy: its "
             f"{TOKENIZER_CONFIG} has auto_map or fast_tokenizer_files. If the tokenizer works without that "

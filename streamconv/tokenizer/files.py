@@ -19,7 +19,7 @@ class Tokenizer:
     vocabulary: Vocabulary
     added: dict[int, str]  # Tokens that are matched whole in a text. Some are in the vocabulary too.
     roles: dict[str, int | None]  # The id of its bos_token, eos_token and so on. None: it has no such token.
-    special: dict[str, int]  # Those that are marked so, and well-known end tokens even if they are not.
+    special: dict[str, int]  # The ids of the tokens that are marked special, and of well-known end tokens.
     listed_ends: list[int]  # The eos_token_id of the model in the tokenizer's folder.
     rows_of_own_model: object  # That model's vocab_size.
     templates: Templates
@@ -34,7 +34,7 @@ class Tokenizer:
         return max(self.vocabulary.size, max(self.added, default=0) + 1)
 
     def with_config(self, config: Config) -> Tokenizer:
-        """The map of special tokens goes: `config` holds what it said, and it would overrule a change."""
+        """Drops special_tokens_map.json, which would overrule `config`. What it said is already in there."""
         return replace(self._without_files(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP), config=config)
 
     def _without_files(self, *names: str) -> Tokenizer:

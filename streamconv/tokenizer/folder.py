@@ -13,7 +13,7 @@ from streamconv.formats.hf_folder import CONFIG, GENERATION_CONFIG
 from streamconv.formats.json_file import MAX_JSON_BYTES, memory_to_parse, parse_object, read_object
 from streamconv.formats.signatures import bad_download
 from streamconv.memory import Budget, BudgetError
-from streamconv.sizes import MIB
+from streamconv.sizes import KIB, MIB
 from streamconv.storage import File, is_folder, locations, open_file, open_folder, open_if_present
 from streamconv.tokenizer import memory_needs
 from streamconv.tokenizer.spm_model import MAX_MODEL_BYTES
@@ -52,7 +52,7 @@ class TokenizerFolder:
     contents: dict[str, bytes] = field(default_factory=dict)
     named_templates: dict[str, str] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)  # The location of each file that was read.
-    # What the configs of the model beside the tokenizer say, if there is one.
+    # The eos_token_id and the vocab_size in the configs of the model beside the tokenizer, if there is one.
     listed_ends: list[int] = field(default_factory=list)
     rows_of_own_model: object = None
 
@@ -141,16 +141,15 @@ def _open_folder(location: str) -> dict[str, File]:
 
 
 def read_files(files: dict[str, File], budget: Budget) -> dict[str, bytes]:
-    """`files` are by the names that they would have in a folder."""
+    """The keys of `files` are the names that they would have in a folder, such as tokenizer.model."""
     for name, file in files.items():
         file.refuse_over(_LIMITS.get(name, MAX_JSON_BYTES), f"a {name}")
     needed = memory_needs.to_read(files.values())
     if needed > MIB:
         try:
             budget.require(needed, "reading the tokenizer's files")
-        except (
-            BudgetError
-        ):  # Refuse with a budget that lets an ordinary tokenizer get past its next step too.
+        except BudgetError:
+            # Ask again for more, so that the refusal names a budget that is enough for the next step too.
             budget.require(needed + memory_needs.FOR_AN_ORDINARY_TOKENIZER, "the tokenizer")
     return {name: _read(file, name) for name, file in files.items()}
 
@@ -162,11 +161,9 @@ def _read(file: File, name: str) -> bytes:
     refuse_bad_download(content, file.name, is_free_text)
     if name == SPM_MODEL:
         return content
-    try:
+    try:  # In parts, since the whole text could take four times the file's size.
         with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8") as text:
-            while text.read(
-                MIB // 16
-            ):  # Only to check it. Decoded at once it could take four times its size.
+            while text.read(64 * KIB):
                 pass
     except UnicodeDecodeError:
         raise InputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import json
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import replace as with_changes
 from itertools import islice
 from typing import Any
 
@@ -40,7 +40,7 @@ def convert(
 ) -> tuple[bytes, Config, AddedTokens]:
     """Gives tokenizer.json, its config and its added tokens. `stated` and `added` are the folder's own."""
     if stated.get("add_prefix_space") is False:
-        model = with_changes(model, dummy_prefix=False)
+        model = dataclasses.replace(model, dummy_prefix=False)
     try:
         _refuse_inexact(model)
         added = _added_tokens(model, added, is_legacy=stated.get("legacy") is not False)
@@ -72,25 +72,26 @@ def _refuse_inexact(model: SpmModel) -> None:
 
 def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> AddedTokens:
     """`is_legacy` is transformers' word for starting a new text, with a prefix, after each added token."""
-    own = (Kind.UNKNOWN, Kind.CONTROL)
     added = {
         id: {"content": model.pieces[id], **_PLAIN_TOKEN, "special": True}
         for id, kind in enumerate(model.kinds)
-        if kind in own
+        if kind in (Kind.UNKNOWN, Kind.CONTROL)
     }
-    following = len(model.pieces)
+    next_id = len(model.pieces)  # Tokens beyond the pieces must follow them without a gap.
     for id, token in sorted(stated.items()):
-        if id > following or (id < len(model.pieces) and token["content"] != model.pieces[id]):
+        if id > next_id or (id < len(model.pieces) and token["content"] != model.pieces[id]):
             raise ValueError(f"its added token {token['content'][:80]!r} cannot have the id {id}")
-        following += id == following
+        if id == next_id:
+            next_id += 1
         # sentencepiece itself keeps a user's symbol whole, and as an added token it would start a new text.
         if id not in added and (
             token.get("special") or id >= len(model.pieces) or model.kinds[id] != Kind.USER_DEFINED
         ):
             flags = {flag: bool(token.get(flag)) for flag in _PLAIN_TOKEN if flag != "normalized"}
             added[id] = {"content": token["content"], **_PLAIN_TOKEN, **flags}
-    # Each stretch of text between added tokens gets the dummy prefix, which doubles a space after a token.
-    # To leave it out, the normalizer has to see the tokens. It need not where it collapses spaces anyway.
+    # The library puts the dummy prefix, a space, before each stretch of text between added tokens. That
+    # would double a space after a token. The normalizer can prevent it only for tokens that are marked
+    # "normalized", and need not if it collapses spaces anyway.
     if model.dummy_prefix and not (is_legacy and model.remove_extra_whitespace):
         for token in added.values():
             token["normalized"] = not (token["lstrip"] or token["rstrip"])
@@ -112,7 +113,8 @@ def _config(model: SpmModel, stated: Config, added: AddedTokens) -> dict[str, An
     config |= {
         key: value for key, value in stated.items() if key not in ("tokenizer_class", "add_prefix_space")
     }
-    config |= {} if model.dummy_prefix else {"add_prefix_space": False}
+    if not model.dummy_prefix:
+        config["add_prefix_space"] = False
     return {
         "bos_token": None,
         "eos_token": None,
@@ -159,7 +161,7 @@ def _write_items(out: io.BytesIO, items: Iterable[Any], kind: type) -> None:
 
 
 def _tokenizer_json(model: SpmModel, config: Config, added: AddedTokens, budget: Budget) -> bytes:
-    seen_tokens = [token["content"] for token in added.values() if token["normalized"]]
+    normalized_tokens = [token["content"] for token in added.values() if token["normalized"]]
     splitters = symbol_steps(model)
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if model.remove_extra_whitespace:
@@ -173,7 +175,7 @@ def _tokenizer_json(model: SpmModel, config: Config, added: AddedTokens, budget:
         "added_tokens": [{"id": id, **token} for id, token in added.items()],
         "normalizer": {
             "type": "Sequence",
-            "normalizers": normalizer_steps(model, seen_tokens, config["legacy"] is not False),
+            "normalizers": normalizer_steps(model, normalized_tokens, config["legacy"] is not False),
         },
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters} if splitters else None,
         "post_processor": post_processor(config, ids_of(added)),

@@ -32,18 +32,21 @@ _MOST_EXCEPTIONS = 100
 Step = dict[str, Any]
 
 
-def normalizer_steps(model: SpmModel, seen_tokens: Sequence[str], prefix_after_tokens: bool) -> list[Step]:
+def normalizer_steps(
+    model: SpmModel, normalized_tokens: Sequence[str], prefix_after_tokens: bool
+) -> list[Step]:
     """Raises ValueError, with the reason, if no steps are exact.
 
     The library cuts a text at each added token and normalizes the stretches one by one, so each gets the
-    dummy prefix. `seen_tokens` are those at which it cuts only afterwards, so that the steps can decide.
+    dummy prefix. At `normalized_tokens` it cuts only after normalizing, so there these steps decide
+    whether a prefix follows.
     """
     steps = [{"type": "Prepend", "prepend": " "}] if model.dummy_prefix else []
-    if seen_tokens:
-        token = f"(?:{longest_of(seen_tokens)})"
+    if normalized_tokens:
+        token = f"(?:{longest_of(normalized_tokens)})"
         steps.append(replace_matches(f"\\A (?={token})", ""))
         if prefix_after_tokens:  # But "[INST] Hi" must not get a second space.
-            opening = one_of(text[0] for text in seen_tokens)
+            opening = one_of(text[0] for text in normalized_tokens)
             steps.append(replace_matches(f"(?={opening}){token}\\K(?=[^ ])(?!{token})", " "))
     if model.charsmap:
         steps += _charsmap_steps(model.charsmap, tuple(model.texts(Kind.USER_DEFINED)))

@@ -33,10 +33,8 @@ def symbol_steps(model: SpmModel) -> list[dict[str, Any]]:
             "characters"
         )
     heads = (f"{literal(text[:cut])}(?={literal(text[cut:])}\\z)" for text, cut in unreachable.items())
-    steps, cut_once = (
-        [_isolate(longest_of(symbols))],
-        _isolate(f"\\A(?:{'|'.join(heads)})"),
-    )
+    cut_once = _isolate(f"\\A(?:{'|'.join(heads)})")
+    steps = [_isolate(longest_of(symbols))]
     left = set(unreachable)
     while left:  # What remains after a cut may be another such piece.
         if len(steps) > _MOST_CUTS:
