@@ -29,7 +29,7 @@ _SMALL_STEP = 8 * MIB
 # Measured on 1,260 layers: what a tensor takes from its header to its place in a schedule, and what the
 # smallest buffers add to that.
 _BYTES_PER_TENSOR, _LEAST_BUFFERS = 9 * KIB // 2, 8 * MIB
-_BYTES_PER_FURTHER_TENSOR = 3 * KIB
+_BYTES_PER_FURTHER_TENSOR = 3 * KIB  # For a second model, such as a base, which has no schedule of its own.
 MANY_TENSORS = 1024  # Fewer take too little memory to be worth a check of their own.
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -53,12 +53,12 @@ class Budget:
         self.max_memory = max_memory  # As the user gave it.
         self._limit = DEFAULT_MAX_MEMORY if max_memory is None else max_memory
         self._at_start = start = system.process_memory()
-        has_host = start.resident > _LARGEST_OWN_SIZE
-        self._own_size = _OWN_SIZE if has_host else start.resident
+        has_caller = start.resident > _LARGEST_OWN_SIZE
+        self._own_size = _OWN_SIZE if has_caller else start.resident
         self._container = system.container_room()  # What the container leaves for streamconv.
-        if has_host and self._container is not None:
+        if has_caller and self._container is not None:
             self._container = max(self._container - start.anonymous, 0) + self._own_size
-        # The default budget does not count files on a tmpfs, as nobody has asked for a limit on them.
+        # Files on a tmpfs count against this, but not against the default budget, which nobody asked for.
         self._cap = min((cap for cap in (max_memory, self._container) if cap is not None), default=None)
         self._in_tmpfs = 0
         self._has_listed_tensors = False
@@ -74,7 +74,8 @@ class Budget:
 
     def require(self, amount: int, step: str) -> None:
         """Refuse a step of the preparation before it takes this memory. Later steps may need more."""
-        # If Python alone exceeds the budget, small steps go on, so that `spare` can name the whole need.
+        # A budget that Python alone exceeds will be refused in any case. Small steps are let through then,
+        # so that the refusal comes from `spare`, which knows what the whole job needs.
         if amount > _SMALL_STEP or self._limit > _OWN_SIZE:
             self._room(amount, f"{step}, which needs at least")
 
@@ -100,6 +101,7 @@ class Budget:
             )
 
     def _room(self, least: int, job: str) -> int:
+        """What may still be allocated. If under `least`, refuses with "... is too small for {job} 70MiB"."""
         return_freed_memory()
         now, start = system.process_memory(), self._at_start
         held = self._own_size + max(now.resident - start.resident, 0) + _SLACK

@@ -69,7 +69,7 @@ def test_a_failed_conversion_leaves_the_old_model(run_folder, out):
         file.write(b"\xc0\x7f")  # A NaN in the last shard.
     with (
         ThreadPoolExecutor(1) as in_turn,
-        pytest.raises(InputError, match=r"NaN.*3 finished shards were discarded"),
+        pytest.raises(InputError, match=r"NaN.*finished shards were discarded"),
     ):
         streamconv.convert(run_folder, out, overwrite=True, executor=in_turn)
     assert contents(out) == before

@@ -36,7 +36,7 @@ class Output:
         content, says_the_same = self.small_files[name], self.equivalents.get(name)
         with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
             file = folder.open(name)
-            if says_the_same and file.size < 4 * len(content):
+            if says_the_same and file.size < 4 * len(content):  # A far larger file is not read into memory.
                 return says_the_same(file.read_whole(file.size, name))
             return file.size == len(content) and all(
                 file.read(start, MIB) == content[start : start + MIB] for start in range(0, file.size, MIB)
@@ -76,7 +76,11 @@ class Found:
 
 
 class Destination(ABC):
-    """A place to write to. `writing.write` calls these methods in the order in which they stand here."""
+    """A place to write to. `writing.write` calls these methods in the order in which they stand here.
+
+    A shard is staged while it waits out of sight, and published once it is in OUTPUT. `staying` names the
+    published shards that are right, and `keeping` the staged ones. The rest have to be written.
+    """
 
     name: str
     writer: ShardWriter
@@ -86,7 +90,7 @@ class Destination(ABC):
 
     @abstractmethod
     def claimed(self) -> AbstractContextManager[None]:
-        """Guards against a second command that writes to the same place. The rest happens within this."""
+        """Keeps a second command from writing to the same place. The other methods are called within it."""
 
     @abstractmethod
     def published(self) -> list[Found]:
@@ -101,7 +105,7 @@ class Destination(ABC):
         return []
 
     def room_needed(self, shards: Sequence[Shard], keeping: Collection[str]) -> int:
-        """The local disk space that these shards will take for good, less what `clear` will free."""
+        """The local disk space that these shards will take once published, less what `clear` will free."""
         return 0
 
     def clear(self, keeping: Collection[str]) -> int:

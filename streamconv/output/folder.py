@@ -82,7 +82,7 @@ class FolderDestination(JournalDestination):
 
     def _remove(self, names: set[str]) -> None:
         folder, entry_points = self._folder, self._kind.entry_points
-        # Least preferred first: removing the one that loaders pick would expose another model behind it.
+        # Backwards: were the entry point that loaders prefer removed first, they would load the next one.
         for name in reversed(entry_points):
             if name in names:
                 folder.remove(name)

@@ -19,14 +19,16 @@ def schedule_that_fits(
 ) -> Schedule:
     """Refuses a conversion that memory or the disk cannot hold."""
     writer = destination.writer
-    lasting, disk = destination.room_needed(shards, keeping), shutil.disk_usage(writer.work_folder)
+    lasting = destination.room_needed(shards, keeping)
+    disk = shutil.disk_usage(writer.work_folder)
     largest = max(shard.size for shard in shards)
     most_together = MOST_SHARDS_TOGETHER
-    if writer.uploads:
+    if writer.uploads:  # Shards wait on the local disk for their upload, so a small disk allows fewer.
         most_together = max(min(most_together, disk.free // (4 * largest)), 1)
 
-    # Temporary files on a tmpfs take memory from the schedule, which in turn decides their size. We start
-    # from the most that they usually take, so that a refusal names a budget that works.
+    # Temporary files on a tmpfs leave less memory for the schedule, but the schedule decides their size. So
+    # we guess their size, and plan again while the guess was too low. The first guess is generous, so that a
+    # refusal names a budget that works.
     largest_tensor = max(
         term.view.size for shard in shards for tensor in shard.tensors for term in tensor.terms
     )

@@ -38,7 +38,11 @@ def kind_of(output: Output) -> Kind:
 
 
 def shards_in_place(folder: Folder, output: Output, was_publishing: bool = False) -> list[Found]:
-    """The folder's shards that can stay if their content is right."""
+    """The folder's shards that can stay if their content is right.
+
+    `was_publishing` says that this conversion was interrupted while it moved its shards in, so that they are
+    worth comparing even with --overwrite.
+    """
     present = folder.files()
     shards = [shard for shard in output.plan.shards if present.get(shard.name) == shard.size]
     files = {shard.name: folder.open(shard.name) for shard in shards}
@@ -67,7 +71,7 @@ def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Ch
     _refuse_subfolders_in_the_way(folder, output, has_new_tokenizer)
 
     lost = to_remove.difference(small_files) | set(differing).intersection(present)
-    # A source whose shards happen to be the very ones that we would write is still not ours to add to.
+    # Shards that stay count too: if they are the source's own, OUTPUT is the source, which we never change.
     output.refuse_to_lose_inputs(folder, {*lost, *staying})
     lost -= output.equivalents.keys()  # These only describe the other files, so they follow them.
     if lost and not output.overwrite:
@@ -80,10 +84,11 @@ def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Ch
             f"or pass --overwrite to replace {pronoun}"
         )
 
+    # The last file is always in `to_remove`, as it goes first whenever anything else changes.
     if len(staying) == len(output.plan.shards) and not differing and to_remove <= {kind.last_file}:
         return Changes(set(), [])
-    always = {*output.equivalents, kind.last_file}
-    return Changes(to_remove, [name for name in small_files if name in differing or name in always])
+    to_write = {*differing, *output.equivalents, kind.last_file}
+    return Changes(to_remove, [name for name in small_files if name in to_write])
 
 
 def _refuse_other_kind(folder: Folder, present: Collection[str], kind: Kind) -> None:

@@ -64,7 +64,7 @@ class _SingleFile(JournalDestination):
         is_new = len(staying) < len(output.plan.shards)
         differing = [self._file_name] if is_new else []
         differing += [name for name in small_files if name not in present or not output.is_in(folder, name)]
-        # A small file that says the same may still name the old checkpoint's source, so it goes with that.
+        # With a new checkpoint the JSON is always rewritten, as its record names the old one's source.
         names = [self._file_name, *small_files] if is_new else differing
         for name in set(names).intersection(folder.subfolders()):
             raise InputError(

@@ -40,7 +40,7 @@ def write(
     output, shards = destination.output, destination.output.plan.shards
     with destination.claimed():
         published = destination.published()
-        # First as if they were all right, since comparing them may take hours.
+        # Comparing shards may take hours, so first refuse what would be refused even if they all match.
         destination.refuse_losses([found.shard.name for found in published])
         # Without --overwrite, one wrong shard is enough to refuse.
         staying = _right_shards(published, budget, on_progress, all_or_none=not output.overwrite)
@@ -52,7 +52,8 @@ def write(
         missing = [shard for shard in shards if shard.name not in staying and shard.name not in keeping]
 
         schedule = None
-        if missing and not (executor and destination.writer.uploads):  # Those workers use their own disks.
+        # An executor's workers that upload their shards take none of this machine's disk.
+        if missing and not (executor and destination.writer.uploads):
             schedule = schedule_that_fits(destination, budget, missing, keeping)
         # Only now, so that nothing is discarded for a conversion that is then refused.
         discarded = _about_discarded(len(staged) - len(keeping), destination.clear(keeping))
@@ -74,7 +75,10 @@ def write(
 def _right_shards(
     shards: Sequence[Found], budget: Budget, on_progress: OnProgress | None = None, all_or_none: bool = False
 ) -> dict[str, File]:
-    """By name, the files of those that are proven, or whose every byte is what the source now gives."""
+    """The file of each shard, by its name, that is proven or whose every byte is what the source now gives.
+
+    With `all_or_none`, the first wrong shard ends the comparison, and none counts as right.
+    """
     right = {found.shard.name: found.file for found in shards if found.is_proven or _has_right_header(found)}
     if all_or_none and len(right) < len(shards):
         return {}
@@ -135,12 +139,10 @@ def _write_missing(
         return write_shards(schedule, writer, allow_nonfinite, advance)
     except UnfitValuesError as error:
         with suppress(OSError, StorageError):
-            finished = len(destination.staged())
+            finished = destination.staged()
             destination.clear(())
             if finished:
-                error.add(
-                    f"The {finished} finished shards were discarded, as the same command would fail again"
-                )
+                error.add("The finished shards were discarded, as the same command would fail again")
         raise
 
 
