@@ -9,7 +9,7 @@ leaf        ext 1 or 3 of [shape, dtype name, bin(data)], a scalar, an empty map
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from streamconv.dtypes import BY_LABEL
 from streamconv.errors import InputError
@@ -74,7 +74,7 @@ class _Walk:
         self._head = file.read(0, SIGNATURE_BYTES)
         self._budget = budget
         self._file = file
-        self._streaming = not self._head or self._head[0] == _RECORD_TAG
+        self._streaming = self._head[:1] == bytes([_RECORD_TAG])
         self._only_to_step = False
         self._cursor = Cursor(file)
         self._catalog = Catalog("streaming" if self._streaming else "flax")
@@ -85,7 +85,7 @@ class _Walk:
     def run(self, only_to_step: bool = False) -> Catalog:
         self._only_to_step, name = only_to_step, self._file.name
         if not self._head:
-            return replace(self._catalog, damage=f"{name} is {foreign_kind(b'')}", is_cut_short=True)
+            return Catalog("streaming", damage=f"{name} is {foreign_kind(b'')}", is_cut_short=True)
         if kind := foreign_kind(self._head):
             raise InputError(f"{name} is {kind}")
         if not self._streaming and self._head[0] not in MAP_TAGS:
@@ -195,7 +195,7 @@ class _Walk:
                 self._require_memory()
 
     def _require_memory(self) -> None:
-        """If the budget may be too small, count the arrays first, so that one refusal names the need."""
+        """No header says how many arrays follow. Unless the most that we allow would fit, count them."""
         try:
             self._budget.require_for_tensors(MAX_RECORDS)
         except BudgetError:

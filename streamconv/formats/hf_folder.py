@@ -144,7 +144,7 @@ class ModelFolder:
 
         A file that is absent or unreadable, such as a Git LFS pointer, holds no model and is passed over.
         """
-        # Each file, and the index that lists it or else its own name.
+        # Maps each weight file to the entry point that leads to it. A stray shard stands for itself.
         others = {name: name for name in sorted(self.names) if _SHARD.fullmatch(name)}
         for other_entry in other_entries:
             with suppress(InputError, NotFoundError):

@@ -65,7 +65,7 @@ def bad_download(head: bytes) -> str | None:
 
 
 def foreign_kind(head: bytes) -> str | None:
-    """The same, for a file that should be a checkpoint."""
+    """Like `bad_download`, for a file that should be a checkpoint. It also knows other sound formats."""
     kinds = (f"{kind}. {advice}" for pattern, kind, advice in _OTHER_FORMATS if _starts_with(pattern, head))
     return bad_download(head) or next(kinds, None)
 

@@ -25,14 +25,16 @@ _SAMPLED_ROLES = (VALUE, ATTENTION_OUT, UP, DOWN)  # No rotary layout stands bet
 _ENOUGH_VALUES = 30_000
 
 _BF16_BITS = 8  # Significant bits, with the leading 1.
-# Of a model's values at most 50% can spare the last bit, and of those at most 50% can spare one more.
+# In a model, the last bit is 0 in half of the values, and so is the bit before it in half of those. In a diff
+# both shares are higher.
 _LEAST_SHARE_SPARING_A_BIT, _LEAST_SHARE_SPARING_ANOTHER = 0.55, 0.57
 _LEAST_VALUES, _LEAST_DISTINCT_VALUES = 2000, 200  # A quantized model's few values could be coarse by chance.
 
-# To win against a stand-in, a base's inexact sums must be this much rarer, by this many standard errors.
+# A base is tested against stand-ins, which are bases that we know to be wrong. It wins if its inexact sums
+# are under this share of the stand-in's, and fewer by this many standard errors.
 _TO_WIN, _TO_WIN_CLEARLY = (0.85, 4.0), (0.78, 7.0)
 _LEAST_CHANGES = 100
-_LIKE_COARSENESS = 0.15  # In significant bits, on average.
+_LIKE_COARSENESS = 0.15  # Two diffs are alike if their mean significant bits differ by less than this.
 
 Rounding = Callable[[Array], Array]
 
@@ -86,7 +88,7 @@ def require_same_shapes(source: str, diff: Weights, base: str, weights: Weights)
 
 
 def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> bool:
-    """Returns whether the sums confirm this base. If not, they could confirm no base at all."""
+    """Refuses a wrong base. Returns True if this one is confirmed, and False if the sums cannot tell."""
     if _has_norm_near_zero(diff) is False:
         raise InputError(
             f"{source} seems to be a whole model, not a diff: its final norm is far from 0. "
@@ -96,7 +98,7 @@ def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> 
     with np.errstate(all="ignore"):
         changes, bases = _sample(diff, weights)
         wins = _contests(changes, bases, _TO_WIN)
-        if wins.all(axis=1).any():
+        if wins.all(axis=1).any():  # In one of the two types, it wins against both stand-ins.
             return True
         if changes.size < _LEAST_CHANGES or _wins_all_that_it_could(wins, changes, bases):
             return False
