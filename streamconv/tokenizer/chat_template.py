@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import re
 from contextlib import suppress
 from typing import Any
 
 from streamconv.errors import InputError
-from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object
+from streamconv.formats.json_file import parse_object
 from streamconv.memory import Budget
 from streamconv.storage import locations, open_file
-from streamconv.tokenizer.folder import refuse_bad_download
+from streamconv.tokenizer.folder import TEMPLATE, read_files
 
 Templates = dict[str, str]  # By name. The usual one is "default".
 
@@ -30,14 +29,10 @@ def templates_in(value: Any, name: str) -> Templates:
 
 def read_templates(location: str, budget: Budget) -> Templates:
     """From a Jinja file, or from a JSON file that has a chat_template."""
-    content = open_file(location).read_whole(MAX_JSON_BYTES, "a chat template")
+    content = read_files({TEMPLATE: open_file(location)}, budget)[TEMPLATE]
     if not content.strip():
         raise InputError(f"the chat template {location} is empty")
-    refuse_bad_download(content, f"the chat template {location}", is_free_text=True)
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise InputError(f"the chat template {location} is not UTF-8 text; save it as UTF-8") from None
+    text = content.decode().replace("\r\n", "\n")
     if locations.base_name(location).lower().endswith(".json") or _JSON_OBJECT.match(text):
         return templates_in(parse_object(content, location, budget).get("chat_template"), location)
     return {"default": text}

@@ -157,8 +157,10 @@ def read_files(files: dict[str, File], budget: Budget) -> dict[str, bytes]:
 def _read(file: File, name: str) -> bytes:
     # Not its size as the limit: a file that a bucket stores with gzip unpacks to more.
     content = file.read_whole(_LIMITS.get(name, MAX_JSON_BYTES), f"a {name}")
-    is_free_text = name == MERGES or name.endswith(".jinja")
-    refuse_bad_download(content, file.name, is_free_text)
+    is_free_text = name == MERGES or name.endswith(".jinja")  # It may be empty, or start like a web page.
+    kind = bad_download(content)
+    if kind and not (is_free_text and content.lstrip()[:1] in (b"", b"<")):
+        raise InputError(f"{file.name} is {kind}")
     if name == SPM_MODEL:
         return content
     try:  # In parts, since the whole text could take four times the file's size.
@@ -168,10 +170,3 @@ def _read(file: File, name: str) -> bytes:
     except UnicodeDecodeError:
         raise InputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
     return content.removeprefix(codecs.BOM_UTF8)  # Windows editors add it, and transformers fails on it.
-
-
-def refuse_bad_download(content: bytes, name: str, is_free_text: bool) -> None:
-    """Free text, such as a template, may be empty or start like a web page."""
-    kind = bad_download(content)
-    if kind and not (is_free_text and content.lstrip()[:1] in (b"", b"<")):
-        raise InputError(f"{name} is {kind}")
