@@ -357,8 +357,9 @@ def test_the_step_is_found_without_reading_past_it_or_any_data():
         steps = [read_step(open_file(f"{server.url}/{name}"), BUDGET) for name in files]
     assert steps == [7, 7, None, None]
     assert read_step(MemoryFile(b""), BUDGET) is None
-    assert sum(request.end - request.start for request in server.requests) < 5000
-    assert max(request.end for request in server.requests if request.path == "/early") < 1000
+    # The first 4 KiB of a remote file are always fetched. One weight has 400,000 bytes.
+    assert sum(request.end - request.start for request in server.requests) < 20_000
+    assert max(request.end for request in server.requests if request.path == "/early") < 5000
 
 
 @pytest.mark.parametrize("command", ["convert", "to-easylm"])
