@@ -113,5 +113,5 @@ def _cost(matrix: Matrix, band: int, block_bytes: int) -> int:
             spill_bytes = pieces * band * crossing.itemsize * matrix.columns
             itemsize = min(crossing.itemsize, matrix.value_bytes)
             transposes_directly = band <= WIDEST_TILE and band == transposing_pitch(band, itemsize)
-            copied += spill_bytes if transposes_directly else 2 * spill_bytes
+            copied += spill_bytes + (0 if transposes_directly else spill_bytes // 2)
     return requests * _REQUEST_COST + copied

@@ -12,12 +12,12 @@ from streamconv.dtypes import DType, to_float
 from streamconv.engine.casts import cast, from_float, largest_magnitude
 from streamconv.errors import InputError
 from streamconv.plan import Tensor
-from streamconv.sizes import MIB
+from streamconv.sizes import KIB, MIB
 
 CACHE_LINE = 64
 # A tile is small enough to stay in the cache, and large enough to outweigh a call of numpy, which also hands
-# Python's lock to another thread. A tensor that is cast keeps half of it for the cast's result.
-TILE_BYTES = 1 * MIB
+# Python's lock to another thread.
+_TILE_BYTES = 512 * KIB
 # A transpose reads one value from each row in turn, so the fastest cache must hold a line of every row.
 _MOST_TILE_ROWS = 384
 WIDEST_TILE = 1024
@@ -32,14 +32,19 @@ class UnfitValuesError(InputError):
     """The weights themselves are at fault, so the same command would fail again."""
 
 
+def tile_bytes(tensor: Tensor) -> int:
+    """A tensor that is cast needs a second tile, for the cast's result."""
+    return _TILE_BYTES if tensor.keeps_bits else 2 * _TILE_BYTES
+
+
 def temporary_bytes(tensor: Tensor) -> int:
     """What the kernels allocate while they work on one tile."""
     widest = max(tensor.entry.dtype.itemsize, *(term.view.dtype.itemsize for term in tensor.terms))
     if tensor.is_sum:
-        return TILE_BYTES // 8 * (16 + 4 * widest) + (_MATRIX_LIBRARY_BYTES if tensor.product else 0)
+        return _TILE_BYTES // 4 * (16 + 4 * widest) + (_MATRIX_LIBRARY_BYTES if tensor.product else 0)
     if tensor.keeps_bits:
-        return TILE_BYTES // 8  # For `reorder_columns`.
-    return TILE_BYTES // 2 // widest * (8 + widest)
+        return _TILE_BYTES // 4  # For `reorder_columns`.
+    return _TILE_BYTES // widest * (8 + widest)
 
 
 def transposing_pitch(columns: int, itemsize: int) -> int:

@@ -108,7 +108,7 @@ def _needs(tensors: Sequence[Tensor], write_memory: int) -> Needs:
     return Needs(
         strip=max(term.view.least_buffer for tensor in kinds for term in tensor.terms),
         block=max(least_block(_matrix([tensor])) for tensor in kinds),
-        tile=kernels.TILE_BYTES,
+        tile=max(map(kernels.tile_bytes, kinds)),
         temporary=max(map(kernels.temporary_bytes, tensors)),
         # One tensor's factors are loaded while the last one's are still in use.
         shared=write_memory + 2 * factors + 2 * KIB * len(tensors),
