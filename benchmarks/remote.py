@@ -96,9 +96,9 @@ def _jobs(services: Services, places: list[str], source: Path, output: Path) -> 
         yield Job(f"`verify` against {name}", ["verify", source, folder], True, False)
         if place != "web":
             yield Job(f"`convert` to {name}", ["convert", source, f"{url}/new", *SETTINGS], False, True)
-    for place in (place for place in places if place in ("s3", "gs") and "hf" in places):
-        words = ["convert", f"{services.url(place)}/run/{source.name}", "hf://org/new", *SETTINGS]
-        yield Job(f"`convert` from {PLACES[place]} to the Hub", words, True, True)
+    if "s3" in places and "hf" in places:
+        words = ["convert", f"{services.url('s3')}/run/{source.name}", "hf://org/new", *SETTINGS]
+        yield Job("`convert` from S3 to the Hub", words, True, True)
 
 
 def _least_budget(command: list[object], prepare: Callable[[], None]) -> int:
@@ -123,7 +123,8 @@ def main() -> int:
     args, is_missed = parser.parse_args(), False
     if not shutil.which("aws"):
         raise SystemExit("the AWS CLI is needed for comparison: pip install awscli")
-    sizes = replace(preset_sizes("7b", 1), vocab=4096) if args.quick else preset_sizes("7b", args.layers)
+    layers, vocabulary = (1, 4096) if args.quick else (args.layers, 32_000)
+    sizes = replace(preset_sizes("7b", layers), vocab=vocabulary)
 
     with measure.scratch(args.folder) as scratch:
         source, output = Checkpoint(sizes).write(scratch / "streaming_params"), scratch / "output"
@@ -174,7 +175,7 @@ def main() -> int:
             if not args.quick:
                 print()
                 row("Job", "Least budget", "In all at that")
-                for job in (job for job in jobs if job.words[0] == "convert"):
+                for job in (job for job in jobs if job.writes or job is jobs[0]):
                     budget = _least_budget([*STREAMCONV, *job.words], prepare)
                     prepare()
                     command = [*STREAMCONV, *job.words, "--quiet", f"--max-memory={budget}MiB"]
