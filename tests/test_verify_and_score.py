@@ -261,3 +261,39 @@ def test_the_name_of_a_metadata_file_means_nothing(run_folder, out):
 @pytest.mark.parametrize("setting", ["rope_layout=half", "lora_alpha=2", "eos_token_id=3", "pad_token_id=3"])
 def test_score_takes_no_setting_that_it_would_ignore(cli, converted, setting):
     cli("score", converted, "--set", setting).refused(setting.partition("=")[0], code=2)
+
+
+def test_the_record_stands_in_for_a_tokenizer_that_replaced_the_sources(converted, tmp_path):
+    template = (
+        fill(tmp_path, {"chat.jinja": "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"})
+        / "chat.jinja"
+    )
+    streamconv.convert(converted, tmp_path / "chat", tokenizer=converted, chat_template=template)
+    assert streamconv.verify(converted, tmp_path / "chat").unchecked_files == []
+
+
+def test_the_record_stands_in_for_a_config_that_replaced_the_bases(tmp_path, out):
+    adapter, base, config = DATA / "lora_adapter/checkpoint_40", tmp_path / "base", tmp_path / "config"
+    streamconv.convert(DATA / "lora_adapter/base", base, metadata=adapter / "metadata.pkl")
+    fill(
+        config, {"config.json": config_of(base) | {"eos_token_id": 5}, "generation_config.json": {"top_k": 5}}
+    )
+    edit(base / "generation_config.json", top_k=9)
+    streamconv.convert(adapter, out, base=base, config=config)
+    assert "eos_token_id" in streamconv.verify(adapter, out, base=base).unchecked_settings
+
+
+@pytest.mark.parametrize(
+    ("fixture", "change", "message"),
+    [("olmo", {"rms_norm_eps": 0.5}, "rms_norm_eps"), ("tied", {"use_hf_rotary_emb": True}, "rope_layout")],
+)
+def test_the_keys_that_only_trainers_read_are_compared(cli, tmp_path, out, fixture, change, message):
+    streamconv.to_easylm(DATA / fixture, out)
+    edit(tmp_path / "out.json", **change)
+    cli("verify", DATA / fixture, out).refused(message)
+
+
+def test_shards_that_were_merged_under_their_record(cli, converted, tmp_path):
+    merged = save_folder(tmp_path / "merged", load_tensors(converted)) / "model.safetensors"
+    merged.rename(converted / "model.safetensors")
+    cli("verify", SAMPLE, converted).refused("stale")

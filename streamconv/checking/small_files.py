@@ -32,7 +32,7 @@ def compare_small_files(
     if folder and (record or output.format is Format.ADAPTER):
         compared += _compare_documents(conversion, folder, budget)
     elif output.model:
-        _compare_settings(conversion.model, output.model, output.files.name)
+        _compare_settings(conversion.model, output.model, output.files.name, is_folder=folder is not None)
         compared.append("the settings")
     if folder is None:
         return compared, []
@@ -43,13 +43,14 @@ def compare_small_files(
         compared += _compare_checksums(record, folder, budget)
     elif output.model:
         _compare_end_tokens(conversion, folder, budget)
-    # Another tool may have left the source's tokenizer behind.
-    if conversion.tokenizer and (output.has_tokenizer or not conversion.tokenizer_is_the_sources):
+    # The source's own tokenizer may have been replaced or left behind. A record's checksums settle that.
+    is_given = conversion.tokenizer and not conversion.tokenizer_is_the_sources
+    if conversion.tokenizer and (is_given or (output.has_tokenizer and not record)):
         left_out = _compare_tokenizer(conversion.tokenizer, output, folder, budget)
         return [*compared, "the tokenizer's vocabulary, special tokens and chat template"], left_out
     has_checksums = record and not TOKENIZER_FILES.isdisjoint(record.sha256)
     return compared, [
-        "the tokenizer, for want of --tokenizer"
+        "the tokenizer; give --tokenizer to compare it"
     ] if output.has_tokenizer and not has_checksums else []
 
 
@@ -71,6 +72,8 @@ def _refuse_other_headers(conversion: Conversion, output: StoredOutput, budget: 
     """Some loaders go by the index, so each tensor must be in the shard that it names."""
     files = {locations.base_name(file.location): file for file in output.files.files}
     for shard in conversion.plan.shards:
+        if shard.name not in files:
+            raise MismatchError(f"{output.files.name} lacks {shard.name}, which its index lists")
         header = safetensors_file.read_header(files[shard.name], budget)
         for name in (tensor.entry.name for tensor in shard.tensors):
             if name not in header.arrays:
@@ -109,14 +112,14 @@ def _differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> Itera
             yield key, shown(expected, key), shown(found, key)
 
 
-def _compare_settings(expected: Model, found: Model, name: str) -> None:
+def _compare_settings(expected: Model, found: Model, name: str, is_folder: bool) -> None:
     """Another tool may have written this config, so it need only mean the same."""
     if not (isinstance(expected, type(found)) or isinstance(found, type(expected))):
         raise MismatchError(f"{name} holds a {found.title} model, and SOURCE a {expected.title} model")
     expected, found = expected.without_idle_settings(), found.without_idle_settings()
     for key in {**expected.specs(), **found.specs()}:
-        if key == "architectures" or not expected.is_in_config(key):
-            continue  # The tensors show these.
+        if key == "architectures" or (is_folder and not expected.is_in_config(key)):
+            continue  # The tensors show the head, and a config.json has no place for the others.
         ours, theirs = getattr(expected, key, None), getattr(found, key, None)
         if ours != theirs and not (key in TOKEN_KEYS and set(as_list(ours)) == set(as_list(theirs))):
             raise MismatchError(

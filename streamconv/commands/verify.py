@@ -22,11 +22,11 @@ from streamconv.memory import Budget
 from streamconv.options import CheckedOptions, Options, check_callbacks, check_options, checked_location
 from streamconv.progress import OnProgress, progress_counter
 from streamconv.record import Record
-from streamconv.settings.claims import HEAD_KEYS
+from streamconv.settings.claims import HEAD_KEYS, Party
 from streamconv.settings.heads import TIED
 from streamconv.settings.resolve import is_taken_on_trust
 from streamconv.sources.finding import open_source, without_prefix
-from streamconv.sources.parts import read_parts
+from streamconv.sources.parts import Parts, read_parts
 from streamconv.sources.runs import ALL, Step, checked_step, list_run
 from streamconv.sources.source import Source
 from streamconv.storage import File, is_folder, locations
@@ -118,6 +118,8 @@ def _verify(
 
     options = _with_recorded_switches(options, output)
     parts = read_parts(source, options, budget, output.claimants(options))
+    if output.record and output.record.options.get("config") and not options.config:
+        parts = _without_config_of_base(parts)
     target = Target(output.format, output.files.location, earlier=output.record)
     conversion = settle(parts, target, options, budget)
     compared, unchecked_files = compare_small_files(conversion, output, budget)
@@ -185,6 +187,12 @@ def _with_recorded_switches(options: CheckedOptions, output: StoredOutput) -> Ch
         no_weight_check=options.no_weight_check or bool(recorded.get("no_weight_check")),
         allow_small_tokenizer=options.allow_small_tokenizer or bool(recorded.get("allow_small_tokenizer")),
     )
+
+
+def _without_config_of_base(parts: Parts) -> Parts:
+    """The conversion took a --config in its place, and the record stands in for that."""
+    claims = tuple(claim for claim in parts.claims if claim.origin.party is not Party.BASE)
+    return replace(parts, base=parts.base and replace(parts.base, config=None), claims=claims)
 
 
 def _compare_values(
