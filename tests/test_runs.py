@@ -178,3 +178,10 @@ def test_only_a_newest_checkpoint_that_is_incomplete_is_worth_retrying(run, out,
     with pytest.raises(streamconv.InputError) as failure:
         streamconv.convert(run, out, step="latest")
     assert not failure.value.retry
+
+
+def test_the_drop_ins_take_the_step_that_they_ask_for(drop_in, drop_in_back, run, tmp_path, out):
+    back = ["--checkpoint_dir", run, "--output_file", tmp_path / "back", "--llama.hidden_size=16"]
+    for command, flags in ((drop_in, ["--load_checkpoint", run, "--output_dir", out]), (drop_in_back, back)):
+        command(*flags).refused("--step")
+        assert command(*flags, "--step=5", "--overwrite").code == 0

@@ -23,7 +23,7 @@ from streamconv.options import FLAGS, IMPORT_FLAGS, checked_location
 from streamconv.settings.presets import Preset, preset_name
 
 _OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}
-_SIZES = UPSTREAM_FIELDS[:6]
+_NOT_SIZES = ("rms_norm_eps", "max_position_embeddings", "rope_theta")
 # EasyLM's other `llama` flags only shape training, and scripts pass them along.
 _TRAINING_FIELDS = (
     "initializer_range",
@@ -46,6 +46,8 @@ def _parser(program: str, description: str, example: str) -> Parser:
     ignored = "--llama.FIELD flags that only affect training are accepted and ignored."
     parser = Parser(prog=program, description=f"{description}\n{ignored}", example=f"{program} {example}")
     parser.add_argument("--model_size", "--llama.base_model", dest="model_size", metavar="PRESET")
+    parser.add_argument("--step", metavar="N|latest", help="which of a run's checkpoints")
+    parser.add_argument("--overwrite", action="store_true", help=argparse.SUPPRESS)  # It always overwrites.
     for field, flag in _OWN_FLAGS.items():
         parser.add_argument(flag, dest=field, type=parse_value, metavar="N")
     for field in _TRAINING_FIELDS:
@@ -88,7 +90,12 @@ def convert_easylm_to_hf(words: Sequence[str]) -> int:
     for name, value in {"dtype": "fp16", "preset": args.model_size, "tokenizer": args.tokenizer_path}.items():
         options[name] = options[name] or value or None
     convert = partial(
-        streamconv.convert, args.load_checkpoint, args.output_dir, overwrite=True, on_start=announcer(args)
+        streamconv.convert,
+        args.load_checkpoint,
+        args.output_dir,
+        step=args.step,
+        overwrite=True,
+        on_start=announcer(args),
     )
     try:
         return report(partial(convert, **options), args)
@@ -129,28 +136,31 @@ def convert_hf_to_easylm(words: Sequence[str]) -> int:
         )
         args.float_dtype = (args.float_dtype or "bf16") if args.streaming else "fp32"
     options["dtype"] = options["dtype"] or args.float_dtype or None
+    options["step"] = args.step
     _refuse_other_sizes(args, folder, options)
-    others = {field: value for field, value in _fields_in(args).items() if field not in _SIZES}
+    others = {field: value for field, value in _fields_in(args).items() if field in _NOT_SIZES}
     options["settings"] = others | options["settings"]
     options |= {"overwrite": True, "streaming": args.streaming, "on_start": announcer(args)}
     return report(partial(streamconv.to_easylm, folder, args.output_file, **options), args)
 
 
 def _refuse_other_sizes(args: argparse.Namespace, folder: str, options: dict[str, Any]) -> None:
-    fields = {field: value for field, value in _fields_in(args).items() if field in _SIZES}
+    fields = {field: value for field, value in _fields_in(args).items() if field not in _NOT_SIZES}
     if not (fields or args.model_size):
         return
     found = streamconv.inspect(folder, **options)
     if found.error:
         raise found.error
+    if found.family is None:  # It is a run of several steps, for which the conversion asks.
+        return
     claimed = {field: (value, _OWN_FLAGS[field]) for field, value in fields.items()}
     family = next(family for family in FAMILIES if family.title == found.family)
     if args.model_size:
         preset = Preset(preset_name(args.model_size)).claims(family)[0].values
-        # Fine-tuning often adds tokens, so a preset's vocabulary does not count.
-        claimed = {
-            field: (preset[field], f"--model_size {args.model_size}") for field in _SIZES[1:]
-        } | claimed
+        for field in UPSTREAM_FIELDS:
+            # Fine-tuning often adds tokens, so a preset's vocabulary does not count.
+            if field not in ("vocab_size", *_NOT_SIZES):
+                claimed.setdefault(field, (preset[field], f"--model_size {args.model_size}"))
     for field, (value, flag) in claimed.items():
         actual = found.settings[family.config_name(field)].value
         if value != actual:
