@@ -90,7 +90,8 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
 
     claims = prepare_claims(weights, parts.claims)
     claims = [*companions.token_claims(claims), *claims]
-    claims += rotary_signs.layout_claims(parts.trained_weights, signs, claims)
+    if not options.no_weight_check:
+        claims += rotary_signs.layout_claims(parts.trained_weights, signs, claims)
     decisions = decide_settings(weights, claims, rotary_signs.describe_signs(parts.trained_weights, signs))
     _refuse_untied_head(weights, decisions[TIED], budget)
 

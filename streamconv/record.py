@@ -17,7 +17,6 @@ from streamconv.formats import hf_folder, json_file
 from streamconv.options import DTYPES, CheckedOptions
 from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
 from streamconv.sources.parts import Parts
-from streamconv.storage import locations
 from streamconv.tokenizer import TOKENIZER_FILES
 from streamconv.version import __version__
 
@@ -90,7 +89,7 @@ def make_record(
     named = {"dtype": next(name for name in DTYPES if DTYPES[name] is dtype), "preset": options.preset}
     return Record(
         source={"name": source.published_name, "size": source.size, "step": parts.step},
-        base={"name": locations.base_name(base.files[0].location), "size": base.size} if base else None,
+        base={"name": base.published_name, "size": base.size} if base else None,
         model_type=parts.weights.family.model_type,
         settings=shown_settings(parts, decisions),
         options={name: value for name, value in sorted((given | named).items()) if value},

@@ -179,3 +179,14 @@ def test_the_runs_own_eos_stays_if_it_is_a_special_token(tmp_path, out, trained_
     fill(run, {"metadata.pkl": pickle.dumps({"llama_config": plain | {"eos_token_id": trained_with}})})
     streamconv.convert(run, out, tokenizer=run / "tokenizer.model")
     assert config_of(out, "generation_config.json")["eos_token_id"] == wanted
+
+
+def test_metadata_of_an_unknown_model_type_is_read_as_the_user_says(cli, tmp_path, out):
+    inspect_run(tmp_path, {}, model_type="myllama")
+    cli("convert", tmp_path, out).refused("seems to be myllama")
+    assert streamconv.convert(tmp_path, out, settings={"model_type": "llama"}).settings["head_dim"].value == 4
+
+
+def test_a_mistral_folder_agrees_with_its_own_config(folder, out):
+    edit(folder / "config.json", model_type="mistral", architectures=None, sliding_window=8)
+    assert streamconv.convert(folder, out, config=folder).settings["sliding_window"].value == 8

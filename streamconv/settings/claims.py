@@ -166,8 +166,10 @@ def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
         if given.items() <= derived.items():
             return derived
     stated = ", ".join(f"{key} {value}" for key, value in given.items())
+    counts = [sizes.query_width // size for size in range(2, 513, 2) if sizes.kv_width % size == 0]
     raise ValueError(
-        f"it has {stated}, but the queries are {sizes.query_width} wide and the keys {sizes.kv_width}"
+        f"it has {stated}, which does not cut queries of width {sizes.query_width} and keys of width "
+        f"{sizes.kv_width} into heads of one even size. The head counts that do are {sorted(counts)}"
     )
 
 

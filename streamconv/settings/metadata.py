@@ -59,7 +59,9 @@ class Metadata:
         if self.model_type is None:
             return []
         # The family may be a relative of the one that the script trains, as Mistral is of LLaMA.
-        trained = next(other for other in (family, *FAMILIES) if other.model_type == self.model_type)
+        trained = next(
+            (other for other in (family, *FAMILIES) if other.model_type == self.model_type), family
+        )
         script = self._writer(trained)
         try:
             check_constants(trained, self.config)
@@ -80,7 +82,7 @@ class Metadata:
         keys = set(self.config)
         if keys >= _KEYS_OF_OUR_JSON:
             keys -= _KEYS_OF_OUR_JSON
-        scripts = [script for script in family.scripts if script.model_type == self.model_type]
+        scripts = [script for script in family.scripts if script.model_type == family.model_type]
         # Flags are the surer sign, as no JSON can add to them.
         for names in (set(self.flags), keys):
             for script in scripts:

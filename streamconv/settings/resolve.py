@@ -36,25 +36,32 @@ _HEAD_COUNT = HEAD_KEYS[0]
 
 def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
     """Hold each claim against the shapes, drop what does not apply to these weights, and add the defaults."""
-    family = weights.family
-    chosen = {key for claim in claims if claim.origin.party is Party.USER for key in claim.values}
-    if chosen.intersection(HEAD_KEYS):
-        chosen.update(HEAD_KEYS)
-    own_claims = [claim for claim in claims if claim.origin.party is Party.SOURCE]
-    trained_context = ranked(own_claims, "max_position_embeddings", Topic.OTHER)
+    typed = {key for claim in claims if claim.origin.party is Party.USER for key in claim.values}
+    if typed.intersection(HEAD_KEYS):
+        typed.update(HEAD_KEYS)
+    of_source = [claim for claim in claims if claim.origin.party is Party.SOURCE]
     prepared = []
     for claim in claims:
         party = claim.origin.party
         if party in (Party.BASE, Party.PRESET):
-            # EasyLM's flags name a preset and then override its sizes, so those need not fit.
-            claim = _inherited(claim.without(chosen), weights)
-        if party in (Party.BASE, Party.RECORD, Party.OUTPUT) and trained_context:
-            claim = replace(claim, values=family.after_training(claim.values, trained_context[0].value))
+            # These describe a related model. What the user says differs from it need not fit the shapes.
+            claim = _inherited(claim.without(typed), weights)
+        if party in (Party.BASE, Party.RECORD, Party.OUTPUT):
+            claim = _after_training(claim, of_source, weights.family)
         if party in (Party.SOURCE, Party.BASE, Party.COMPANION):
             claim = _without_mistaken_tokens(claim, weights)
         _refuse_misfit(claim, weights)
         prepared += [claim, *_derived_head_settings(claim, weights)]
     return [*prepared, *_defaults(weights)]
+
+
+def _after_training(claim: Claim, of_source: Sequence[Claim], family: Family) -> Claim:
+    """Where the source is silent on an inherited setting, its context decides whether that survives."""
+    context = ranked(of_source, "max_position_embeddings", Topic.OTHER)
+    is_stated = any(key in own.values for own in of_source for key in family.inherited)
+    if is_stated or not context:
+        return claim
+    return replace(claim, values=family.after_training(claim.values, context[0].value))
 
 
 def _inherited(claim: Claim, weights: Weights) -> Claim:
@@ -64,6 +71,7 @@ def _inherited(claim: Claim, weights: Weights) -> Claim:
 
 
 def _without_mistaken_tokens(claim: Claim, weights: Weights) -> Claim:
+    """Files often hold ids that nobody chose, such as the defaults of the trainer's config class."""
     bos, eos, pad = (claim.values.get(key) for key in TOKEN_KEYS)
     if (bos, eos) in weights.family.unlikely_tokens(weights.sizes.vocab):
         claim = claim.without(["bos_token_id", "eos_token_id"])
@@ -93,6 +101,7 @@ def _derived_head_settings(claim: Claim, weights: Weights) -> list[Claim]:
 
 def _defaults(weights: Weights) -> list[Claim]:
     family, sizes = weights.family, weights.sizes
+    # A value that is the usual default anyway is shown as that.
     fixed_by_all = {
         key: value
         for key, value in family.scripts[0].fixes.items()
