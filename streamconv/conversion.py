@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -27,7 +27,7 @@ from streamconv.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkp
 from streamconv.record import RECORD, RECORD_KEY, Record, make_record
 from streamconv.settings import hf_config, tokens
 from streamconv.settings.claims import ALPHA, Claim, Decision, Origin, Party, as_typed
-from streamconv.settings.heads import TIED
+from streamconv.settings.output_head import TIED
 from streamconv.settings.precedence import is_chosen, ranked
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.sources.companions import Companions, read_companions
@@ -35,7 +35,7 @@ from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, locations
 from streamconv.tokenizer import Tokenizer
-from streamconv.weights import lora, rotary_signs
+from streamconv.weights import lora, rotary_pattern
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 from streamconv.weights.matching import Weights
 
@@ -55,7 +55,7 @@ class Target:
     location: str
     streaming: bool = True  # A checkpoint may have flax's plain layout instead.
     has_tokenizer: bool = False  # Whether the folder already holds one, which then stays.
-    earlier: Record | None = None  # The record of the conversion that is being verified.
+    verified_record: Record | None = None  # The record of the conversion that is being verified.
 
 
 @dataclass(frozen=True)
@@ -65,118 +65,119 @@ class Conversion:
     model: Model
     decisions: Decisions  # With model_type first, and the rest in the order of the family's fields.
     claims: tuple[Claim, ...]  # Everything that was weighed for those.
-    tokenizer: Tokenizer | None
-    tokenizer_is_the_sources: bool
+    companions: Companions
     plan: Plan
     documents: Mapping[str, dict[str, Any]]  # The JSON files that follow from the model, by name.
     record: Record
     small_files: Mapping[str, bytes]  # Every file but the weights.
-    inputs: tuple[str, ...]  # The locations of the small files that it was made from.
-    notes: tuple[str, ...]
 
     @property
-    def sources(self) -> list[File]:
-        return [*self.parts.source.files, *(self.parts.base.files if self.parts.base else ())]
+    def weight_files(self) -> list[File]:
+        return [file for source in self.parts.sources for file in source.files]
+
+    @property
+    def other_inputs(self) -> list[str]:
+        """The locations of the small files that it was made from."""
+        of_sources = [location for source in self.parts.sources for location in source.small_files]
+        return [*of_sources, *self.parts.config_files, *self.companions.inputs]
 
 
 def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget) -> Conversion:
-    weights, signs, to_checkpoint = parts.weights, parts.signs, target.format is Format.CHECKPOINT
+    """Decide the settings, hold them against the weights, and plan every file."""
     _refuse_idle_options(parts, target, options)
     companions = Companions()
     if target.format is Format.FOLDER:
-        companions = read_companions(
-            parts, options, target.location if target.has_tokenizer else None, budget
-        )
+        staying = target.location if target.has_tokenizer else None
+        companions = read_companions(parts, options, staying, budget)
 
-    claims = prepare_claims(weights, parts.claims)
+    claims = prepare_claims(parts.weights, parts.claims)
     claims = [*companions.token_claims(claims), *claims]
     if not options.no_weight_check:
-        claims += rotary_signs.layout_claims(parts.trained_weights, signs, claims)
-    decisions = decide_settings(weights, claims, rotary_signs.describe_signs(parts.trained_weights, signs))
-    _refuse_untied_head(weights, decisions[TIED], budget)
+        claims += rotary_pattern.layout_claims(parts.trained_weights, parts.pattern, claims)
+    decisions = _decide(parts, target, claims, companions.tokenizer, budget)
+    model = model_of(parts.weights, decisions)
+    if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
+        companions = replace(companions, tokenizer=companions.tokenizer.with_padding(model.pad_token_id))
+    _refuse_misfits(parts, model, decisions, companions, options)
 
-    tokenizer = companions.tokenizer
+    adapter = lora.Adapter(parts.factors, decisions[ALPHA].value) if parts.factors else None
+    dtype = _dtype(target, options, merges=adapter is not None and target.format is not Format.ADAPTER)
+    ingredients = Ingredients(model, parts.weights, parts.diff_base, adapter)
+    plan, documents = _plan(ingredients, dtype, target, companions, options)
+
+    small_files = {name: json_file.serialize(document) for name, document in documents.items()}
+    if companions.tokenizer:
+        small_files |= companions.tokenizer.files(model.max_position_embeddings)
+    record = make_record(parts, decisions, options, dtype, small_files)
+    if target.format is Format.CHECKPOINT:
+        ((name, config),) = documents.items()
+        small_files[name] = json_file.serialize(config | {RECORD_KEY: record.brief()})
+    else:
+        small_files[RECORD] = json_file.serialize(record.document())
+    return Conversion(
+        parts, target, model, decisions, tuple(claims), companions, plan, documents, record, small_files
+    )
+
+
+def _decide(
+    parts: Parts, target: Target, claims: list[Claim], tokenizer: Tokenizer | None, budget: Budget
+) -> Decisions:
+    weights = parts.weights
+    decisions = decide_settings(
+        weights, claims, rotary_pattern.describe_pattern(parts.trained_weights, parts.pattern)
+    )
+    _refuse_untied_head(weights, decisions[TIED], budget)
     if model_of(weights, decisions).head == SCORE_HEAD:
         decisions.pop(tokens.PAD, None)
         if padding := tokens.reward_padding(decisions, claims, tokenizer):
             decisions[tokens.PAD] = padding
-            tokenizer = tokenizer and tokenizer.with_padding(padding.value)
     tokens.refuse_ids_outside(decisions, weights.sizes.vocab)
-    if to_checkpoint:
+    if target.format is Format.CHECKPOINT:
         decisions |= _changes_for_training(parts, decisions)
-    elif target.earlier is None:
+    elif target.verified_record is None:  # A folder that is being verified has been accepted as it is.
         _refuse_what_transformers_cannot_do(weights, decisions)
-    model = model_of(weights, decisions)
+    in_order = {key: decisions[key] for key in weights.family.specs() if key in decisions}
+    alpha = {ALPHA: _lora_alpha(claims)} if parts.factors else {}
+    return {"model_type": parts.model_type, **in_order, **alpha}
 
+
+def _refuse_misfits(
+    parts: Parts, model: Model, decisions: Decisions, companions: Companions, options: CheckedOptions
+) -> None:
+    """Settings, or a tokenizer from elsewhere, that do not go with these weights."""
     if not options.no_weight_check:
-        rotary_signs.refuse_contradiction(parts.trained_weights, model, signs)
-    if tokenizer and not companions.tokenizer_is_the_sources:
-        tokens.refuse_endless_generation(tokenizer, decisions[tokens.EOS])
+        rotary_pattern.refuse_contradiction(parts.trained_weights, model, parts.pattern)
+    if companions.tokenizer and not companions.tokenizer_is_the_sources:
+        tokens.refuse_endless_generation(companions.tokenizer, decisions[tokens.EOS])
         if not options.no_weight_check:
-            refuse_foreign_tokenizer(parts.trained_weights.stored[EMBEDDING, None], tokenizer)
+            refuse_foreign_tokenizer(parts.trained_weights.stored[EMBEDDING, None], companions.tokenizer)
 
-    decisions = {
-        "model_type": parts.model_type,
-        **{key: decisions[key] for key in model.specs() if key in decisions},
+
+def _plan(
+    ingredients: Ingredients,
+    dtype: DType | None,
+    target: Target,
+    companions: Companions,
+    options: CheckedOptions,
+) -> tuple[Plan, dict[str, dict[str, Any]]]:
+    """The weights, and the JSON files that go with them."""
+    model, adapter = ingredients.model, ingredients.adapter
+    if target.format is Format.CHECKPOINT:
+        name = locations.base_name(json_beside(target.location))
+        return plan_checkpoint(ingredients, dtype, target.streaming), {name: model.trainer_config()}
+    if adapter and target.format is Format.ADAPTER:
+        config = lora.peft_config(adapter, model, options.base)
+        return plan_adapter(ingredients, dtype), {hf_folder.ADAPTER_CONFIG: config}
+    plan = plan_folder(ingredients, dtype)
+    return plan, {
+        hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype),
+        hf_folder.GENERATION_CONFIG: hf_config.generation_config(model, companions.generation_config),
+        hf_folder.INDEX: plan.index(),
     }
-    adapter = None
-    if parts.factors:
-        decisions[ALPHA] = _lora_alpha(claims)
-        adapter = lora.Adapter(parts.factors, decisions[ALPHA].value)
-    ingredients = Ingredients(model, weights, parts.under_diff, adapter)
-    dtype = _dtype(target, options, merges=adapter is not None and target.format is not Format.ADAPTER)
-
-    tokenizer_files = tokenizer.files(model.max_position_embeddings) if tokenizer else {}
-    if to_checkpoint:
-        plan = plan_checkpoint(ingredients, dtype, target.streaming)
-        documents = {locations.base_name(json_beside(target.location)): model.trainer_config()}
-    elif adapter and target.format is Format.ADAPTER:
-        plan = plan_adapter(ingredients, dtype)
-        documents = {hf_folder.ADAPTER_CONFIG: lora.peft_config(adapter, model, options.base)}
-    else:
-        plan = plan_folder(ingredients, dtype)
-        documents = {
-            hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype),
-            hf_folder.GENERATION_CONFIG: hf_config.generation_config(model, companions.generation_config),
-            hf_folder.INDEX: plan.index(),
-        }
-    small_files = {
-        name: json_file.serialize(document) for name, document in documents.items()
-    } | tokenizer_files
-    record = make_record(parts, decisions, options, dtype, small_files)
-    if to_checkpoint:
-        small_files = {
-            name: json_file.serialize(config | {RECORD_KEY: record.brief()})
-            for name, config in documents.items()
-        }
-    else:
-        small_files[RECORD] = record.content()
-
-    inputs = (
-        *parts.source.small_files,
-        *(parts.base.small_files if parts.base else ()),
-        *parts.config_files,
-        *companions.inputs,
-    )
-    return Conversion(
-        parts=parts,
-        target=target,
-        model=model,
-        decisions=decisions,
-        claims=tuple(claims),
-        tokenizer=tokenizer,
-        tokenizer_is_the_sources=companions.tokenizer_is_the_sources,
-        plan=plan,
-        documents=documents,
-        record=record,
-        small_files=small_files,
-        inputs=inputs,
-        notes=companions.notes,
-    )
 
 
 def model_of(weights: Weights, decisions: Decisions) -> Model:
-    return weights.family(**{key: decision.value for key, decision in decisions.items()})
+    return weights.family(**{key: decisions[key].value for key in weights.family.specs() if key in decisions})
 
 
 def model_as_stored(parts: Parts, budget: Budget) -> Model:
@@ -188,12 +189,12 @@ def model_as_stored(parts: Parts, budget: Budget) -> Model:
 
 def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) -> None:
     source = parts.source
-    has_layout = bool(source.catalog) or target.format is Format.CHECKPOINT
+    has_layout = source.is_checkpoint or target.format is Format.CHECKPOINT
     if not has_layout and (options.rope_layout or "rope_layout" in options.settings):
         raise UsageError(
             f"the rotary layout is a choice only for a checkpoint, and {source.name} is a folder"
         )
-    if options.metadata and not source.catalog:
+    if options.metadata and not source.is_checkpoint:
         raise UsageError(f"--metadata describes a checkpoint, and {source.name} is a folder")
     if ALPHA in options.settings and not parts.factors:
         raise UsageError(f"{ALPHA} is set, but {source.name} holds no LoRA tensors")
@@ -218,7 +219,7 @@ def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> No
 
 def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
     family, model, changes = parts.weights.family, model_of(parts.weights, decisions), Decisions()
-    if parts.source.catalog:  # A trainer has already run this model as it is.
+    if parts.source.is_checkpoint:  # A trainer has already run this model as it is.
         return changes
     if reason := model.why_unloadable():
         raise InputError(f"no trainer could load this model: {reason}")
@@ -254,7 +255,7 @@ def _lora_alpha(claims: list[Claim]) -> Decision:
 
 def _dtype(target: Target, options: CheckedOptions, merges: bool) -> DType | None:
     """None lets each tensor keep its own."""
-    if target.earlier and (options.dtype is None or (merges and options.cast_to is None)):
-        return target.earlier.dtype
+    if target.verified_record and (options.dtype is None or (merges and options.cast_to is None)):
+        return target.verified_record.dtype
     # In 16 bits, a merge would round away much of what the adapter has learned.
     return options.cast_to or (DType.F32 if merges else None)

@@ -12,7 +12,14 @@ from streamconv.errors import StreamconvError
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names
 from streamconv.record import shown_settings
-from streamconv.settings.claims import FROM_SHAPES, HEAD_KEYS, Decision, Party, Setting, as_typed
+from streamconv.settings.claims import (
+    DERIVED_HEAD_KEYS,
+    FROM_SHAPES,
+    Decision,
+    Party,
+    Setting,
+    as_typed,
+)
 from streamconv.settings.precedence import ranked
 from streamconv.settings.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
 from streamconv.sources.parts import Parts
@@ -23,7 +30,7 @@ from streamconv.storage.locations import absolute
 from streamconv.tokenizer import TOKENIZER_FILES
 from streamconv.weights import lora
 from streamconv.weights.recognize import vision_weights
-from streamconv.weights.rotary_signs import describe_signs
+from streamconv.weights.rotary_pattern import describe_pattern
 
 
 @dataclass
@@ -56,7 +63,7 @@ class Description:
     problem: str | None = None
 
     def __post_init__(self) -> None:
-        self.error: StreamconvError | None = None  # The problem itself. No field, as those are plain data.
+        self.error: StreamconvError | None = None  # Not a field, so --json leaves it out.
 
     def add_source(self, source: Source) -> None:
         self.source, self.source_bytes, self.layout = source.name, source.size, source.layout
@@ -71,15 +78,18 @@ class Description:
             self.train_state = self.step is not None or source.catalog.optimizer_bytes > 0
 
     def add_parts(self, parts: Parts) -> None:
-        weights, arrays, signs = parts.weights, parts.source.arrays, parts.signs
+        weights, arrays, pattern = parts.weights, parts.source.arrays, parts.pattern
         self.family, self.stack_axis, self.step = weights.family.title, weights.stack_axis, parts.step
         shapes = weights.family.settings_in_shapes(weights.sizes)
         self.settings = shown_settings(
             parts, {key: Decision(value, FROM_SHAPES) for key, value in shapes.items()}
         )
         self.skipped |= {name: arrays[name].size for name in vision_weights(arrays)}
-        if signs:
-            self.rotary_period, self.rotary_signs = signs.period, describe_signs(parts.trained_weights, signs)
+        if pattern:
+            self.rotary_period, self.rotary_signs = (
+                pattern.period,
+                describe_pattern(parts.trained_weights, pattern),
+            )
 
     def add_conversion(self, conversion: Conversion) -> None:
         model, plan, weights = conversion.model, conversion.plan, conversion.parts.weights
@@ -87,7 +97,7 @@ class Description:
         self.settings_to_check = [
             model.config_name(key)
             for key, (_, origin) in conversion.decisions.items()
-            if origin.party is not Party.SHAPES and key not in ("model_type", *HEAD_KEYS[1:])
+            if origin.party is not Party.SHAPES and key not in ("model_type", *DERIVED_HEAD_KEYS)
         ]
         for role in model.heads().values():
             if role != model.head and weights.has(role):
@@ -99,7 +109,11 @@ class Description:
         else:
             self.shards = {shard.name: shard.size for shard in plan.shards}
             self.output_bytes += sum(map(len, conversion.small_files.values()))
-        self.notes += [*conversion.notes, *_notes_on_settings(conversion), *_notes_on_source(conversion)]
+        self.notes += [
+            *conversion.companions.notes,
+            *_notes_on_settings(conversion),
+            *_notes_on_source(conversion),
+        ]
 
 
 def describe(conversion: Conversion) -> Description:
@@ -169,6 +183,6 @@ def _notes_on_source(conversion: Conversion) -> Iterator[str]:
         )
     if conversion.target.format is Format.ADAPTER and not all(map(lora.is_factor, parts.source.arrays)):
         yield "the base weights in SOURCE are left out. The adapter is right only on those very weights"
-    for file in conversion.sources:
+    for file in conversion.weight_files:
         if file.version is None:
             yield f"{file.name} has no ETag or date, so a change during the conversion cannot be noticed"

@@ -91,7 +91,7 @@ class SourceChangedError(InputError):
 
 
 class StorageError(StreamconvError):
-    """A disk or a server failed or refused. Finished shards are kept for the next run."""
+    """A disk or a server failed or refused. Finished shards are kept for the next attempt."""
 
 
 class NotFoundError(StorageError):

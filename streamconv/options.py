@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
@@ -79,8 +79,14 @@ class Group(Enum):
 class Flag(NamedTuple):
     group: Group
     help: str
-    metavar: str | None = None  # None for a switch.
-    check: Check = switch
+    metavar: str | None  # None for a switch.
+    check: Check
+
+
+def _flag(group: Group, help: str, metavar: str | None = None, check: Check = switch) -> Any:
+    """Declare an option, with the default that its kind has."""
+    default = dict if check is _settings else bool if check is switch else lambda: None
+    return field(default_factory=default, metadata={"flag": Flag(group, help, metavar, check)})
 
 
 def _size(value: object, flag: str) -> int:
@@ -93,62 +99,6 @@ def _preset(value: object, flag: str) -> str:
 
 _DTYPE = _choice(*DTYPES, also={dtype.label: name for name, dtype in DTYPES.items() if dtype})
 _LAYOUTS = ("interleaved", "half")
-
-FLAGS = {
-    "tokenizer": Flag(
-        Group.USUAL,
-        "the tokenizer to include: a folder, a sentencepiece model or a tokenizer.json",
-        "PATH",
-        checked_location,
-    ),
-    "chat_template": Flag(
-        Group.USUAL, "a Jinja chat template, or a JSON config that holds one", "FILE", checked_location
-    ),
-    "dtype": Flag(
-        Group.USUAL, "the output's float type (default: keep, which loses nothing)", "|".join(DTYPES), _DTYPE
-    ),
-    "base": Flag(
-        Group.USUAL,
-        "the model under a diff or a LoRA adapter: a checkpoint or a folder",
-        "MODEL",
-        checked_location,
-    ),
-    "adapter": Flag(Group.USUAL, "write a LoRA run as a PEFT adapter, without merging it"),
-    "text_only": Flag(Group.USUAL, "drop LWM's vision weights"),
-    "max_memory": Flag(
-        Group.USUAL,
-        "the most memory to use, page cache included (default: 256MiB, or less in a small container)",
-        "SIZE",
-        _size,
-    ),
-    "config": Flag(Group.SETTINGS, "the base model's config.json, or its folder", "PATH", checked_location),
-    "preset": Flag(
-        Group.SETTINGS, "a known model, such as llama2_13b, llama3_8b or gemma_7b", "NAME", _preset
-    ),
-    "settings": Flag(
-        Group.SETTINGS, "one setting, as named in config.json; may be repeated", "KEY=VALUE", _settings
-    ),
-    "metadata": Flag(
-        Group.SETTINGS, "the run's metadata.pkl, if it is not beside the checkpoint", "FILE", checked_location
-    ),
-    "no_metadata": Flag(Group.SETTINGS, "ignore the metadata.pkl beside the checkpoint"),
-    "rope_layout": Flag(
-        Group.SETTINGS,
-        "how a LLaMA checkpoint orders its rotary pairs (default: interleaved; Tulu can train half)",
-        "|".join(_LAYOUTS),
-        _choice(*_LAYOUTS),
-    ),
-    "no_weight_check": Flag(
-        Group.OVERRIDES, "go on although the weights contradict the head count, the layout or the tokenizer"
-    ),
-    "no_diff_check": Flag(
-        Group.OVERRIDES, "do not test whether SOURCE is a diff, or whether --base is its base"
-    ),
-    "allow_small_tokenizer": Flag(
-        Group.OVERRIDES, "accept a tokenizer that leaves many of the embedding's rows unused"
-    ),
-    "allow_nonfinite": Flag(Group.OVERRIDES, "convert weights that are NaN or infinite"),
-}
 
 
 class ImportOptions(TypedDict, total=False):
@@ -178,34 +128,73 @@ class Options(ImportOptions, total=False):
     allow_small_tokenizer: bool
 
 
-IMPORT_FLAGS = [name for name in FLAGS if name in ImportOptions.__annotations__]
-
-
 @dataclass(frozen=True)
 class CheckedOptions:
     """`Options`, each in its one proper form."""
 
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    dtype: str | None = None
-    base: str | None = None
-    adapter: bool = False
-    text_only: bool = False
-    max_memory: int | None = None
-    config: str | None = None
-    preset: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    metadata: str | None = None
-    no_metadata: bool = False
-    rope_layout: str | None = None
-    no_weight_check: bool = False
-    no_diff_check: bool = False
-    allow_small_tokenizer: bool = False
-    allow_nonfinite: bool = False
+    tokenizer: str | None = _flag(
+        Group.USUAL,
+        "the tokenizer to include: a folder, a sentencepiece model or a tokenizer.json",
+        "PATH",
+        checked_location,
+    )
+    chat_template: str | None = _flag(
+        Group.USUAL, "a Jinja chat template, or a JSON config that holds one", "FILE", checked_location
+    )
+    dtype: str | None = _flag(
+        Group.USUAL, "the output's float type (default: keep, which loses nothing)", "|".join(DTYPES), _DTYPE
+    )
+    base: str | None = _flag(
+        Group.USUAL,
+        "the model under a diff or a LoRA adapter: a checkpoint or a folder",
+        "MODEL",
+        checked_location,
+    )
+    adapter: bool = _flag(Group.USUAL, "write a LoRA run as a PEFT adapter, without merging it")
+    text_only: bool = _flag(Group.USUAL, "drop LWM's vision weights")
+    max_memory: int | None = _flag(
+        Group.USUAL,
+        "the most memory to use, page cache included (default: 256MiB, or less in a small container)",
+        "SIZE",
+        _size,
+    )
+    config: str | None = _flag(
+        Group.SETTINGS, "the base model's config.json, or its folder", "PATH", checked_location
+    )
+    preset: str | None = _flag(
+        Group.SETTINGS, "a known model, such as llama2_13b, llama3_8b or gemma_7b", "NAME", _preset
+    )
+    settings: Mapping[str, Any] = _flag(
+        Group.SETTINGS, "one setting, as named in config.json; may be repeated", "KEY=VALUE", _settings
+    )
+    metadata: str | None = _flag(
+        Group.SETTINGS, "the run's metadata.pkl, if it is not beside the checkpoint", "FILE", checked_location
+    )
+    no_metadata: bool = _flag(Group.SETTINGS, "ignore the metadata.pkl beside the checkpoint")
+    rope_layout: str | None = _flag(
+        Group.SETTINGS,
+        "how a LLaMA checkpoint orders its rotary pairs (default: interleaved; Tulu can train half)",
+        "|".join(_LAYOUTS),
+        _choice(*_LAYOUTS),
+    )
+    no_weight_check: bool = _flag(
+        Group.OVERRIDES, "go on although the weights contradict the head count, the layout or the tokenizer"
+    )
+    no_diff_check: bool = _flag(
+        Group.OVERRIDES, "do not test whether SOURCE is a diff, or whether --base is its base"
+    )
+    allow_small_tokenizer: bool = _flag(
+        Group.OVERRIDES, "accept a tokenizer that leaves many of the embedding's rows unused"
+    )
+    allow_nonfinite: bool = _flag(Group.OVERRIDES, "convert weights that are NaN or infinite")
 
     @property
     def cast_to(self) -> DType | None:
         return DTYPES[self.dtype or "keep"]
+
+
+FLAGS: dict[str, Flag] = {declared.name: declared.metadata["flag"] for declared in fields(CheckedOptions)}
+IMPORT_FLAGS = [name for name in FLAGS if name in ImportOptions.__annotations__]
 
 
 def flag_of(option: str) -> str:

@@ -19,7 +19,7 @@ from streamconv.views import View, Weight
 from streamconv.weights.lora import Adapter, LowRank
 from streamconv.weights.matching import EASYLM, HF, Naming, Weights, places
 
-# A checkpoint is written in parts of at least this, which S3 can join and an interrupted run keeps.
+# A checkpoint is written in parts of at least this, so that S3 can join them and a later attempt keep them.
 LEAST_PART_BYTES = 256 * MIB
 
 

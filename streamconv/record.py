@@ -13,7 +13,7 @@ from typing import Any
 
 from streamconv.dtypes import DType
 from streamconv.errors import InputError
-from streamconv.formats import hf_folder, json_file
+from streamconv.formats import hf_folder
 from streamconv.options import DTYPES, CheckedOptions
 from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
 from streamconv.sources.parts import Parts
@@ -49,9 +49,6 @@ class Record:
 
     def document(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
-
-    def content(self) -> bytes:
-        return json_file.serialize(self.document())
 
     def brief(self) -> dict[str, Any]:
         """For a checkpoint's JSON, which holds every setting's value already."""

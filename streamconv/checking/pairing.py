@@ -15,7 +15,7 @@ from streamconv.weights.matching import view_of
 
 def pair_tensors(conversion: Conversion, output: StoredOutput, dtype_is_known: bool) -> list[Pair]:
     """Unless the dtype is known, each tensor is compared as cast to the dtype in which it is stored."""
-    arrays, name_of_output, pairs = dict(output.files.arrays), output.files.name, []
+    arrays, name_of_output, pairs = dict(output.contents.arrays), output.contents.name, []
     for tensor in conversion.plan.tensors:
         entry = tensor.entry
         array = arrays.pop(entry.name, None)
@@ -35,7 +35,8 @@ def pair_tensors(conversion: Conversion, output: StoredOutput, dtype_is_known: b
         # Reading the output has shown that a head which is stored as well equals the embedding.
         for rule in output.model.rules:
             if rule.tied_to:
-                arrays.pop(output.files.naming.name_of(rule, None), None)
-    for name in arrays:
+                arrays.pop(output.contents.naming.name_of(rule, None), None)
+    if arrays:
+        name = next(iter(arrays))
         raise MismatchError(f"{name_of_output} holds {name[:200]}, which SOURCE does not give", name)
     return pairs

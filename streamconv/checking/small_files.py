@@ -15,7 +15,7 @@ from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget
 from streamconv.record import RECORD, Record, digest
-from streamconv.settings.claims import HEARSAY, TOKEN_KEYS
+from streamconv.settings.claims import OUTPUTS_WORD, TOKEN_KEYS
 from streamconv.settings.tokens import as_list
 from streamconv.storage import Folder, locations, open_if_present
 from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
@@ -28,11 +28,11 @@ def compare_small_files(
     conversion: Conversion, output: StoredOutput, budget: Budget
 ) -> tuple[list[str], list[str]]:
     """Returns what was compared, and what had to be left out."""
-    folder, record, compared = output.files.folder, output.record, []
+    folder, record, compared = output.contents.folder, output.record, []
     if folder and (record or output.format is Format.ADAPTER):
         compared += _compare_documents(conversion, folder, budget)
     elif output.model:
-        _compare_settings(conversion.model, output.model, output.files.name, is_folder=folder is not None)
+        _compare_settings(conversion.model, output.model, output.contents.name, is_folder=folder is not None)
         compared.append("the settings")
     if folder is None:
         return compared, []
@@ -44,9 +44,9 @@ def compare_small_files(
     elif output.model:
         _compare_end_tokens(conversion, folder, budget)
     # The source's own tokenizer may have been replaced or left behind. A record's checksums settle that.
-    is_given = conversion.tokenizer and not conversion.tokenizer_is_the_sources
-    if conversion.tokenizer and (is_given or (output.has_tokenizer and not record)):
-        left_out = _compare_tokenizer(conversion.tokenizer, output, folder, budget)
+    tokenizer, is_given = conversion.companions.tokenizer, not conversion.companions.tokenizer_is_the_sources
+    if tokenizer and (is_given or (output.has_tokenizer and not record)):
+        left_out = _compare_tokenizer(tokenizer, output, folder, budget)
         return [*compared, "the tokenizer's vocabulary, special tokens and chat template"], left_out
     has_checksums = record and not TOKENIZER_FILES.isdisjoint(record.sha256)
     return compared, [
@@ -56,7 +56,7 @@ def compare_small_files(
 
 def _refuse_stale_weights(output: StoredOutput, folder: Folder) -> None:
     """A published folder may hold its model in PyTorch's format too. One that we wrote holds nothing else."""
-    loaded = {locations.base_name(file.location) for file in output.files.files}
+    loaded = {locations.base_name(file.location) for file in output.contents.files}
     stale = sorted(
         name
         for name in hf_folder.file_names(folder)
@@ -70,10 +70,10 @@ def _refuse_stale_weights(output: StoredOutput, folder: Folder) -> None:
 
 def _refuse_other_headers(conversion: Conversion, output: StoredOutput, budget: Budget) -> None:
     """Some loaders go by the index, so each tensor must be in the shard that it names."""
-    files = {locations.base_name(file.location): file for file in output.files.files}
+    files = {locations.base_name(file.location): file for file in output.contents.files}
     for shard in conversion.plan.shards:
         if shard.name not in files:
-            raise MismatchError(f"{output.files.name} lacks {shard.name}, which its index lists")
+            raise MismatchError(f"{output.contents.name} lacks {shard.name}, which its index lists")
         header = safetensors_file.read_header(files[shard.name], budget)
         for name in (tensor.entry.name for tensor in shard.tensors):
             if name not in header.arrays:
@@ -131,7 +131,7 @@ def _compare_settings(expected: Model, found: Model, name: str, is_folder: bool)
 def _compare_end_tokens(conversion: Conversion, folder: Folder, budget: Budget) -> None:
     """Generation goes by the generation config where there is one, and not by config.json."""
     expected, origin = conversion.decisions["eos_token_id"]
-    if origin.party in HEARSAY:
+    if origin.party in OUTPUTS_WORD:
         return
     file = open_if_present(locations.child(folder.location, hf_folder.GENERATION_CONFIG))
     with faults_are_mismatches():

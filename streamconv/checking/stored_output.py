@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from streamconv.conversion import Format, model_as_stored
 from streamconv.errors import InputError, MismatchError, NotFoundError, SourceChangedError
@@ -15,7 +16,7 @@ from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.record import RECORD, RECORD_KEY, Record, parse_record
 from streamconv.settings.claims import TOKEN_KEYS, Claimant, Origin, Party
-from streamconv.settings.heads import TIED
+from streamconv.settings.output_head import TIED
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources.parts import read_parts
 from streamconv.sources.readers import read_checkpoint, read_hf_folder
@@ -29,13 +30,13 @@ from streamconv.weights.matching import HF
 @dataclass(frozen=True)
 class StoredOutput:
     format: Format
-    files: Source  # Read as any source is.
+    contents: Source  # Read as any source is.
     record: Record | None
     model: Model | None  # None for an adapter, and for a checkpoint without our JSON.
 
     @property
     def has_tokenizer(self) -> bool:
-        folder = self.files.folder
+        folder = self.contents.folder
         return bool(folder and has_tokenizer(hf_folder.file_names(folder, also=VOCABULARY_FILES)))
 
     @property
@@ -43,36 +44,45 @@ class StoredOutput:
         if self.record:
             return self.record.streamconv_version != __version__
         # 0.1.0 wrote no record. It alone wrote configs without the transformers_version.
-        return bool(self.files.config and "transformers_version" not in self.files.config.document)
+        return bool(self.contents.config and "transformers_version" not in self.contents.config.document)
 
     def claimants(self, options: CheckedOptions) -> list[Claimant]:
         """Its word on the settings, so that nothing that was given for writing it has to be given again."""
-        said = {key: getattr(self.model, key) for key in self.model.specs()} if self.model else {}
-        if self.model and self.format is Format.FOLDER:
-            said = {key: value for key, value in said.items() if self.model.is_in_config(key)}
-        if self.model:
-            said["model_type"] = self.model.model_type
-        if self.record:
-            recorded = {key: setting.value for key, setting in self.record.settings.items()}
-            said = recorded if self.format is not Format.CHECKPOINT else said | recorded
-        chosen = self._chosen_over_the_source(options)
-        label = RECORD if self.record and self.files.folder else "OUTPUT"
+        settings, may_differ = self._settings(), self._settings_allowed_to_differ(options)
+        label = RECORD if self.record and self.contents.folder else "OUTPUT"
+        chosen = {key: value for key, value in settings.items() if key in may_differ}
         return [
-            StatedSettings(
-                Origin(Party.EARLIER_CHOICE, label), {key: said[key] for key in said if key in chosen}
-            ),
-            StatedSettings(Origin(Party.RECORD if self.record else Party.OUTPUT, label), said),
+            StatedSettings(Origin(Party.EARLIER_CHOICE, label), chosen),
+            StatedSettings(Origin(Party.RECORD if self.record else Party.OUTPUT, label), settings),
         ]
 
-    def _chosen_over_the_source(self, options: CheckedOptions) -> set[str]:
-        """The settings that may rightly differ from what the source says, unless `options` say otherwise."""
-        chosen = set(self.record.typed_settings) if self.record else {TIED}
-        if not self.record and self.model and not (options.config or options.preset):
-            # Without a record, nothing tells what was typed. These change no logit, so they may differ.
-            chosen |= {key for key, spec in self.model.specs().items() if spec.topic is Topic.OTHER}
-        if not options.tokenizer and (self.has_tokenizer or not options.config):
-            chosen.update(TOKEN_KEYS)
-        return chosen
+    def _settings(self) -> dict[str, Any]:
+        recorded = (
+            {key: setting.value for key, setting in self.record.settings.items()} if self.record else {}
+        )
+        is_a_folder = self.format is not Format.CHECKPOINT
+        if self.model is None or (self.record and is_a_folder):  # A folder's record has every setting.
+            return recorded
+        stated = [key for key in self.model.specs() if self.model.is_in_config(key) or not is_a_folder]
+        return {
+            "model_type": self.model.model_type,
+            **{key: getattr(self.model, key) for key in stated},
+            **recorded,
+        }
+
+    def _settings_allowed_to_differ(self, options: CheckedOptions) -> set[str]:
+        """Those in which a right output need not agree with what the source says."""
+        if self.record:
+            allowed = set(self.record.typed_settings)
+        else:
+            # Nothing tells what was typed. Tying only says how the head is stored, and that is compared.
+            allowed = {TIED}
+            if self.model and not (options.config or options.preset):
+                allowed |= {key for key, spec in self.model.specs().items() if spec.topic is Topic.OTHER}
+        # Token ids come from the output's tokenizer, or without one from --config. If that very thing is
+        # given again, they are compared with it.
+        is_origin_given = options.tokenizer or (options.config and not self.has_tokenizer)
+        return allowed if is_origin_given else allowed | set(TOKEN_KEYS)
 
 
 @contextmanager

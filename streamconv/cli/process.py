@@ -105,7 +105,7 @@ def run(program: str, command: Callable[[], int], as_json: bool) -> int:
             _silence(sys.stdout)
             return 1
         error = (
-            StreamconvError("out of memory; lower --max-memory")
+            StreamconvError("the system has less memory than --max-memory allows; lower it")
             if isinstance(caught, MemoryError)
             else caught
         )

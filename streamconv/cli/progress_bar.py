@@ -28,7 +28,7 @@ class ProgressBar:
 
     def __call__(self, done: int, total: int) -> None:
         now = monotonic()
-        # Bytes kept from an earlier run do not count towards the rate. A fall means that a new job has begun.
+        # Bytes kept from an earlier attempt do not count towards the rate. A fall means a new job.
         if self._start is None or done < self._done:
             self._start, self._last_shown = (now, done), now
         self._done = done

@@ -40,7 +40,7 @@ class ConvertResult:
     parameters: int
     output_bytes: int
     shards: int
-    resumed_shards: int  # Kept from an earlier run.
+    resumed_shards: int  # Kept from an earlier attempt.
     seconds: float
     settings: dict[str, Setting]
     notes: list[str]
@@ -137,7 +137,7 @@ def convert(
             settings=description.settings,
             notes=description.notes,
             already_done=not written.changed_output,
-            lacks_tokenizer=conversion.tokenizer is None and not checked.adapter,
+            lacks_tokenizer=conversion.companions.tokenizer is None and not checked.adapter,
         )
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
@@ -147,7 +147,7 @@ def convert(
 
 
 def _refuse_swapped_arguments(source: Source, output: str, budget: Budget) -> None:
-    if source.folder is None:
+    if source.is_checkpoint:
         return
     if locations.is_same_file(source.location, output):
         raise InputError(f"SOURCE and OUTPUT are the same folder, {source.name}; choose another OUTPUT")
@@ -164,4 +164,5 @@ def _notes_on_other_files(present: Collection[str], shards: Collection[str]) -> 
         for name in present
         if name.endswith(".safetensors") and not is_weight_file(name) and name not in shards
     )
-    return [f"OUTPUT keeps {some_of(others)}; TGI loads every *.safetensors in a folder"] if others else []
+    reason = "Move that away before serving with text-generation-inference, which loads every such file"
+    return [f"OUTPUT also holds {some_of(others)}. {reason}"] if others else []

@@ -15,7 +15,7 @@ from streamconv.sources.finding import open_source, without_prefix
 from streamconv.sources.parts import read_parts
 from streamconv.sources.runs import ALL, Checkpoint, Run, Step, checked_step, list_run, unless_unusable
 from streamconv.sources.source import Source
-from streamconv.storage import is_folder, locations, open_file
+from streamconv.storage import open_file
 from streamconv.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
     checked, step = check_options(options), checked_step(step)
     budget, location = Budget(checked.max_memory), without_prefix(checked_location(source, "SOURCE"))
     with os_errors_reported(location):
-        run = list_run(location, budget) if is_folder(location) and not locations.is_web(location) else None
+        run = list_run(location, budget)
         found = Description(safe_text(location), 0)
         if run:
             found.checkpoints = [_with_kind_from_content(run, saved) for saved in run.checkpoints]
@@ -59,6 +59,6 @@ def _describe(source: Source, options: CheckedOptions, budget: Budget, found: De
 
 
 def _with_kind_from_content(run: Run, saved: Checkpoint) -> Checkpoint:
-    """Trainers sort the names, so a file that opens with a LoRA tensor has no lm_head or kernel before it."""
+    """Names are saved sorted, so if the first is that of a LoRA tensor, the file holds only an adapter."""
     opening = unless_unusable(lambda: open_file(run.path_of(saved)).read(0, 100)) or b""
     return replace(saved, kind="adapter") if b"lora_A" in opening else saved

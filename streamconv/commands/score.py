@@ -105,8 +105,9 @@ def score(
             else _as_given(location, ids, budget)
         )
         _check_ids(model, tokens)
-        results = (4 * len(tokens) * bool(keep_logits) + 24) * model.vocab_size + 64 * len(tokens)
-        other_bytes = results + max(file.read_memory for file in parts.source.files)
+        kept_logits = 4 * len(tokens) * model.vocab_size if keep_logits else 0
+        softmax = 24 * model.vocab_size + 64 * len(tokens)  # The last token's logits, sorted, and each sum.
+        other_bytes = kept_logits + softmax + max(file.read_memory for file in parts.source.files)
         with closing(ForwardPass(weights, model, tokens, budget, other_bytes, on_progress)) as forward:
             result = (
                 _score_reward(forward.logits(), keep_logits)

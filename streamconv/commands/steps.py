@@ -10,7 +10,7 @@ from streamconv.errors import InputError, StreamconvError, UsageError, os_errors
 from streamconv.memory import Budget
 from streamconv.sources.finding import open_source, without_prefix
 from streamconv.sources.runs import LATEST, list_run
-from streamconv.storage import is_folder, locations
+from streamconv.storage import locations
 
 R = TypeVar("R")
 
@@ -35,7 +35,7 @@ def for_each_step(
     """Goes on past a step that fails, and raises at the end, with what was done as the error's `result`."""
     location = without_prefix(source)
     with os_errors_reported(location):
-        run = list_run(location, budget) if is_folder(location) else None
+        run = list_run(location, budget)
         if run is None:
             open_source(location, budget, LATEST)  # This says what is wrong.
             raise InputError(f"{location} holds no checkpoints")

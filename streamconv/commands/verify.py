@@ -15,21 +15,21 @@ from streamconv.checking.small_files import compare_small_files
 from streamconv.checking.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion import Conversion, Format, Target, settle
-from streamconv.errors import SourceChangedError, os_errors_reported
+from streamconv.errors import os_errors_reported
 from streamconv.families.family import Topic
 from streamconv.families.rules import LM_HEAD
 from streamconv.memory import Budget
 from streamconv.options import CheckedOptions, Options, check_callbacks, check_options, checked_location
 from streamconv.progress import OnProgress, progress_counter
 from streamconv.record import Record
-from streamconv.settings.claims import HEAD_KEYS, Party
-from streamconv.settings.heads import TIED
+from streamconv.settings.claims import DERIVED_HEAD_KEYS, Party
+from streamconv.settings.output_head import TIED
 from streamconv.settings.resolve import is_taken_on_trust
 from streamconv.sources.finding import open_source, without_prefix
 from streamconv.sources.parts import Parts, read_parts
 from streamconv.sources.runs import ALL, Step, checked_step, list_run
-from streamconv.sources.source import Source
-from streamconv.storage import File, is_folder, locations
+from streamconv.sources.source import Source, refuse_changed
+from streamconv.storage import File, locations
 from streamconv.storage.locations import Location
 from streamconv.weights.recognize import first_family_with_names
 
@@ -112,7 +112,7 @@ def _verify(
         given = _recorded_checkpoint(given, output.record, budget)
     source = open_source(given, budget, step, prefers_model_folder=_is_from_a_folder(output))
     if _was_imported_from(source, output):
-        source, output = output.files, as_output(source, budget)
+        source, output = output.contents, as_output(source, budget)
     if output.record and output.record.source.get("size") != source.size:
         output = replace(output, record=None)  # A record of another source says nothing of this one.
 
@@ -120,18 +120,18 @@ def _verify(
     parts = read_parts(source, options, budget, output.claimants(options))
     if output.record and output.record.options.get("config") and not options.config:
         parts = _without_config_of_base(parts)
-    target = Target(output.format, output.files.location, earlier=output.record)
+    target = Target(output.format, output.contents.location, verified_record=output.record)
     conversion = settle(parts, target, options, budget)
     compared, unchecked_files = compare_small_files(conversion, output, budget)
     pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or options.dtype))
-    _compare_values(pairs, [*conversion.sources, *output.files.files], budget, on_progress)
+    _compare_values(pairs, [*conversion.weight_files, *output.contents.files], budget, on_progress)
 
     bytes_by_dtype: Counter[str] = Counter()
     for tensor, _ in pairs:
         bytes_by_dtype[tensor.entry.dtype.label] += tensor.entry.size
     return VerifyResult(
         source=source.name,
-        output=output.files.name,
+        output=output.contents.name,
         dtype=bytes_by_dtype.most_common(1)[0][0],
         tensors=len(pairs),
         parameters=conversion.plan.parameters,
@@ -144,8 +144,7 @@ def _verify(
 
 def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
     """Of a run with several checkpoints, the one that the record names."""
-    location = without_prefix(given)
-    run = list_run(location, budget) if is_folder(location) and not locations.is_web(location) else None
+    run = list_run(without_prefix(given), budget)
     if run is None or len(run.checkpoints) == 1:
         return given
     name, step = record.source.get("name"), record.source.get("step")
@@ -163,7 +162,7 @@ def _is_from_a_folder(output: StoredOutput) -> bool:
 
 def _was_imported_from(checkpoint: Source, folder: StoredOutput) -> bool:
     """A checkpoint that `to-easylm` made from a folder may be named first. Its JSON shows the order."""
-    if not (checkpoint.catalog and checkpoint.config and folder.format is Format.FOLDER):
+    if not (checkpoint.is_checkpoint and checkpoint.config and folder.format is Format.FOLDER):
         return False
     if folder.record and (folder.record.source.get("name"), folder.record.source.get("size")) == (
         checkpoint.published_name,
@@ -171,7 +170,7 @@ def _was_imported_from(checkpoint: Source, folder: StoredOutput) -> bool:
     ):
         return False
     record = record_beside(checkpoint)
-    return record is None or record.source.get("size") == folder.files.size
+    return record is None or record.source.get("size") == folder.contents.size
 
 
 def _with_recorded_switches(options: CheckedOptions, output: StoredOutput) -> CheckedOptions:
@@ -201,9 +200,7 @@ def _compare_values(
     advance = progress_counter(on_progress, sum(pair.tensor.entry.size for pair in pairs))
     with closing(differences(pairs, budget, advance)) as found:
         difference = next(found, None)
-    for file in files:
-        if file.current_version() != file.version:
-            raise SourceChangedError.of(file.name)
+    refuse_changed(files)
     if difference:
         raise difference.error()
 
@@ -211,7 +208,7 @@ def _compare_values(
 def _unchecked_settings(conversion: Conversion) -> list[str]:
     parts, model = conversion.parts, conversion.model
     # These follow from the tensors, or from a setting that is listed.
-    needless = [*HEAD_KEYS[1:], *([TIED] if parts.weights.has(LM_HEAD) else [])]
+    needless = [*DERIVED_HEAD_KEYS, *([TIED] if parts.weights.has(LM_HEAD) else [])]
     if parts.weights.is_checkpoint and first_family_with_names(parts.weights) is type(model):
         needless.append("model_type")
     if model.pad_token_id is None:  # Most models have none, and there is nothing to trust in that.

@@ -149,7 +149,7 @@ class Model(ABC):
         return ()
 
     @classmethod
-    def sign_in_shapes(cls, sizes: Sizes) -> str | None:
+    def why_shapes_suggest_it(cls, sizes: Sizes) -> str | None:
         """Why a file that also has the names of an earlier family may be of this one."""
         return None
 

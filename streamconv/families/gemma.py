@@ -115,7 +115,7 @@ class GemmaUnderLlamaNames(Gemma):
     scripts = (_OPEN_CABRITA,)
 
     @classmethod
-    def sign_in_shapes(cls, sizes: Sizes) -> str | None:
+    def why_shapes_suggest_it(cls, sizes: Sizes) -> str | None:
         if sizes.kv_width != sizes.query_width:
             return None
         if sizes.vocab >= _VOCAB:

@@ -53,8 +53,8 @@ def publish(
         small_files=conversion.small_files,
         overwrite=overwrite,
         allow_nonfinite=allow_nonfinite,
-        inputs=conversion.inputs,
-        sources=conversion.sources,
+        inputs=conversion.other_inputs,
+        sources=conversion.weight_files,
         equivalents=dict.fromkeys(conversion.small_files, has_the_same_settings)
         if is_checkpoint
         else {RECORD: conversion.record.says_the_same},

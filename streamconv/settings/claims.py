@@ -1,4 +1,9 @@
-"""A claim is what one party, such as the user or a run's metadata, says about a model's settings."""
+"""A claim is what one party, such as the user or a run's metadata, says about a model's settings.
+
+A `Claimant`, say the file given with --config, makes the `Claim` that rope_theta is 500000. precedence.py
+ranks that against the other claims. The winner is the `Decision`, with --config as its `Origin`, and results
+show it as a `Setting`.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,7 @@ from streamconv.families.train_script import Values
 from streamconv.families.values import Check, one_of
 
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+DERIVED_HEAD_KEYS = HEAD_KEYS[1:]  # Users are asked only for the head count, and these follow from it.
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 ALPHA = "lora_alpha"  # The one setting that belongs to an adapter, and to no family.
 # In these, null asks for the usual value.
@@ -32,7 +38,7 @@ class Party(Enum):
     SOURCE = auto()  # The source's own metadata.pkl, config.json or params.json.
     BASE = auto()  # --config, or the config of --base.
     PRESET = auto()
-    COMPANION = auto()  # What lies beside the weights: the JSON of `to-easylm`, or a folder's tokenizer.
+    BESIDE_WEIGHTS = auto()  # What lies beside the weights: the JSON of `to-easylm`, or a folder's tokenizer.
     WEIGHTS = auto()  # What trained values show.
     DEFAULT = auto()
     # Only `verify` hears these, so that nothing has to be typed twice.
@@ -41,12 +47,13 @@ class Party(Enum):
     OUTPUT = auto()  # The config of an OUTPUT that has no record.
 
 
-HEARSAY = (Party.EARLIER_CHOICE, Party.RECORD, Party.OUTPUT)
+# The parties that only repeat what the output says of itself.
+OUTPUTS_WORD = (Party.EARLIER_CHOICE, Party.RECORD, Party.OUTPUT)
 
 
 class Origin(NamedTuple):
     party: Party
-    label: str  # For people. No code may depend on its wording.
+    label: str  # For people. Only the record's format fixes two of these.
 
 
 FROM_SHAPES = Origin(Party.SHAPES, "tensor shapes")
@@ -54,6 +61,8 @@ FROM_SET, FROM_ROPE_LAYOUT = Origin(Party.USER, "--set"), Origin(Party.USER, "--
 
 
 class Decision(NamedTuple):
+    """A value and who gave it. Until they are ranked, a setting may have several."""
+
     value: Any
     origin: Origin
 

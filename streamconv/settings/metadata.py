@@ -23,7 +23,7 @@ MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
 
 _IGNORE_IT = "Pass --no-metadata to ignore it"
 _SAME_TYPE = {"video_llama": "llama"}
-# The JSON of `to-easylm` holds the keys of several forks. Where all of these are present, they mark none.
+# If all three are present they came from the JSON of `to-easylm`, and do not identify the trainer.
 _KEYS_OF_OUR_JSON = {"theta", "use_scaled_rope", "use_hf_rotary_emb"}
 
 
@@ -78,6 +78,17 @@ class Metadata:
             Claim(Origin(Party.BASE, self.name), inherited),
         ]
 
+    def doubts_about_value_model(self, family: Family) -> Claim:
+        """Ask the user about each setting in which PPO's policy differs from the default."""
+        specs, doubt = family.specs(), Doubt(f"{self.name} describes only PPO's policy, not its value model")
+        unusual = {
+            key: doubt
+            for claim in self.claims(family)
+            for key, value in claim.values.items()
+            if specs[key].topic is Topic.COMPUTATION and value != specs[key].default
+        }
+        return Claim(Origin(Party.DEFAULT, self.name), unusual)
+
     def _writer(self, family: Family) -> TrainScript:
         keys = set(self.config)
         if keys >= _KEYS_OF_OUR_JSON:
@@ -105,35 +116,6 @@ class Metadata:
                     "If unsure, try both, and keep the one to which `streamconv score` gives the lower loss",
                 )
         return doubts
-
-
-@dataclass(frozen=True)
-class PolicyMetadata:
-    """The metadata of a PPO run, as it bears on a value model whose config was another than the policy's."""
-
-    policy: Metadata
-
-    @property
-    def origin(self) -> Origin:
-        return self.policy.origin
-
-    @property
-    def model_type(self) -> str | None:
-        return self.policy.model_type
-
-    def claims(self, family: Family) -> list[Claim]:
-        """It settles nothing. But where the policy departs from a default, the value model may too."""
-        specs, doubt = (
-            family.specs(),
-            Doubt(f"{self.policy.name} describes only PPO's policy, not its value model"),
-        )
-        unusual = {
-            key: doubt
-            for claim in self.policy.claims(family)
-            for key, value in claim.values.items()
-            if specs[key].topic is Topic.COMPUTATION and value != specs[key].default
-        }
-        return [Claim(Origin(Party.DEFAULT, self.policy.name), unusual)]
 
 
 def parse_metadata(content: bytes, name: str, saved_at: float | None = None) -> Metadata:

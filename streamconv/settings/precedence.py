@@ -19,16 +19,17 @@ class Precedence(NamedTuple):
 
 
 _CHOSEN = (Party.USER, Party.EARLIER_CHOICE)
-_LAST_RESORTS = (Party.RECORD, Party.COMPANION, Party.OUTPUT, Party.WEIGHTS, Party.DEFAULT)
+_LAST_RESORTS = (Party.RECORD, Party.BESIDE_WEIGHTS, Party.OUTPUT, Party.WEIGHTS, Party.DEFAULT)
+_USUAL_ORDER = (*_CHOSEN, Party.SOURCE, Party.BASE, Party.PRESET, *_LAST_RESORTS)
 
 PRECEDENCE = {
     Topic.COMPUTATION: Precedence(
-        (*_CHOSEN, Party.SOURCE, Party.BASE, Party.PRESET, *_LAST_RESORTS),
-        must_agree_with_source=(Party.BASE, Party.COMPANION),
+        _USUAL_ORDER,
+        must_agree_with_source=(Party.BASE, Party.BESIDE_WEIGHTS),
     ),
     # A base model lists all its end tokens, where a run knows only one.
     Topic.TOKENS: Precedence((*_CHOSEN, Party.TOKENIZER, Party.BASE, Party.SOURCE, *_LAST_RESORTS)),
-    Topic.OTHER: Precedence((*_CHOSEN, Party.SOURCE, Party.BASE, Party.PRESET, *_LAST_RESORTS)),
+    Topic.OTHER: Precedence(_USUAL_ORDER),
 }
 
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from streamconv.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import HEAD_KEYS, Claim, Origin, Party, as_typed, contradiction
+from streamconv.settings.claims import (
+    DERIVED_HEAD_KEYS,
+    Claim,
+    Origin,
+    Party,
+    as_typed,
+    contradiction,
+)
 from streamconv.weights.matching import Weights
 
 
@@ -55,7 +62,7 @@ def _matching(weights: Weights) -> dict[str, Values]:
 
 def suggestion(weights: Weights) -> str:
     family = weights.family
-    evident = (*family.settings_in_shapes(weights.sizes), *HEAD_KEYS[1:])
+    evident = (*family.settings_in_shapes(weights.sizes), *DERIVED_HEAD_KEYS)
     offers = []
     for name, values in _matching(weights).items():
         told = (f"{family.config_name(key)} {as_typed(values[key])}" for key in values if key not in evident)

@@ -11,9 +11,10 @@ from streamconv.families.family import NoDefault, Topic
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.claims import (
+    DERIVED_HEAD_KEYS,
     FROM_SHAPES,
     HEAD_KEYS,
-    HEARSAY,
+    OUTPUTS_WORD,
     TOKEN_KEYS,
     Claim,
     Decision,
@@ -24,7 +25,7 @@ from streamconv.settings.claims import (
     contradiction,
     head_settings,
 )
-from streamconv.settings.heads import ARCHITECTURES, TIED, decide_architecture, decide_tying
+from streamconv.settings.output_head import ARCHITECTURES, TIED, decide_architecture, decide_tying
 from streamconv.settings.precedence import PRECEDENCE, ranked
 from streamconv.weights.matching import Weights
 
@@ -48,7 +49,7 @@ def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
             claim = _inherited(claim.without(typed), weights)
         if party in (Party.BASE, Party.RECORD, Party.OUTPUT):
             claim = _after_training(claim, of_source, weights.family)
-        if party in (Party.SOURCE, Party.BASE, Party.COMPANION):
+        if party in (Party.SOURCE, Party.BASE, Party.BESIDE_WEIGHTS):
             claim = _without_mistaken_tokens(claim, weights)
         _refuse_misfit(claim, weights)
         prepared += [claim, *_derived_head_settings(claim, weights)]
@@ -137,8 +138,7 @@ def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: st
         decisions[key] = winner
         if dissent := _dissent(winner, opinions, spec.topic):
             disputes[key] = winner, dissent
-    # The other two head settings follow from the head count, so users are asked about that alone.
-    for key in HEAD_KEYS[1:]:
+    for key in DERIVED_HEAD_KEYS:
         disputes.pop(key, None)
         unsettled.pop(key, None)
     if disputes:
@@ -158,7 +158,7 @@ def _answered(opinions: Sequence[Decision]) -> Decision:
     if isinstance(first.value, Doubt):
         candidates = [value for value, _ in first.value.candidates]
         for other in opinions[1:]:
-            if other.origin.party in HEARSAY and other.value in candidates:
+            if other.origin.party in OUTPUTS_WORD and other.value in candidates:
                 return other
     return first
 
@@ -211,5 +211,5 @@ def _unsettled_error(
 
 def is_taken_on_trust(key: str, decision: Decision, topic: Topic, claims: Sequence[Claim]) -> bool:
     """Whether only the output that is being verified vouches for this value."""
-    others = [opinion for opinion in ranked(claims, key, topic) if opinion.origin.party not in HEARSAY]
-    return decision.origin.party in HEARSAY and not (others and others[0].value == decision.value)
+    others = [opinion for opinion in ranked(claims, key, topic) if opinion.origin.party not in OUTPUTS_WORD]
+    return decision.origin.party in OUTPUTS_WORD and not (others and others[0].value == decision.value)

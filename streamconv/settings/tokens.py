@@ -49,7 +49,7 @@ def tokenizer_claim(tokenizer: Tokenizer, claims: Sequence[Claim]) -> Claim:
         return [id for value in stated for id in as_list(value) if id in special]
 
     mistaken = (roles.get("bos_token"), roles.get("unk_token"))  # Early configs list these two as ends.
-    listed = [*tokenizer.listed_ends, *special_ends_of(Party.BASE, Party.COMPANION)]
+    listed = [*tokenizer.listed_ends, *special_ends_of(Party.BASE, Party.BESIDE_WEIGHTS)]
     ends = [
         *as_list(roles.get("eos_token")),
         *(id for id in listed if id not in mistaken and 0 <= id < tokenizer.size),

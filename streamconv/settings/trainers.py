@@ -11,7 +11,7 @@ from streamconv.errors import Remedy, safe_text
 from streamconv.families.family import Model, Topic
 from streamconv.families.train_script import TrainScript
 from streamconv.settings.claims import as_typed
-from streamconv.settings.heads import TIED
+from streamconv.settings.output_head import TIED
 from streamconv.storage import locations
 from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_CONFIG, TOKENIZER_JSON, has_tokenizer
 

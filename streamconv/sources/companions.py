@@ -39,7 +39,7 @@ class Companions:
         if self.tokenizer:
             claim = tokens.tokenizer_claim(self.tokenizer, [*added, *claims])
             # A folder is to behave as its source did, so its own tokenizer only fills gaps in its config.
-            own = Origin(Party.COMPANION, claim.origin.label)
+            own = Origin(Party.BESIDE_WEIGHTS, claim.origin.label)
             added.append(replace(claim, origin=own) if self.tokenizer_is_the_sources else claim)
         return added
 

@@ -36,7 +36,7 @@ def open_source(given: str, budget: Budget, step: Step = None, prefers_model_fol
         source = _open_file(location, budget)
     elif step is None and prefers_model_folder and holds_a_model(open_folder(location)):
         source = open_model_folder(location, budget)
-    elif not locations.is_web(location) and (run := list_run(location, budget)):
+    elif run := list_run(location, budget):
         return read_checkpoint(run.pick(step), budget)
     else:
         source = _open_other_folder(location, budget)
@@ -83,7 +83,7 @@ def _open_other_folder(location: str, budget: Budget) -> Source:
             f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"
         )
     if hf_folder.looks_like_a_model_folder(folder):
-        return read_hf_folder(location, budget)  # This says why it is none.
+        return read_hf_folder(location, budget)  # This raises, and says what the folder lacks.
     if _ORBAX_MARKERS.intersection(files) or _ORBAX_FOLDERS.intersection(subfolders):
         raise InputError(
             f"{location} is an Orbax checkpoint, which streamconv cannot read. Restore it with Orbax and "

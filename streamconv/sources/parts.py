@@ -6,24 +6,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from streamconv.errors import IncompleteError, InputError, SourceChangedError, some_of
+from streamconv.errors import IncompleteError, InputError, some_of
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
 from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.hf_config import read_config
-from streamconv.settings.metadata import Metadata, PolicyMetadata
+from streamconv.settings.metadata import Metadata
 from streamconv.settings.presets import Preset
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources import saves
 from streamconv.sources.finding import open_source
 from streamconv.sources.runs import may_be_unfinished
-from streamconv.sources.source import Arrays, Source
+from streamconv.sources.source import Arrays, Source, refuse_changed
 from streamconv.storage import is_folder, locations, open_file
 from streamconv.weights import diffs, lora, recognize
 from streamconv.weights.matching import Weights, match_weights
-from streamconv.weights.rotary_signs import RotarySigns, read_rotary_signs
+from streamconv.weights.rotary_pattern import RotaryPattern, read_rotary_pattern
 
 FROM_CONFIG = Origin(Party.BASE, "--config")
 
@@ -35,18 +35,22 @@ class Parts:
     metadata: Metadata | None
     step: int | None
     model_type: Decision
-    weights: Weights  # What the rest is added to: the source's own, or under an adapter the base's.
-    under_diff: Weights | None  # The base's weights, if `weights` are a diff.
+    weights: Weights  # The source's weights. For an adapter, they are its base's.
+    diff_base: Weights | None  # The base's weights, if `weights` are a diff.
     base_is_unconfirmed: bool  # Whether the diff's values could not show that it is their base.
     factors: lora.Factors | None
-    signs: RotarySigns | None
+    pattern: RotaryPattern | None
     claims: tuple[Claim, ...]
     config_files: tuple[str, ...]  # The locations of the metadata and --config.
 
     @property
+    def sources(self) -> list[Source]:
+        return [self.source, self.base] if self.base else [self.source]
+
+    @property
     def trained_weights(self) -> Weights:
         """Those whose values can show something. A diff's own say little, but its base has the same heads."""
-        return self.under_diff or self.weights
+        return self.diff_base or self.weights
 
 
 def read_parts(
@@ -66,25 +70,28 @@ def read_parts(
 
         model_type = recognize.decide_model_type(claimants)
         scan_axis = metadata and metadata.config.get("param_scan_axis")
-        under_diff, unconfirmed = None, False
+        diff_base, unconfirmed = None, False
         if not is_adapter:
             weights = recognize.recognize(own, source.naming, source.name, model_type, scan_axis)
-            under_diff = _under_diff(source, weights, base, options, scan_axis)
-            if base and under_diff and not options.no_diff_check:
-                unconfirmed = not diffs.require_diff_of(source.name, weights, base.name, under_diff)
+            diff_base = _diff_base(source, weights, base, options, scan_axis)
+            if base and diff_base and not options.no_diff_check:
+                unconfirmed = not diffs.require_diff_of(source.name, weights, base.name, diff_base)
         elif base:
             weights = recognize.recognize(
                 _usable_arrays(base, options), base.naming, base.name, model_type, scan_axis
             )
-            if base.catalog and not options.no_diff_check:
+            if base.is_checkpoint and not options.no_diff_check:
                 diffs.require_whole_base(base.name, weights)
         else:
             weights = lora.weights_without_values(source.name, model_type, claimants)
         matched = lora.match_factors(factors, weights, source.name, metadata) if factors else None
 
-    if metadata and metadata.describes_only_the_policy and weights.has(SCORE_HEAD):
-        claimants[claimants.index(metadata)] = PolicyMetadata(metadata)
-    claims = [claim for claimant in claimants for claim in claimant.claims(weights.family)]
+    claims = []
+    for claimant in claimants:
+        if claimant is metadata and metadata.describes_only_the_policy and weights.has(SCORE_HEAD):
+            claims.append(metadata.doubts_about_value_model(weights.family))
+        else:
+            claims += claimant.claims(weights.family)
     return Parts(
         source=source,
         base=base,
@@ -92,10 +99,10 @@ def read_parts(
         step=saves.step_of(source.files[0], source.catalog.step, metadata) if source.catalog else None,
         model_type=model_type or Decision(weights.family.model_type, recognize.FROM_NAMES),
         weights=weights,
-        under_diff=under_diff,
+        diff_base=diff_base,
         base_is_unconfirmed=unconfirmed,
         factors=matched,
-        signs=read_rotary_signs(under_diff or weights),
+        pattern=read_rotary_pattern(diff_base or weights),
         claims=(*claims, matched.alpha) if matched else tuple(claims),
         config_files=tuple(filter(None, (options.metadata, config))),
     )
@@ -107,9 +114,7 @@ def _naming_a_save_in_progress(source: Source, budget: Budget) -> Iterator[None]
     try:
         yield
     except InputError as error:
-        for file in source.files:
-            if file.current_version() != file.version:
-                raise SourceChangedError.of(file.name) from None
+        refuse_changed(source.files)
         if isinstance(error, IncompleteError) and may_be_unfinished(source.location, budget):
             raise InputError(
                 "the trainer may still be writing this checkpoint, its newest, so try again later. "
@@ -134,7 +139,7 @@ def _usable_arrays(source: Source, options: CheckedOptions) -> Arrays:
 def _metadata(source: Source, options: CheckedOptions) -> Metadata | None:
     if options.metadata:
         return saves.load_metadata(options.metadata)
-    return saves.find_metadata(source.location) if source.catalog and not options.no_metadata else None
+    return saves.find_metadata(source.location) if source.is_checkpoint and not options.no_metadata else None
 
 
 def _base(
@@ -206,13 +211,13 @@ def _claimants(
     return [claimant for claimant in claimants if claimant]
 
 
-def _under_diff(
+def _diff_base(
     source: Source, weights: Weights, base: Source | None, options: CheckedOptions, scan_axis: object
 ) -> Weights | None:
-    """Also makes sure that there is a base if the source needs one, and only then."""
+    """The weights of a diff's base. Refuses a diff that has no --base."""
     if base is None:
         # A folder of differences becomes a faithful checkpoint of differences, so nothing is lost there.
-        if source.catalog and not options.no_diff_check:
+        if source.is_checkpoint and not options.no_diff_check:
             diffs.require_whole_model(source.name, weights)
         return None
     found = match_weights(weights.family, base.naming, _usable_arrays(base, options), base.name, scan_axis)

@@ -12,9 +12,9 @@ from streamconv.formats import hf_folder, meta_folder
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.memory import Budget
 from streamconv.settings.claims import Origin, Party
-from streamconv.settings.heads import TIED
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
+from streamconv.settings.output_head import TIED
 from streamconv.sources.runs import unless_unusable
 from streamconv.sources.source import Arrays, Source
 from streamconv.storage import locations, open_file
@@ -35,7 +35,9 @@ def _read_json_beside(checkpoint: str, budget: Budget) -> Config | None:
     if file is None:
         return None
     try:
-        config = read_config(file, Origin(Party.COMPANION, safe_text(locations.base_name(location))), budget)
+        config = read_config(
+            file, Origin(Party.BESIDE_WEIGHTS, safe_text(locations.base_name(location))), budget
+        )
     except InputError as error:
         error.add("It may hold the checkpoint's settings, so mend it, or else move it away")
         raise
@@ -96,7 +98,7 @@ def read_hf_folder(location: str, budget: Budget) -> Source:
         folder.name,
         found.layout,
         HF,
-        _under_first_names(arrays, family) if is_tied else arrays,
+        _with_embedding_under_its_own_name(arrays, family) if is_tied else arrays,
         tuple(found.files.values()),
         config,
         small_files=tuple(
@@ -118,7 +120,7 @@ def _with_prefix(arrays: Arrays, family: Family) -> Arrays:
     return {name if name in heads else prefix + name: array for name, array in arrays.items()}
 
 
-def _under_first_names(arrays: Arrays, family: Family) -> Arrays:
+def _with_embedding_under_its_own_name(arrays: Arrays, family: Family) -> Arrays:
     """Of two tied weights, a library that stores each tensor once may have kept either name."""
     names = {rule.role: rule.hf for rule in family.rules}
     renamed = {

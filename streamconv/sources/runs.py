@@ -14,7 +14,7 @@ from streamconv.memory import Budget
 from streamconv.settings.metadata import Metadata
 from streamconv.sources import saves
 from streamconv.sources.saves import STEP_FOLDER, TRAINER_NAME
-from streamconv.storage import locations, open_file, open_folder
+from streamconv.storage import is_folder, locations, open_file, open_folder
 
 LATEST, ALL = "latest", "all"
 Step = int | str | None
@@ -56,7 +56,7 @@ class Run:
             if saved.chosen and saved.step == step:
                 return self.path_of(saved)
         if self.metadata and self.metadata.step == step:
-            self.refuse_unknown_steps()
+            self.refuse_unknown_steps()  # It gives the better reason.
         steps = some_of([str(known) for known in self.steps], 50) or "not known"
         raise InputError(f"{self.location} holds no checkpoint of step {step}; its steps are {steps}")
 
@@ -65,23 +65,24 @@ class Run:
 
     def refuse_unknown_steps(self) -> None:
         """Raise if a checkpoint whose step we do not know may be newer than all the others."""
-        begun = self.metadata.step if self.metadata else None
-        if begun is not None and self.steps and self.steps[-1] >= begun:
+        unknown = [saved for saved in self.candidates if saved.step is None]
+        if self.steps:
+            unknown = [
+                saved for saved in unknown if not saves.is_left_over(self.path_of(saved), self.metadata)
+            ]
+        if not unknown:
             return
-        for saved in self.candidates:
-            if saved.step is not None or (
-                self.steps and saves.is_left_over(self.path_of(saved), self.metadata)
-            ):
-                continue
-            if self.metadata is None or begun is None:
-                raise InputError(
-                    f"no metadata.pkl gives the step of {saved.name} in {self.location}; give a "
-                    "checkpoint's own path, or --step N"
-                )
+        if self.metadata is None or self.metadata.step is None:
             raise InputError(
-                f"the step of {saved.name} in {self.location} is not known: metadata.pkl is of step {begun}, "
-                "but was written after it. If the trainer is saving, try again when it has finished. "
-                "Otherwise give a checkpoint's own path",
+                f"no metadata.pkl gives the step of {unknown[0].name} in {self.location}; give a "
+                "checkpoint's own path, or --step N"
+            )
+        # No unnumbered checkpoint can be newer than the unnumbered metadata.
+        if self.metadata.step > max(self.steps, default=-1):
+            raise InputError(
+                f"the step of {unknown[0].name} in {self.location} is not known: metadata.pkl is of step "
+                f"{self.metadata.step}, but was written after it. If the trainer is saving, try again when "
+                "it has finished. Otherwise give a checkpoint's own path",
                 retry=saves.is_recent(self.metadata.saved_at),
             )
 
@@ -94,7 +95,9 @@ def checked_step(step: object) -> Step:
 
 
 def list_run(location: str, budget: Budget) -> Run | None:
-    """None for a folder in which no file has a trainer's name."""
+    """None unless this is a folder in which some file has a trainer's name."""
+    if locations.is_web(location) or not is_folder(location):  # The web has no listings.
+        return None
     folder = open_folder(location)
     files = [
         (f"{subfolder}/{name}".lstrip("/"), size, match)

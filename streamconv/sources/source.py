@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from streamconv.errors import SourceChangedError
 from streamconv.formats.checkpoint import Catalog
 from streamconv.settings.hf_config import Config
 from streamconv.settings.meta_params import MetaParams
@@ -32,6 +33,10 @@ class Source:
     is_tied: bool = False  # Whether a folder's config ties the head to the embedding.
 
     @property
+    def is_checkpoint(self) -> bool:
+        return self.catalog is not None
+
+    @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
@@ -39,3 +44,9 @@ class Source:
     def published_name(self) -> str:
         """Without its path, which is nobody else's business."""
         return locations.base_name(self.location)
+
+
+def refuse_changed(files: Iterable[File]) -> None:
+    for file in files:
+        if file.current_version() != file.version:
+            raise SourceChangedError.of(file.name)

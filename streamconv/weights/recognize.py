@@ -114,10 +114,10 @@ def recognize(
         fitting = [min(fits, key=lambda fit: len(fit.unknown)).family]  # Matching it says what is wrong.
     weights = match_weights(fitting[0], naming, arrays, source, scan_axis)
     for other in fitting[1:]:
-        sign = other.sign_in_shapes(weights.sizes)
-        if sign:
+        reason = other.why_shapes_suggest_it(weights.sizes)
+        if reason:
             raise SettingError(
-                f"{source} has {fitting[0].title}'s names, but may be {other.title}: it has {sign}",
+                f"{source} has {fitting[0].title}'s names, but may be {other.title}: it has {reason}",
                 *(Remedy({"model_type": family.model_type}) for family in (fitting[0], other)),
             )
     return weights

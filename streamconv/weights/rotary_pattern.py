@@ -32,7 +32,7 @@ _AS_MUCH, _FAR_LESS = 0.8, 0.5
 
 
 @dataclass(frozen=True)
-class RotarySigns:
+class RotaryPattern:
     period: int
     shares: dict[int, float]  # Of the variance, for each period that was tried.
 
@@ -79,7 +79,7 @@ def _is_certain(stretches: Array) -> bool:
     return bool(_agreement(stretches) ** 2 > _LEAST_CERTAINTY**2 * chance_variance)
 
 
-def read_rotary_signs(weights: Weights) -> RotarySigns | None:
+def read_rotary_pattern(weights: Weights) -> RotaryPattern | None:
     if not weights.stored:
         return None
     with np.errstate(all="ignore"):
@@ -103,29 +103,29 @@ def read_rotary_signs(weights: Weights) -> RotarySigns | None:
     # Part of a period shows too, and the whole of it may be too long for the outputs that were read.
     all_were_read = profile.shape[1] == weights.sizes.query_width
     is_whole = shares[period] >= _AS_MUCH * shares[2 * period] if 2 * period in shares else all_were_read
-    return RotarySigns(period, shares) if period in certain and is_whole else None
+    return RotaryPattern(period, shares) if period in certain and is_whole else None
 
 
 def _has_choice_of_layout(weights: Weights) -> bool:
     return weights.is_checkpoint and "rope_layout" in weights.family.specs()
 
 
-def layout_claims(weights: Weights, signs: RotarySigns | None, claims: Sequence[Claim]) -> list[Claim]:
+def layout_claims(weights: Weights, pattern: RotaryPattern | None, claims: Sequence[Claim]) -> list[Claim]:
     """Once the head size is known, a period of half of it shows the half layout."""
     head_size = ranked(claims, "head_dim", Topic.COMPUTATION)
-    if not (signs and head_size and _has_choice_of_layout(weights)):
+    if not (pattern and head_size and _has_choice_of_layout(weights)):
         return []
-    is_half = head_size[0].value == 2 * signs.period
+    is_half = head_size[0].value == 2 * pattern.period
     return [Claim(Origin(Party.WEIGHTS, "shown by the weights"), {"rope_layout": "half"})] if is_half else []
 
 
-def _readings(weights: Weights, signs: RotarySigns, stated_head_dim: int | None = None) -> list[Remedy]:
+def _readings(weights: Weights, pattern: RotaryPattern, stated_head_dim: int | None = None) -> list[Remedy]:
     """The settings that fit. Interleaved heads have the period of half-layout heads twice their size."""
     family, has_choice = weights.family, _has_choice_of_layout(weights)
     layouts = [True, False] if has_choice else [family.rotary_pairs_neighbours or weights.naming is META]
     readings: list[Remedy] = []
     for neighbours in layouts:
-        head_dim = signs.period * (1 if neighbours else 2)
+        head_dim = pattern.period * (1 if neighbours else 2)
         if head_dim % 2 == 0 and weights.sizes.kv_width % head_dim == 0:
             heads = {family.config_name("num_attention_heads"): str(weights.sizes.query_width // head_dim)}
             layout = f"--rope-layout {'interleaved' if neighbours else 'half'} " if has_choice else ""
@@ -135,23 +135,23 @@ def _readings(weights: Weights, signs: RotarySigns, stated_head_dim: int | None 
     return readings
 
 
-def describe_signs(weights: Weights, signs: RotarySigns | None) -> str:
-    if signs is None:
+def describe_pattern(weights: Weights, pattern: RotaryPattern | None) -> str:
+    if pattern is None:
         return ""
-    fitting = " or ".join(remedy.spelled({}) for remedy in _readings(weights, signs))
-    return f"The query weights repeat a pattern every {signs.period} outputs" + (
+    fitting = " or ".join(remedy.spelled({}) for remedy in _readings(weights, pattern))
+    return f"The query weights repeat a pattern every {pattern.period} outputs" + (
         f", which fits {fitting}" if fitting else ""
     )
 
 
-def refuse_contradiction(weights: Weights, model: Model, signs: RotarySigns | None) -> None:
+def refuse_contradiction(weights: Weights, model: Model, pattern: RotaryPattern | None) -> None:
     neighbours = model.rotary_pairs_neighbours or weights.naming.is_interleaved(model)
     expected = model.head_dim if neighbours else model.head_dim // 2
-    if signs and signs.contradict(expected):
+    if pattern and pattern.contradict(expected):
         raise SettingError(
             f"the trained weights contradict the settings. With {model.num_attention_heads} heads in the "
             f"{'interleaved' if neighbours else 'half'} rotary layout, the query weights would repeat a "
-            f"pattern every {expected} outputs, but they repeat it every {signs.period}",
-            *_readings(weights, signs, model.head_dim),
+            f"pattern every {expected} outputs, but they repeat it every {pattern.period}",
+            *_readings(weights, pattern, model.head_dim),
             hint="If the settings are right all the same, pass --no-weight-check",
         )
