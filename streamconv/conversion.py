@@ -127,6 +127,8 @@ def _decide(
         weights, claims, rotary_pattern.describe_pattern(parts.trained_weights, parts.pattern)
     )
     _refuse_untied_head(weights, decisions[TIED], budget)
+    if parts.source.is_checkpoint:
+        _refuse_relabelled_layout(claims, target)
     if model_of(weights, decisions).head == SCORE_HEAD:
         decisions.pop(tokens.PAD, None)
         if padding := tokens.reward_padding(decisions, claims, tokenizer):
@@ -198,8 +200,10 @@ def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) 
         raise UsageError(f"--metadata describes a checkpoint, and {source.name} is a folder")
     if ALPHA in options.settings and not parts.factors:
         raise UsageError(f"{ALPHA} is set, but {source.name} holds no LoRA tensors")
-    if options.tokenizer and target.format is not Format.FOLDER:
-        raise UsageError("--tokenizer is for a whole model in a Hugging Face folder, which OUTPUT is not")
+    if (options.tokenizer or options.chat_template) and target.format is not Format.FOLDER:
+        raise UsageError(
+            "--tokenizer and --chat-template are for a whole model's folder, which OUTPUT is not"
+        )
 
 
 def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> None:
@@ -214,6 +218,21 @@ def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> No
                 f"{tying.origin.label} ties the embeddings, but the stored {head.name} differs from them and "
                 "would be lost",
                 Remedy({TIED: "false"}, "to keep that head"),
+            )
+
+
+def _refuse_relabelled_layout(claims: list[Claim], target: Target) -> None:
+    """From a folder, --rope-layout chooses the layout, so users may expect that from a checkpoint too."""
+    opinions = ranked(claims, "rope_layout", Topic.COMPUTATION)
+    if not opinions or opinions[0].origin.party is not Party.USER:
+        return
+    sure = [Party.BESIDE_WEIGHTS, *([Party.SOURCE] if target.format is Format.CHECKPOINT else [])]
+    for value, origin in opinions:
+        if origin.party in sure and value != opinions[0].value and isinstance(value, str):
+            raise InputError(
+                f"SOURCE is stored in the {value} layout ({origin.label}). {opinions[0].origin.label} says "
+                "how a checkpoint is stored, and does not reorder it. To change the layout, convert to a "
+                "folder and import that. If SOURCE's files are wrong, move them away"
             )
 
 

@@ -189,3 +189,27 @@ def test_inspect_calls_an_adapter_an_adapter(cli):
     found = json.loads(cli("inspect", DATA / "lora_adapter", "--adapter", "--json").out)
     assert (found["adapter"], found["checkpoints"][0]["kind"], found["problem"]) == (True, "adapter", None)
     assert "a LoRA adapter" in cli("inspect", ADAPTER).out
+
+
+@pytest.mark.parametrize(("source", "base"), [(ADAPTER, BASE), (DATA / "diff/diff", DATA / "diff/base")])
+def test_a_base_in_another_layout_is_reordered(cli, tmp_path, out, source, base):
+    settings = {"num_attention_heads": 4, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
+    streamconv.convert(source, tmp_path / "wanted", base=base, settings=settings)
+    streamconv.convert(base, tmp_path / "hf", settings=settings)
+    half = streamconv.to_easylm(tmp_path / "hf", tmp_path / "half", rope_layout="half").output
+    flags = [] if source == ADAPTER else ["--set=rope_layout=interleaved"]  # The adapter's metadata says so.
+    if flags:
+        cli("convert", source, out, "--base", half).refused("nothing states that of SOURCE")
+    assert cli("convert", source, out, "--base", half, *flags).code == 0
+    assert_same_tensors(load_tensors(out), load_tensors(tmp_path / "wanted"))
+    streamconv.verify(source, out, base=half)
+
+
+def test_the_layout_of_a_checkpoint_is_never_just_relabelled(cli, run_folder, tmp_path, out):
+    cli("to-easylm", run_folder, out, "--rope-layout=half").refused("does not reorder it")
+    streamconv.convert(run_folder, out)
+    half = streamconv.to_easylm(out, run_folder / "half.easylm", rope_layout="half").output
+    cli("convert", half, tmp_path / "again", "--rope-layout=interleaved").refused("half.easylm.json")
+    streamconv.convert(half, tmp_path / "again")  # The run's metadata beside it is not its own.
+    assert_same_tensors(load_tensors(tmp_path / "again"), load_tensors(out))
+    assert config_of(tmp_path / "again", "streamconv.json")["source"]["step"] is None

@@ -7,13 +7,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from streamconv.errors import IncompleteError, InputError, some_of
+from streamconv.families import Family
+from streamconv.families.family import Topic
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
 from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
-from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Claim, Claimant, Decision, Origin, Party
+from streamconv.settings.claims import (
+    FROM_ROPE_LAYOUT,
+    FROM_SET,
+    Claim,
+    Claimant,
+    Decision,
+    Doubt,
+    Origin,
+    Party,
+)
 from streamconv.settings.hf_config import read_config
 from streamconv.settings.metadata import Metadata
+from streamconv.settings.precedence import ranked
 from streamconv.settings.presets import Preset
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources import saves
@@ -92,6 +104,12 @@ def read_parts(
             claims.append(metadata.doubts_about_value_model(weights.family))
         else:
             claims += claimant.claims(weights.family)
+    if base and base.is_checkpoint and (of_base := config_of_base(base)):
+        claims, layout = _with_layout_of_base(claims, of_base, weights.family)
+        if diff_base:
+            diff_base = replace(diff_base, own_layout=layout)
+        else:
+            weights = replace(weights, own_layout=layout)
     return Parts(
         source=source,
         base=base,
@@ -139,7 +157,11 @@ def _usable_arrays(source: Source, options: CheckedOptions) -> Arrays:
 def _metadata(source: Source, options: CheckedOptions) -> Metadata | None:
     if options.metadata:
         return saves.load_metadata(options.metadata)
-    return saves.find_metadata(source.location) if source.is_checkpoint and not options.no_metadata else None
+    # A checkpoint that `to-easylm` wrote into a run's folder is not one of that run's saves.
+    is_ours = source.config and not saves.TRAINER_NAME.fullmatch(source.published_name)
+    if options.no_metadata or is_ours or not source.is_checkpoint:
+        return None
+    return saves.find_metadata(source.location)
 
 
 def _base(
@@ -177,6 +199,25 @@ def _config_location(options: CheckedOptions) -> str | None:
     if options.config and is_folder(options.config):
         return locations.child(options.config, hf_folder.CONFIG)
     return options.config
+
+
+def _with_layout_of_base(
+    claims: list[Claim], of_base: Claimant, family: Family
+) -> tuple[list[Claim], str | None]:
+    """The layout in a base's JSON says how that file is stored. It does not say how the source is."""
+    stated = ranked(of_base.claims(family), "rope_layout", Topic.COMPUTATION)
+    layout = stated[0].value if stated else None
+    claims = [claim.without(["rope_layout"]) if claim.origin == of_base.origin else claim for claim in claims]
+    if layout == "half":
+        doubt = Doubt(
+            "the base has the half rotary layout, and nothing states that of SOURCE",
+            (
+                ("half", "if SOURCE was made from this very file"),
+                ("interleaved", "if from another copy of the model"),
+            ),
+        )
+        claims.append(Claim(Origin(Party.DEFAULT, of_base.origin.label), {"rope_layout": doubt}))
+    return claims, layout
 
 
 def config_of_base(base: Source) -> Claimant | None:

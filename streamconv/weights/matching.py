@@ -57,6 +57,8 @@ class Weights:
     sizes: Sizes
     stored: dict[Place, Weight]
     stack_axis: int | None = None
+    # Set for a base checkpoint whose JSON states its rotary layout, which need not be the source's.
+    own_layout: str | None = None
 
     @property
     def is_checkpoint(self) -> bool:
@@ -80,9 +82,13 @@ class Weights:
 
     def get(self, rule: Rule, layer: int | None, model: Model) -> Weight:
         """With its rotary layout, which only the settings can tell."""
+        is_reordered = rule.rotary and self.is_interleaved(model)
         return replace(
-            self.stored[rule.role, layer], interleaved_head=self.naming.interleaved_head(rule, model)
+            self.stored[rule.role, layer], interleaved_head=model.head_dim if is_reordered else None
         )
+
+    def is_interleaved(self, model: Model) -> bool:
+        return self.own_layout == "interleaved" if self.own_layout else self.naming.is_interleaved(model)
 
     def summary(self) -> str:
         heads = [self.stored[role, None].name for role in self.family.heads().values() if self.has(role)]

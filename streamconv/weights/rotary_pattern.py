@@ -107,7 +107,7 @@ def read_rotary_pattern(weights: Weights) -> RotaryPattern | None:
 
 
 def _has_choice_of_layout(weights: Weights) -> bool:
-    return weights.is_checkpoint and "rope_layout" in weights.family.specs()
+    return weights.is_checkpoint and not weights.own_layout and "rope_layout" in weights.family.specs()
 
 
 def layout_claims(weights: Weights, pattern: RotaryPattern | None, claims: Sequence[Claim]) -> list[Claim]:
@@ -122,7 +122,8 @@ def layout_claims(weights: Weights, pattern: RotaryPattern | None, claims: Seque
 def _readings(weights: Weights, pattern: RotaryPattern, stated_head_dim: int | None = None) -> list[Remedy]:
     """The settings that fit. Interleaved heads have the period of half-layout heads twice their size."""
     family, has_choice = weights.family, _has_choice_of_layout(weights)
-    layouts = [True, False] if has_choice else [family.rotary_pairs_neighbours or weights.naming is META]
+    is_interleaved = weights.naming is META or weights.own_layout == "interleaved"
+    layouts = [True, False] if has_choice else [family.rotary_pairs_neighbours or is_interleaved]
     readings: list[Remedy] = []
     for neighbours in layouts:
         head_dim = pattern.period * (1 if neighbours else 2)
@@ -145,7 +146,7 @@ def describe_pattern(weights: Weights, pattern: RotaryPattern | None) -> str:
 
 
 def refuse_contradiction(weights: Weights, model: Model, pattern: RotaryPattern | None) -> None:
-    neighbours = model.rotary_pairs_neighbours or weights.naming.is_interleaved(model)
+    neighbours = model.rotary_pairs_neighbours or weights.is_interleaved(model)
     expected = model.head_dim if neighbours else model.head_dim // 2
     if pattern and pattern.contradict(expected):
         raise SettingError(
