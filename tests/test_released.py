@@ -21,7 +21,7 @@ def test_a_folder_from_0_1_0_verifies_scores_and_is_overwritten(cli, out, fixtur
     assert np.abs(logits - flax["logits"][0]).max() < 1e-3
     if fixture == "tied":
         result = streamconv.verify(DATA / fixture, out, dtype="fp16", tokenizer=DATA / "sample")
-        assert "tokenizer.json, which an earlier streamconv made" in result.unchecked_files[0]
+        assert "tokenizer.json, which an earlier streamconv made" in result.unchecked_files[-1]
     (out / "model.safetensors").write_text("old")
     cli("verify", DATA / fixture, out).refused("model.safetensors")
     before = load_tensors(DATA / "released/0.1.0" / fixture)

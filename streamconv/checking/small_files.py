@@ -5,53 +5,70 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamconv.checking.stored_output import StoredOutput, faults_are_mismatches
 from streamconv.conversion import Conversion, Format
 from streamconv.errors import MismatchError, some_of
 from streamconv.families.family import Model
+from streamconv.families.rules import SCORE_HEAD
+from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
 from streamconv.memory import Budget
-from streamconv.record import RECORD, Record, digest
+from streamconv.record import RECORD, RECORD_KEY, Record, digest
 from streamconv.settings.claims import OUTPUTS_WORD, TOKEN_KEYS
 from streamconv.settings.tokens import as_list
-from streamconv.storage import Folder, locations, open_if_present
+from streamconv.sources.readers import json_beside
+from streamconv.storage import Folder, locations, open_file, open_if_present
 from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
 from streamconv.tokenizer.folder import MAX_TOKENIZER_BYTES, MERGES, SPM_MODEL, TOKENIZER_JSON
 
-_SAME_OPTIONS = "If OUTPUT was written with other options, give verify the same ones, or none"
+_SAME_OPTIONS = (
+    "If OUTPUT was written with other options, give verify the same ones, or none. Otherwise convert again "
+    "with --overwrite"
+)
 
 
-def compare_small_files(
-    conversion: Conversion, output: StoredOutput, budget: Budget
-) -> tuple[list[str], list[str]]:
-    """Returns what was compared, and what had to be left out."""
-    folder, record, compared = output.contents.folder, output.record, []
-    if folder and (record or output.format is Format.ADAPTER):
-        compared += _compare_documents(conversion, folder, budget)
+@dataclass
+class Coverage:
+    compared: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+
+def compare_small_files(conversion: Conversion, output: StoredOutput, budget: Budget) -> Coverage:
+    coverage, folder = Coverage(), output.contents.folder
+    if output.record or output.format is Format.ADAPTER:
+        _compare_documents(conversion, output, budget)
+        coverage.compared += conversion.documents
     elif output.model:
         _compare_settings(conversion.model, output.model, output.contents.name, is_folder=folder is not None)
-        compared.append("the settings")
+        coverage.compared.append("the settings")
+    else:
+        coverage.left_out.append("the settings, as no JSON from `to-easylm` lies beside the checkpoint")
     if folder is None:
-        return compared, []
+        return coverage
 
     _refuse_stale_weights(output, folder)
-    if record:
+    if output.record:
         _refuse_other_headers(conversion, output, budget)
-        compared += _compare_checksums(record, folder, budget)
-    elif output.model:
-        _compare_end_tokens(conversion, folder, budget)
+        coverage.compared += _compare_checksums(output.record, folder, budget)
+    elif output.contents.config:
+        _refuse_another_head(conversion.model, output.contents.config.document)
+        coverage.left_out += _compare_end_tokens(conversion, folder, budget)
+
     # The source's own tokenizer may have been replaced or left behind. A record's checksums settle that.
     tokenizer, is_given = conversion.companions.tokenizer, not conversion.companions.tokenizer_is_the_sources
-    if tokenizer and (is_given or (output.has_tokenizer and not record)):
-        left_out = _compare_tokenizer(tokenizer, output, folder, budget)
-        return [*compared, "the tokenizer's vocabulary, special tokens and chat template"], left_out
-    has_checksums = record and not TOKENIZER_FILES.isdisjoint(record.sha256)
-    return compared, [
-        "the tokenizer; give --tokenizer to compare it"
-    ] if output.has_tokenizer and not has_checksums else []
+    has_checksums = output.record and not TOKENIZER_FILES.isdisjoint(output.record.sha256)
+    if tokenizer and (is_given or (output.has_tokenizer and not output.record)):
+        coverage.left_out += _compare_tokenizer(tokenizer, output, folder, budget)
+        coverage.compared.append("the tokenizer's vocabulary, special tokens and chat template")
+    elif output.has_tokenizer and not has_checksums:
+        coverage.left_out.append("the tokenizer; give --tokenizer to compare it")
+    elif tokenizer and not output.has_tokenizer:
+        coverage.left_out.append("SOURCE's tokenizer, which OUTPUT lacks")
+    return coverage
 
 
 def _refuse_stale_weights(output: StoredOutput, folder: Folder) -> None:
@@ -82,11 +99,14 @@ def _refuse_other_headers(conversion: Conversion, output: StoredOutput, budget: 
             raise MismatchError(f"{shard.name} lacks the metadata in its header that transformers needs")
 
 
-def _compare_documents(conversion: Conversion, folder: Folder, budget: Budget) -> list[str]:
-    """We wrote this folder from this source, so its JSON files must be as we would write them."""
+def _compare_documents(conversion: Conversion, output: StoredOutput, budget: Budget) -> None:
+    """We wrote this output from this source, so its JSON files must be as we would write them."""
+    folder = output.contents.folder
     for name, expected in conversion.documents.items():
         with faults_are_mismatches():
-            found = read_object(folder.open(name), budget)
+            file = folder.open(name) if folder else open_file(json_beside(output.contents.location))
+            found = read_object(file, budget)
+        found.pop(RECORD_KEY, None)
         if name == hf_folder.GENERATION_CONFIG and expected.keys() <= set(TOKEN_KEYS):
             # The rest came from a base model that was not given again. The file's checksum covers that.
             found = {key: found[key] for key in TOKEN_KEYS if key in found}
@@ -95,7 +115,6 @@ def _compare_documents(conversion: Conversion, folder: Folder, budget: Budget) -
         for key, ours, theirs in _differences(expected, found):
             advice = "" if name == hf_folder.INDEX else f". {_SAME_OPTIONS}"
             raise MismatchError(f"{name} has {theirs} for {key[:200]}, where {ours} is expected{advice}")
-    return list(conversion.documents)
 
 
 def _differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -128,19 +147,36 @@ def _compare_settings(expected: Model, found: Model, name: str, is_folder: bool)
             )
 
 
-def _compare_end_tokens(conversion: Conversion, folder: Folder, budget: Budget) -> None:
-    """Generation goes by the generation config where there is one, and not by config.json."""
-    expected, origin = conversion.decisions["eos_token_id"]
-    if origin.party in OUTPUTS_WORD:
-        return
-    file = open_if_present(locations.child(folder.location, hf_folder.GENERATION_CONFIG))
-    with faults_are_mismatches():
-        found = read_object(file, budget).get("eos_token_id") if file else expected
-    if not all(id in (found if isinstance(found, list) else [found]) for id in as_list(expected)):
+def _refuse_another_head(model: Model, config: Values) -> None:
+    """Loaders build the head from these keys, whatever the tensors are."""
+    stated, labels = config.get("architectures") or [], config.get("id2label")
+    if stated != model.architectures and stated in [[name] for name in model.heads()]:
         raise MismatchError(
-            f"{hf_folder.GENERATION_CONFIG} has {reprlib.repr(found)} for eos_token_id, where "
-            f"{expected} is expected"
+            f"{hf_folder.CONFIG} names a {stated[0]}, where {model.architectures[0]} is expected"
         )
+    if (
+        model.head == SCORE_HEAD
+        and (len(labels) if isinstance(labels, dict) else config.get("num_labels")) != 1
+    ):
+        raise MismatchError(
+            f"{hf_folder.CONFIG} does not have the one label in id2label that a score head needs"
+        )
+
+
+def _compare_end_tokens(conversion: Conversion, folder: Folder, budget: Budget) -> list[str]:
+    """Generation goes by the generation config, and not by config.json. Returns what was left out."""
+    file = open_if_present(locations.child(folder.location, hf_folder.GENERATION_CONFIG))
+    if file is None:
+        return []
+    with faults_are_mismatches():
+        found = read_object(file, budget).get("eos_token_id")
+    expected, origin = conversion.decisions["eos_token_id"]
+    if all(id in (found if isinstance(found, list) else [found]) for id in as_list(expected)):
+        return [f"{hf_folder.GENERATION_CONFIG}, but for its end tokens"]
+    problem = f"{hf_folder.GENERATION_CONFIG} has {reprlib.repr(found)} for eos_token_id"
+    if origin.party in OUTPUTS_WORD:  # Published folders often differ in this from their own config.json.
+        return [f"the end tokens: {problem}, and config.json {expected}"]
+    raise MismatchError(f"{problem}, where {expected} is expected")
 
 
 def _read(folder: Folder, name: str, budget: Budget) -> bytes:
@@ -174,7 +210,8 @@ def _compare_tokenizer(
     vocabulary = [name for name in sorted({*VOCABULARY_FILES, MERGES}) if name in names]
     if not vocabulary:
         raise MismatchError(f"{folder.name} holds no tokenizer. {_SAME_OPTIONS}")
-    left_out = []
+    lacking = sorted(VOCABULARY_FILES.intersection(expected.contents).difference(names))
+    left_out = [f"{name}, which OUTPUT lacks" for name in lacking]
     for name in vocabulary:
         if _read(folder, name, budget) == expected.contents.get(name):
             continue
@@ -189,6 +226,7 @@ def _compare_tokenizer(
     aspects: dict[str, list[object]] = {
         "BOS token": [side.roles.get("bos_token") for side in (expected, found)],
         "EOS token": [side.roles.get("eos_token") for side in (expected, found)],
+        "set of added tokens": [side.added for side in (expected, found)],
         "chat template": [side.templates for side in (expected, found)],
         "add_bos_token": [side.config.get("add_bos_token") for side in (expected, found)],
         "add_eos_token": [bool(side.config.get("add_eos_token")) for side in (expected, found)],

@@ -166,8 +166,8 @@ def _verification_lines(result: VerifyResult) -> Iterator[str]:
     yield f"Compared: {'; '.join([values, *result.compared])}"
     if result.unchecked_settings:
         yield (
-            f"Not compared, as only OUTPUT states them: {', '.join(result.unchecked_settings)}. "
-            "Give verify the --set, --config or --tokenizer that they came from"
+            "Taken on trust from OUTPUT, as SOURCE does not give these values: "
+            f"{', '.join(result.unchecked_settings)}. Give verify the options that they came from"
         )
     for files in result.unchecked_files:
         yield f"Not compared: {files}"

@@ -122,7 +122,7 @@ def _verify(
         parts = _without_config_of_base(parts)
     target = Target(output.format, output.contents.location, verified_record=output.record)
     conversion = settle(parts, target, options, budget)
-    compared, unchecked_files = compare_small_files(conversion, output, budget)
+    coverage = compare_small_files(conversion, output, budget)
     pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or options.dtype))
     _compare_values(pairs, [*conversion.weight_files, *output.contents.files], budget, on_progress)
 
@@ -136,9 +136,9 @@ def _verify(
         tensors=len(pairs),
         parameters=conversion.plan.parameters,
         seconds=monotonic() - started,
-        compared=compared,
+        compared=coverage.compared,
         unchecked_settings=_unchecked_settings(conversion),
-        unchecked_files=unchecked_files,
+        unchecked_files=coverage.left_out,
     )
 
 

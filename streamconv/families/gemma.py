@@ -87,8 +87,9 @@ class Gemma(Model):
     def read_config(cls, config: Values) -> dict[str, Any]:
         # The first Gemma configs say "gelu" by mistake. transformers runs those with the tanh approximation,
         # and its releases of 2024 take the true activation from hidden_activation.
-        stated = config.get("hidden_act")
-        activation = config.get("hidden_activation") or (_TANH_GELU if stated == "gelu" else stated)
+        if config.get("hidden_act") not in (None, "gelu"):
+            return super().read_config(config)
+        activation = config.get("hidden_activation") or (config.get("hidden_act") and _TANH_GELU)
         return super().read_config({**config, "hidden_act": activation})
 
     def config(self) -> dict[str, Any]:
