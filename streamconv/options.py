@@ -217,6 +217,4 @@ def check_options(given: Mapping[str, Any], allowed: Collection[str] = FLAGS) ->
         raise UsageError("--metadata and --no-metadata exclude each other")
     if options.rope_layout and "rope_layout" in options.settings:
         raise UsageError("--rope-layout and --set rope_layout are the same option; give one of them")
-    if options.chat_template and not options.tokenizer:
-        raise UsageError("--chat-template needs --tokenizer, whose config holds the template")
     return options

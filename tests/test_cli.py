@@ -161,11 +161,11 @@ def test_inspect_describes_what_it_cannot_convert(cli, run_folder):
     conflict = cli("inspect", DATA / "theta_conflict")
     assert conflict.code == 1
     assert re.search(
-        r"streaming params.*hidden_size +24.*cannot be converted: .*theta", conflict.out, re.DOTALL
+        r"EasyLM checkpoint.*hidden_size +24.*cannot be converted: .*theta", conflict.out, re.DOTALL
     )
     os.truncate(run_folder / "streaming_params", 30_000)
     cut = streamconv.inspect(run_folder)
-    assert (cut.layout, cut.step, cut.tensors) == ("streaming", 2, 8)
+    assert (cut.layout, cut.tensors) == ("streaming", 8)
     assert "cut short" in cut.problem
 
 

@@ -38,7 +38,7 @@ def test_converting_into_the_run_folder_itself(cli, run_folder, fresh, monkeypat
     monkeypatch.chdir(run_folder)
     outcome = cli("convert", "./", "./")
     assert contents(run_folder) == before | fresh
-    assert "keeps adapter_model.safetensors" in outcome.err
+    assert "also holds adapter_model.safetensors" in outcome.err
 
 
 @pytest.mark.parametrize(

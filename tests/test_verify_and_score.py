@@ -9,7 +9,7 @@ import pytest
 import streamconv
 from streamconv import MismatchError
 from streamconv.engine import kernels
-from tests.support import DATA, config_of, edit, expected, fill
+from tests.support import CASES, DATA, config_of, edit, expected, fill
 from tests.support.checkpoints import SETTINGS, flip_bit, load_tensors, random_params, save, save_folder
 
 SAMPLE = DATA / "sample"
@@ -214,6 +214,7 @@ def test_a_wider_folder_must_hold_the_very_values_of_its_source(cli, tmp_path, o
         ({"model_type": "mistral", "architectures": None, "sliding_window": 4}, "4 for sliding_window"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "for rope_scaling"),
         ({"hidden_act": "relu"}, "hidden_act"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM is expected"),
     ],
 )
 def test_a_config_that_computes_something_else_without_a_record(cli, unrecorded, change, message):
@@ -241,7 +242,7 @@ def test_a_given_tokenizer_is_compared_without_a_record(cli, unrecorded, name, c
 def test_it_says_what_it_could_not_compare(cli, unrecorded):
     edit(unrecorded / "config.json", eos_token_id=7)
     told = cli("verify", SAMPLE, unrecorded).out
-    assert "only OUTPUT states them: eos_token_id." in told
+    assert "does not give these values: eos_token_id." in told
     assert "Not compared: the tokenizer" in told
 
 
@@ -268,7 +269,7 @@ def test_the_record_stands_in_for_a_tokenizer_that_replaced_the_sources(converte
         fill(tmp_path, {"chat.jinja": "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"})
         / "chat.jinja"
     )
-    streamconv.convert(converted, tmp_path / "chat", tokenizer=converted, chat_template=template)
+    streamconv.convert(converted, tmp_path / "chat", chat_template=template)
     assert streamconv.verify(converted, tmp_path / "chat").unchecked_files == []
 
 
@@ -285,7 +286,11 @@ def test_the_record_stands_in_for_a_config_that_replaced_the_bases(tmp_path, out
 
 @pytest.mark.parametrize(
     ("fixture", "change", "message"),
-    [("olmo", {"rms_norm_eps": 0.5}, "rms_norm_eps"), ("tied", {"use_hf_rotary_emb": True}, "rope_layout")],
+    [
+        ("olmo", {"rms_norm_eps": 0.5}, "rms_norm_eps"),
+        ("tied", {"use_hf_rotary_emb": True}, "use_hf_rotary_emb"),
+        ("tied", {"scan_layers": True}, "scan_layers"),
+    ],
 )
 def test_the_keys_that_only_trainers_read_are_compared(cli, tmp_path, out, fixture, change, message):
     streamconv.to_easylm(DATA / fixture, out)
@@ -297,3 +302,28 @@ def test_shards_that_were_merged_under_their_record(cli, converted, tmp_path):
     merged = save_folder(tmp_path / "merged", load_tensors(converted)) / "model.safetensors"
     merged.rename(converted / "model.safetensors")
     cli("verify", SAMPLE, converted).refused("stale")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "change", "message"),
+    [("gemma", {"hidden_act": "relu"}, "hidden_act"), ("tulu_reward", {"id2label": None}, "one label")],
+)
+def test_keys_of_one_kind_of_model_are_compared_without_a_record(cli, out, fixture, change, message):
+    streamconv.convert(DATA / fixture, out)
+    (out / "streamconv.json").unlink()
+    assert cli("verify", DATA / fixture, out).code == 0
+    edit(out / "config.json", **change)
+    cli("verify", DATA / fixture, out).refused(message)
+
+
+def test_a_tokenizer_with_padding_matches_a_config_without_it(out):
+    streamconv.convert(DATA / "gqa", out, tokenizer=CASES / "pad_token")
+    (out / "streamconv.json").unlink()
+    assert streamconv.verify(DATA / "gqa", out, tokenizer=CASES / "pad_token").unchecked_settings == []
+
+
+def test_a_checkpoint_without_its_json_has_no_settings_to_compare(cli):
+    assert (
+        "Not compared: the settings"
+        in cli("verify", DATA / "reverse_gqa/hf", DATA / "reverse_gqa/model.easylm").out
+    )

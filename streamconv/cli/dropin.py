@@ -49,7 +49,8 @@ def _parser(program: str, description: str, example: str) -> Parser:
     parser.add_argument("--step", metavar="N|latest", help="which of a run's checkpoints")
     parser.add_argument("--overwrite", action="store_true", help=argparse.SUPPRESS)  # It always overwrites.
     for field, flag in _OWN_FLAGS.items():
-        parser.add_argument(flag, dest=field, type=parse_value, metavar="N")
+        older_names = ["--llama.max_sequence_length"] if field == "max_position_embeddings" else []
+        parser.add_argument(flag, *older_names, dest=field, type=parse_value, metavar="N")
     for field in _TRAINING_FIELDS:
         parser.add_argument(f"--llama.{field}", f"--nollama.{field}", nargs="?", help=argparse.SUPPRESS)
     return parser

@@ -62,7 +62,7 @@ class Config:
         implied = {key: value for key, value in own.config_defaults.items() if is_whole and key not in stated}
         if not self.may_be_a_trainers:
             implied |= own.fixed_in_transformers
-        by_default = Origin(self.origin.party, f"{self.origin.label}, by transformers' default")
+        by_default = Origin(self.origin.party, f"transformers' default for {self.origin.label}")
         return [
             Claim(self.origin, stated).only(family.specs()),
             Claim(by_default, implied).only(family.specs()),

@@ -48,7 +48,8 @@ def tokenizer_claim(tokenizer: Tokenizer, claims: Sequence[Claim]) -> Claim:
         stated = (claim.values.get(EOS) for claim in claims if claim.origin.party in parties)
         return [id for value in stated for id in as_list(value) if id in special]
 
-    mistaken = (roles.get("bos_token"), roles.get("unk_token"))  # Early configs list these two as ends.
+    # Early configs list these two as ends by mistake. But <|endoftext|> is an end, whatever else it is.
+    mistaken = {roles.get("bos_token"), roles.get("unk_token")} - {tokenizer.special.get("<|endoftext|>")}
     listed = [*tokenizer.listed_ends, *special_ends_of(Party.BASE, Party.BESIDE_WEIGHTS)]
     ends = [
         *as_list(roles.get("eos_token")),
@@ -59,7 +60,7 @@ def tokenizer_claim(tokenizer: Tokenizer, claims: Sequence[Claim]) -> Claim:
     stated: dict[str, object] = {BOS: roles["bos_token"]} if "bos_token" in roles else {}
     if ends or "eos_token" in roles:
         stated[EOS] = _as_setting(ends)
-    if ranked(claims, PAD, Topic.TOKENS) and roles.get("pad_token") is not None:
+    if any(claim.values.get(PAD) is not None for claim in claims) and roles.get("pad_token") is not None:
         stated[PAD] = roles["pad_token"]
     return Claim(_FROM_TOKENIZER, stated)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from streamconv.errors import InputError
+from streamconv.errors import InputError, UsageError
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file
 from streamconv.memory import Budget
@@ -53,13 +53,15 @@ def read_companions(parts: Parts, options: CheckedOptions, staying: str | None, 
         tokenizer = fit_to_embedding(
             load_tokenizer(options.tokenizer, budget, stays), vocab, options.allow_small_tokenizer
         )
-        if options.chat_template:
-            tokenizer = tokenizer.with_templates(read_templates(options.chat_template, budget))
     elif folder and has_tokenizer(hf_folder.file_names(folder, also=VOCABULARY_FILES)):
         try:
             tokenizer, is_own = fit_to_embedding(load_tokenizer(folder.location, budget), vocab, True), True
         except UnsupportedTokenizerError as error:
             notes.append(f"SOURCE's tokenizer is left behind: {error}")
+    if options.chat_template:
+        if tokenizer is None:
+            raise UsageError("--chat-template needs --tokenizer, whose config holds the template")
+        tokenizer, is_own = tokenizer.with_templates(read_templates(options.chat_template, budget)), False
     if staying and tokenizer is None:
         tokenizer = _staying_tokenizer(staying, vocab, options, budget)
         notes.append("OUTPUT keeps its tokenizer, which gives BOS and EOS; --tokenizer would replace it")

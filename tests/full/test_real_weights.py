@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import streamconv
-from tests.support import fill
+from tests.support import config_of, fill
 from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load, load_tensors, save
 from tests.test_docs import block
 
@@ -147,3 +147,10 @@ def test_the_readmes_first_commands_work_as_pasted(tmp_path):
     )
     assert b"hf matches base.easylm" in done.stdout
     assert b"loss        2.80" in done.stdout
+
+
+def test_an_end_token_that_is_also_the_unknown_token_stays(checkpoint, published, tmp_path):
+    base = fill(tmp_path, {"config.json": config_of(published) | {"eos_token_id": [2, 0]}})
+    assert streamconv.inspect(checkpoint, config=base, tokenizer=published).settings[
+        "eos_token_id"
+    ].value == [2, 0]
