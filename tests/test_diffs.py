@@ -110,3 +110,12 @@ def test_a_whole_model_is_not_taken_for_a_diff(without_telling_norms, kind):
     params = {name: WHOLE_MODELS[kind](one[name].astype("f4"), other[name].astype("f4")) for name in one}
     outcome = convert(params)
     assert outcome.code == 0, outcome.err
+
+
+@pytest.mark.parametrize("changed", ["/wv/", "/w2/"])
+def test_a_base_that_is_wrong_in_one_kind_of_weight(cli, tmp_path, out, changed):
+    right = random_params(0, **SHAPE)
+    diff = save(tmp_path / "diff", diff_of(tuned_from(right, 0.01, bfloat16), right, bfloat16))
+    other = tuned_from(right, 0.2, bfloat16)
+    base = save(tmp_path / "base", {name: (other if changed in name else right)[name] for name in right})
+    cli("convert", diff, out, *FLAGS, "--base", base).refused("nothing confirms")

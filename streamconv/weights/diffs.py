@@ -7,14 +7,14 @@ values are coarser than any model's. And adding the right base gives back the tu
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from streamconv.arrays import Array
 from streamconv.dtypes import to_float
 from streamconv.errors import InputError
-from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE
+from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE, Role
 from streamconv.views import Weight
 from streamconv.weights.matching import Weights
 
@@ -33,7 +33,7 @@ _LEAST_VALUES, _LEAST_DISTINCT_VALUES = 2000, 200  # A quantized model's few val
 # A base is tested against stand-ins, which are bases that we know to be wrong. It wins if its inexact sums
 # are under this share of the stand-in's, and fewer by this many standard errors.
 _TO_WIN, _TO_WIN_CLEARLY = (0.85, 4.0), (0.78, 7.0)
-_LEAST_CHANGES = 100
+_LEAST_CHANGES, _LEAST_CHANGES_ALONE = 100, 1500  # In all, and to judge one kind of weight by itself.
 _LIKE_COARSENESS = 0.15  # Two diffs are alike if their mean significant bits differ by less than this.
 
 Rounding = Callable[[Array], Array]
@@ -57,7 +57,7 @@ def _sign_of_a_diff(weights: Weights) -> str | None:
     if near_zero:
         return "its final norm is centred on 0, where a model's is near 1"
     with np.errstate(all="ignore"):
-        if near_zero is None and _are_coarse(_sample(weights)[0]):
+        if near_zero is None and _are_coarse(_sample(_SAMPLED_ROLES, weights)[0]):
             return "its values have as few significant bits as the differences of two models have"
     return None
 
@@ -95,13 +95,13 @@ def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> 
             "SOURCE is the diff and --base the model. To add them anyway, pass --no-diff-check"
         )
     require_whole_base(base, weights)
+    # A base may be wrong in one kind of weight alone, as when a LoRA has been merged into it.
+    by_role = [_sample([role], diff, weights) for role in _SAMPLED_ROLES]
+    samples = [np.hstack(by_role), *(sample for sample in by_role if sample.shape[1] >= _LEAST_CHANGES_ALONE)]
     with np.errstate(all="ignore"):
-        changes, bases = _sample(diff, weights)
-        wins = _contests(changes, bases, _TO_WIN)
-        if wins.all(axis=1).any():  # In one of the two types, it wins against both stand-ins.
-            return True
-        if changes.size < _LEAST_CHANGES or _wins_all_that_it_could(wins, changes, bases):
-            return False
+        verdicts = [_is_the_base(changes, bases) for changes, bases in samples]
+    if False not in verdicts:
+        return bool(verdicts[0])
     raise InputError(
         f"nothing confirms that {base} is the base of the diff {source}. Adding the right base to this diff "
         "would give exact 16-bit values, and adding this one does not. Give the model that the diff was made "
@@ -109,7 +109,15 @@ def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> 
     )
 
 
-def _sample(*models: Weights) -> Array:
+def _is_the_base(changes: Array, bases: Array) -> bool | None:
+    """None if the sums cannot tell."""
+    wins = _contests(changes, bases, _TO_WIN)
+    if wins.all(axis=1).any():  # In one of the two types, it wins against both stand-ins.
+        return True
+    return None if changes.size < _LEAST_CHANGES or _wins_all_that_it_could(wins, changes, bases) else False
+
+
+def _sample(roles: Sequence[Role], *models: Weights) -> Array:
     """A row of values for each model, from the same places, which are finite and not 0 in the first.
 
     Where a diff is 0, training left the weight alone, and any base would pass.
@@ -117,7 +125,7 @@ def _sample(*models: Weights) -> Array:
     last = models[0].sizes.layers - 1
     layers = dict.fromkeys((last, 0, last // 2))
     values = np.empty((len(models), 0))
-    for place in ((role, layer) for role in _SAMPLED_ROLES for layer in layers):
+    for place in ((role, layer) for role in roles for layer in layers):
         if values.shape[1] >= _ENOUGH_VALUES:
             break
         # Stored rows are read whole, so take a corner that is long in the direction of those rows.
