@@ -19,7 +19,7 @@ CACHE_LINE = 64
 # Python's lock to another thread.
 _TILE_BYTES = 512 * KIB
 # A transpose reads one value from each row in turn, so the fastest cache must hold a line of every row.
-_MOST_TILE_ROWS = 384
+_MOST_TILE_ROWS = 512
 WIDEST_TILE = 1024
 _PRODUCT_ROWS = 128
 _MATRIX_LIBRARY_BYTES = 2 * MIB
