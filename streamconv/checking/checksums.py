@@ -4,8 +4,8 @@ Every 16 bits of a row are multiplied by a random whole number that belongs to t
 summed. So two files can be compared in one pass over each, in its own order, with nothing transposed.
 
 The sums are exact in float64. A change to one value always changes them. Several can cancel only by
-chance, and the numbers are drawn anew for each tensor: with two sums of 17-bit numbers, the least that
-the limit on an axis allows, that chance is 2**-34, and at 65B's widths it is 2**-44.
+chance, and the numbers are drawn anew for each tensor. Even in the widest matrix that we accept they have
+17 bits, so with two sums that chance is 2**-34. At 65B's widths it is 2**-44.
 Where values were cast or added, compare.py lets one NaN stand for another; no other change is let pass.
 """
 
@@ -25,6 +25,8 @@ _LEAST_TILE_ROWS = 32
 
 
 def draw_multipliers(columns: int) -> Array:
+    # float64 holds 53 bits exactly. A value takes 16, adding up a row takes log2(columns), and the
+    # multiplier gets the rest.
     bits = min(53 - 16 - (columns - 1).bit_length(), 31)
     drawn = np.frombuffer(os.urandom(4 * _SUMS * columns), np.uint32) >> (32 - bits)
     return drawn.reshape(_SUMS, columns) + 1.0

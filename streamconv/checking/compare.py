@@ -1,6 +1,7 @@
 """Compare stored tensors with what a plan says they should be, by the checksums of their rows.
 
-Each side is read once, in its own order. The one exception is a diff whose base lies the other way round:
+Each side of a tensor that matches is read once, in its own order.
+The exception is a diff whose base lies the other way round:
 the two must be added value by value, so the base is first dealt out into bands by the engine's spill.py.
 """
 

@@ -49,7 +49,7 @@ def largest_magnitude(bits: Array, dtype: DType) -> int:
 
 
 def cast(bits: Array, source: DType, target: DType, magnitude: int, out: Array) -> None:
-    """`bits` is flat, `magnitude` is its `largest_magnitude`, and `out` may be `bits` itself."""
+    """`bits` is flat, and `magnitude` is its `largest_magnitude`."""
     if (source, target) == (DType.BF16, DType.F16) and magnitude <= _LARGEST_BF16_IN_FP16:
         _bf16_to_fp16(bits, out)
     else:

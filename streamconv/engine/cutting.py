@@ -102,7 +102,8 @@ def _rows_in_whole_blocks(pitch: int) -> int:
 def _cost(matrix: Matrix, band: int, block_bytes: int) -> int:
     """The work that depends on the band, as a number of bytes copied."""
     requests, copied = -(-matrix.rows // band), 0
-    if band < matrix.rows and band * matrix.columns * 2 % ALIGNMENT:
+    band_bytes = band * matrix.columns * 2  # In 16 bits. If that fills whole disk blocks, wider types do too.
+    if band < matrix.rows and band_bytes % ALIGNMENT:
         requests *= 3  # Bands end inside disk blocks, and each end takes a write of its own.
         copied += matrix.rows * matrix.columns * matrix.value_bytes
     for crossing in matrix.crossings:

@@ -53,7 +53,8 @@ class Schedule:
     def room(self) -> Room:
         """Enough for two jobs' spills where that is cheap, so that one is filled while the other is read.
 
-        A diff and its base are two spills already. The file does not grow to four for them.
+        A job that adds a diff to its base has two spills. Room for two such jobs would be four tensors,
+        so they get room for one.
         """
         memory = file = 0
         for job in self.jobs:
@@ -67,7 +68,10 @@ def shards_of(batch: Sequence[Job]) -> list[Shard]:
 
 
 def band_itemsizes(tensor: Tensor) -> list[int]:
-    """Of each array in a block. A sum has one for each term, and the result if the first cannot hold it."""
+    """The bytes per value of each array that a band needs in the block.
+
+    A sum has an array for each term, and one for the result if the first cannot hold that.
+    """
     if not tensor.is_sum:
         return [tensor.entry.dtype.itemsize]
     sizes = [term.view.dtype.itemsize for term in tensor.terms]

@@ -169,10 +169,10 @@ def crossing_of(view: View, width: int) -> Crossing:
 
 def side_by_side(views: list[View]) -> Iterator[View]:
     """The same values in as few views as hold them."""
-    run = views[0]
+    merged = views[0]
     for view in views[1:]:
-        joined = run.joined(view)
+        joined = merged.joined(view)
         if not joined:
-            yield run
-        run = joined or view
-    yield run
+            yield merged
+        merged = joined or view
+    yield merged

@@ -1,8 +1,10 @@
 """The order in which the lanes get their work.
 
-A job has two passes. The first scatters its source into memory and a temporary file (see spill.py). The
-second makes the bands of its output from there, and writes them. The first pass mostly waits for the disk
-and the second mostly computes, so one job's bands are mixed with the next job's scatters:
+A lane is a thread. A job makes one tensor, or the same tensor of several layers, and a band is some of its
+rows. A job that must transpose more than fits in memory has two passes. The first scatters its source into
+memory and a temporary file (see spill.py). The second makes the bands of its output from there, and writes
+them. The first pass mostly waits for the disk and the second mostly computes, so one job's bands are mixed
+with the next job's scatters:
 
     job 1    scatter scatter | band band | band         band
     job 2                                |      scatter      scatter | band band ...
@@ -11,9 +13,10 @@ and the second mostly computes, so one job's bands are mixed with the next job's
 At A, a job's scatters must all have ended before its bands are read. At B, the bands that lie where the
 next job will scatter must have been written.
 
-Why this cannot deadlock: both waits happen on the calling thread, and only for tasks that it has already
-submitted. A lane never waits for another lane. It waits only for the disk, a server, or the threads that
-write its pieces, and those wait for nothing else of ours.
+Why this cannot deadlock: the calling thread waits at A, at B, when the queue is full, and before it loads a
+LoRA's factors. Each time it waits only for tasks that it has already submitted. No task waits for another
+task, or for the calling thread. A task waits only for the disk, a server, or the threads that write its
+pieces, which have their own pool and wait only for the disk. So every submitted task ends.
 """
 
 from __future__ import annotations
@@ -87,8 +90,8 @@ class Stream:
         self._allow_nonfinite = allow_nonfinite
         self._spilled_jobs = deque(_place_spills(schedule, temporary))  # Those whose bands are still to come.
         self._scatters = self._scatters_of_next_job()  # Those that are not yet submitted.
-        # Counts of tasks, for `wait_for_first`.
-        self._through_last_scatter = self._before_last_factors = 0
+        self._through_last_scatter = 0  # How many tasks had been submitted after the latest scatter.
+        self._before_last_factors = 0  # And how many when the latest LoRA factors were loaded.
 
     def submit(self, job: Job, outputs: Mapping[str, OutputFile]) -> list[Future[int]]:
         """Returns the tasks that write its bands."""
@@ -148,7 +151,8 @@ class Stream:
 
     def _load_factors(self, tensor: Tensor) -> Factors | None:
         if tensor.product:
-            # The budget has room for two tensors' factors, so the tensor before the last must be done.
+            # The budget has room for two tensors' factors. Before a third's are loaded, the first must
+            # be written.
             self._queue.wait_for_first(self._before_last_factors)
             self._before_last_factors = self._queue.submitted
         return load_factors(tensor)
