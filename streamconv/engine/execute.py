@@ -6,6 +6,7 @@ They wait only for tasks that the lanes already have, and no lane waits for them
 
 from __future__ import annotations
 
+import shutil
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,9 +19,12 @@ from streamconv.plan import Shard, files_of
 from streamconv.storage import OutputFile
 from streamconv.storage.interfaces import UPLOADS_AT_ONCE
 from streamconv.storage.temporary import TemporaryFile
+from streamconv.system import is_tmpfs
 from streamconv.workers import Workers
 
-MOST_OPEN_SHARDS = 2  # Unless a batch has more.
+MOST_OPEN_SHARDS = 2  # Unless a batch has more, or the disk has room for `_SHARDS_AHEAD`.
+# With this many, the next shards are built while two are uploaded, and the link does not wait for them.
+_SHARDS_AHEAD = 4
 
 Receipts = dict[str, object]  # What finishing each shard returned.
 
@@ -51,11 +55,12 @@ def write_shards(
             open_files.callback(temporary.close)
         stream = Stream(workers, schedule, temporary, allow_nonfinite, advance)
         finisher = workers.pool(UPLOADS_AT_ONCE if writer.uploads else 1)
+        most_open = _most_open(schedule, writer)
         finishing: dict[str, Future[object]] = {}
         unfinished: deque[Future[object]] = deque()
         for batch in schedule.batches:
             shards = shards_of(batch)
-            while unfinished and (len(unfinished) + len(shards) > MOST_OPEN_SHARDS or unfinished[0].done()):
+            while unfinished and (len(unfinished) + len(shards) > most_open or unfinished[0].done()):
                 unfinished.popleft().result()
             files = {shard.name: open_files.enter_context(closing(writer.create(shard))) for shard in shards}
             for shard in shards:
@@ -69,6 +74,15 @@ def write_shards(
                 unfinished.append(finishing[shard.name])
         stream.wait_for_all()
         return {name: finished.result() for name, finished in finishing.items()}
+
+
+def _most_open(schedule: Schedule, writer: ShardWriter) -> int:
+    """More shards wait for their upload only if they take at most half of what a real disk has free."""
+    if not writer.uploads or is_tmpfs(writer.work_folder):
+        return MOST_OPEN_SHARDS
+    largest = max(shard.size for batch in schedule.batches for shard in shards_of(batch))
+    has_room = shutil.disk_usage(writer.work_folder).free >= 2 * _SHARDS_AHEAD * largest
+    return _SHARDS_AHEAD if has_room else MOST_OPEN_SHARDS
 
 
 def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[int]]) -> object:

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -114,23 +115,29 @@ def test_from_bucket_to_bucket(cli, tmp_path, scheme, output_scheme):
     cli("verify", source.url, output.url).refused("model.layers.1.", "differs")
 
 
-def test_uploads_in_parts_overlap_and_hold_two_shards(tmp_path, out, scheme, monkeypatch):
+@pytest.mark.parametrize(("free", "held"), [(100e6, 2), (1e9, 4)])
+def test_uploads_overlap_and_hold_as_many_shards_as_the_disk_allows(
+    tmp_path, out, scheme, monkeypatch, free, held
+):
+    usage = shutil.disk_usage(tmp_path)._replace(free=int(free))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr("streamconv.engine.execute.is_tmpfs", lambda _: False)
     source, output = save(tmp_path / "model", random_params(**LARGE | {"layers": 4})), Prefix(scheme)
-    kind, open_shards, most, two_are_open = UploadedWhenFinished, set(), [], threading.Event()
+    kind, open_shards, most, all_are_open = UploadedWhenFinished, set(), [], threading.Event()
     create, finish, close = kind.__init__, kind.finish, kind.close
 
     def counted_create(file, size, upload):
         create(file, size, upload)
         open_shards.add(file)
         most.append(len(open_shards))
-        if len(open_shards) == 2:
-            two_are_open.set()
+        if len(open_shards) == held:
+            all_are_open.set()
 
     monkeypatch.setattr(kind, "__init__", counted_create)
-    monkeypatch.setattr(kind, "finish", lambda file: (two_are_open.wait(30), finish(file)))
+    monkeypatch.setattr(kind, "finish", lambda file: (all_are_open.wait(30), finish(file)))
     monkeypatch.setattr(kind, "close", lambda file: (open_shards.discard(file), close(file)))
     streamconv.convert(source, output.url, settings=SETTINGS)
-    assert max(most) == 2
+    assert max(most) == held
     assert output.contents() == converted_locally(source, out, settings=SETTINGS)
 
 
