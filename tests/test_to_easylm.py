@@ -155,7 +155,8 @@ def fail_import_in_turn(tmp_path, monkeypatch, fatal, step):
         resumed.add(streamconv.to_easylm(GQA / "hf", path).resumed_bytes)
         assert (path.read_bytes(), sorted(os.listdir(path.parent))) == (WANTED, ["model", "model.json"])
         if faults.calls < nth:
-            return resumed
+            break
+    return resumed
 
 
 @pytest.mark.parametrize(
