@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -291,3 +292,9 @@ def test_a_small_budget_gets_fewer_connections_and_pays_for_each(read_memory):
     assert counts[0] == (1, bool(read_memory))
     assert counts[-1][0] == MOST_CONNECTIONS
     assert counts[-1][1] >= 24 * bool(read_memory)
+
+
+def test_a_long_request_that_then_fails_once_is_retried(server, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.2)
+    server.fault = lambda _: (time.sleep(0.3) or 500) if len(server.requests) == 1 else None
+    assert storage.open_file(server.source).size == len(server.files["streaming_params"])

@@ -95,11 +95,15 @@ async def _unless_silent(request: Awaitable[T], progress: Callable[[], int], sec
 async def with_retries(
     name: str,
     attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = int,
+    progress: Callable[[], int] = lambda: 0,
     silence: float | None = None,
 ) -> T:
-    """`progress` counts bytes. An attempt that breaks off further on than any before is no failure."""
-    failures, since, reached = 0, time.monotonic(), progress()
+    """`progress` says how many bytes have been moved. A request without it has `silence` seconds in all.
+
+    When an attempt fails, but got further than all earlier ones, the count of failures starts anew. So a long
+    transfer survives any number of dropped connections, as long as it advances.
+    """
+    failures, failing_since, reached = 0, 0.0, progress()
     while True:
         try:
             return await _unless_silent(attempt(), progress, silence or SILENCE_SECONDS)
@@ -109,22 +113,24 @@ async def with_retries(
             if not is_transient(error):
                 raise explain(error, name) from None
             if progress() > reached:
-                failures, since, reached = 0, time.monotonic(), progress()
+                failures, reached = 0, progress()
                 if not isinstance(error, Refusal):
                     continue
+            if not failures:
+                failing_since = time.monotonic()
             failures += 1
-            if failures >= MOST_ATTEMPTS or time.monotonic() - since > PATIENCE_SECONDS:
+            if failures >= MOST_ATTEMPTS or time.monotonic() - failing_since >= PATIENCE_SECONDS:
                 raise explain(error, name) from None
             pause = FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1)
             asked = min(pause_asked_for(error), LONGEST_ASKED_PAUSE)
-        since += asked  # Waiting as told does not use up our patience.
+        failing_since += asked  # Waiting as told does not use up our patience.
         await asyncio.sleep(max(min(pause, LONGEST_PAUSE), asked))
 
 
 def call(
     name: str,
     attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = int,
+    progress: Callable[[], int] = lambda: 0,
     silence: float | None = None,
 ) -> T:
     """`with_retries`, from any thread but the event loop's."""
