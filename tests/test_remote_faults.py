@@ -298,3 +298,12 @@ def test_a_long_request_that_then_fails_once_is_retried(server, monkeypatch):
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.2)
     server.fault = lambda _: (time.sleep(0.3) or 500) if len(server.requests) == 1 else None
     assert storage.open_file(server.source).size == len(server.files["streaming_params"])
+
+
+def test_a_reply_that_stalls_after_its_last_byte_is_enough(server, monkeypatch):
+    file = storage.open_file(server.source)
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.3)
+    server.requests.clear()
+    server.fault = lambda request: "no end" if request.start < request.end else 416
+    assert file.read(5100, 2500) == server.files["streaming_params"][5100:7600]
+    assert len(server.requests) == 1

@@ -127,6 +127,10 @@ class Handler(BaseHTTPRequestHandler):
             self.server.stopping.wait(3)
         end = min(end, len(content), start + 1000 if fault == "short range" else end)
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
+        if fault == "no end":  # Every byte comes, but the reply is one byte longer, which never does.
+            self._reply(206, content[start:end], headers, length=end - start + 1)
+            self.server.stopping.wait(3)
+            return
         sent = {"drop": (end - start) // 2, "drop at once": 0}.get(fault, end - start)
         self._reply(206, memoryview(content)[start : start + sent], headers, length=end - start)
         self.close_connection = sent < end - start

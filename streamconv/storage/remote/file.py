@@ -102,6 +102,8 @@ class RemoteFile(File):
 
         async def attempt() -> None:
             nonlocal filled
+            if filled == out.size:  # The last reply brought every byte, and then stalled before its end.
+                return
             if self._pinned.gzipped:
                 filled = 0
             try:
@@ -125,7 +127,7 @@ class RemoteFile(File):
             if filled < out.size:
                 raise ConnectionError(0, "its replies stop short")
 
-        await with_retries(self.name, attempt, int if self._pinned.gzipped else lambda: filled)
+        await with_retries(self.name, attempt, lambda: filled)
 
     async def _check_unchanged(self) -> None:
         try:
