@@ -1,5 +1,6 @@
 """What S3, R2 and GCS document or are known to do, on mocks, through the real client libraries."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -10,7 +11,7 @@ from s3fs import S3FileSystem
 import streamconv
 from streamconv import StorageError, plan
 from streamconv.storage import open_file, open_folder, open_writable_folder
-from streamconv.storage.remote import retries, s3
+from streamconv.storage.remote import lease, retries, s3
 from tests.support import DATA, contents, servers
 from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_gcs, mock_s3
 from tests.support.checkpoints import SETTINGS, random_params, save
@@ -202,3 +203,40 @@ def test_killed_uploads_are_aborted_page_by_page(server, url):
     server.uploads = {f"u{n}": {"name": f"{url[5:]}/hf/{'ours' if n else 'theirs'}{n}"} for n in range(12)}
     open_writable_folder(f"{url}/hf").abort_uploads(lambda path: path.startswith("ours"))
     assert list(server.uploads) == ["u0"]
+
+
+def is_lock_write(request):
+    return request.method == "PUT" and request.path.endswith("/lock")
+
+
+def test_a_renewal_that_stalls_is_followed_by_another(server, url, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "LONGEST_RENEWAL_SECONDS", 0.3)
+    with open_writable_folder(f"{url}/x").lock("partial"):
+        server.fault = first(1, is_lock_write, "stall")
+        server.requests.clear()
+        servers.wait_until(lambda: sum(map(is_lock_write, server.requests)) >= 2)
+    assert not server.files
+
+
+def test_a_failed_renewal_does_not_replace_a_newcomers_lock(server, url, monkeypatch):
+    def taken_meanwhile(request):
+        if is_lock_write(request):
+            server.files["bucket/x/partial/lock"], server.fault = b"theirs", lambda _: None
+            server.requests.clear()
+            return 503
+        return None
+
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    with open_writable_folder(f"{url}/x").lock("partial"):
+        server.fault = taken_meanwhile
+        servers.wait_until(lambda: server.fault is not taken_meanwhile and len(server.requests) >= 2)
+    assert server.files == {"bucket/x/partial/lock": b"theirs"}
+
+
+def test_ctrl_c_tries_only_once_to_release_the_lock(server, url):
+    with contextlib.suppress(KeyboardInterrupt), open_writable_folder(f"{url}/x").lock("partial"):
+        server.fault = lambda _: 503
+        server.requests.clear()
+        raise KeyboardInterrupt
+    assert len(server.requests) == 1

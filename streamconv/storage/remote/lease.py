@@ -16,11 +16,12 @@ from contextlib import contextmanager, suppress
 from streamconv.errors import NotFoundError, StorageError
 from streamconv.storage.remote.failures import status_of
 from streamconv.storage.remote.objects import BucketObject
-from streamconv.storage.remote.retries import call
+from streamconv.storage.remote.retries import call, run, try_briefly
 from streamconv.workers import Workers, raise_if_stopping
 
 RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.
 STALE_SECONDS = 20.0
+LONGEST_RENEWAL_SECONDS = 8.0  # After one that stalls, there is time for another before the lock is stale.
 SETTLE_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _ALREADY_EXISTS = (409, 412)
@@ -85,12 +86,21 @@ class _Lease:
             while time.monotonic() < deadline:
                 raise_if_stopping()
                 time.sleep(0.05)
-            with suppress(StorageError):  # If this goes on, the lease lapses, and `check` tells.
-                self.check()
-                self._write(b"%s %d" % (self._token, beat))
+            run([self._renew(beat)])
 
-    def _write(self, content: bytes) -> None:
-        call(self._lock.location, lambda: self._lock.put(content))
+    async def _renew(self, beat: int) -> None:
+        """One attempt. A write that was retried by itself could replace a newcomer's lock minutes later."""
+
+        async def attempt() -> None:
+            if (await self._lock.get()).startswith(self._token):
+                await self._lock.put(b"%s %d" % (self._token, beat))
+
+        with suppress(Exception):  # If this goes on, the lease lapses, and `check` tells.
+            await asyncio.wait_for(attempt(), LONGEST_RENEWAL_SECONDS)
+
+    async def release(self) -> None:
+        if (await self._lock.get()).startswith(self._token):
+            await self._lock.delete()
 
 
 @contextmanager
@@ -101,7 +111,8 @@ def hold_lease(lock: BucketObject, folder_name: str) -> Iterator[Callable[[], No
         with Workers() as workers:
             workers.pool(1).submit(lease.renew_until_stopped)
             yield lease.check
-    finally:
-        with suppress(StorageError):
-            lease.check()
-            lock.remove()
+    except BaseException:
+        try_briefly(lease.release())
+        raise
+    with suppress(StorageError):
+        call(lock.location, lease.release)
