@@ -240,3 +240,18 @@ def test_ctrl_c_tries_only_once_to_release_the_lock(server, url):
         server.requests.clear()
         raise KeyboardInterrupt
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("url", ["gs://bucket"])
+def test_two_copies_of_one_upload_do_not_remove_each_others_pieces(server, url):
+    def write():
+        open_writable_folder(f"{url}/x").write("file", bytes(17 * MIB))
+
+    def second_copy_overtakes(request):
+        if is_joining(request):
+            server.fault = lambda _: None
+            write()
+
+    server.fault = second_copy_overtakes
+    write()
+    assert shown(server) == {"file": bytes(17 * MIB)}

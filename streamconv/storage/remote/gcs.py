@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import os
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial, reduce
@@ -115,16 +116,19 @@ class GcsObject(HttpObject, BucketObject):
     async def delete(self) -> None:
         await self._ask("DELETE", self._url(self._path))
 
-    def _piece(self, number: int) -> GcsObject:
-        """The journal knows such a name as ours, and removes what an interrupted upload has left."""
-        return GcsObject(f"{self.location}.{number:016x}")
+    def _new_piece(self) -> GcsObject:
+        """The name is random, since an executor may run two copies of one task at once.
+
+        The journal knows such a name as ours, and removes what an interrupted upload has left.
+        """
+        return GcsObject(f"{self.location}.{os.urandom(8).hex()}")
 
     def upload(self, file: File, connections: int) -> None:
         spans = equal_parts(file.size, connections, _MOST_COMPONENTS)
         if len(spans) == 1:
             self._send(Part(file))
             return
-        pieces = [self._piece(number) for number in range(len(spans))]
+        pieces = [self._new_piece() for _ in spans]
         sends = [partial(piece._send, Part(file, span)) for piece, span in zip(pieces, spans, strict=True)]
         self._compose(in_parallel(sends, connections))
         in_parallel([piece.remove for piece in pieces], connections)
@@ -156,7 +160,7 @@ class GcsObject(HttpObject, BucketObject):
             self._checked(self._copy(sources[0]), left)
             return
         while len(left) > _MOST_COMPONENTS:
-            left[:_MOST_COMPONENTS] = [sources[0]._piece(len(left))._compose(left[:_MOST_COMPONENTS])]
+            left[:_MOST_COMPONENTS] = [sources[0]._new_piece()._compose(left[:_MOST_COMPONENTS])]
         self._compose(left)
 
     def _have_service_work(self, url: str, body: Resource) -> Resource:
