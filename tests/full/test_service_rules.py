@@ -255,3 +255,13 @@ def test_two_copies_of_one_upload_do_not_remove_each_others_pieces(server, url):
     server.fault = second_copy_overtakes
     write()
     assert shown(server) == {"file": bytes(17 * MIB)}
+
+
+def test_a_listing_that_does_not_say_how_to_go_on_ends(server, url):
+    server.files |= {f"bucket/hf/{number}": b"" for number in range(12)}
+    server.uploads = {f"u{number}": {"name": f"bucket/hf/{number}"} for number in range(12)}
+    server.fault = lambda _: "no marker" if len(server.requests) < 5 else 403
+    open_writable_folder(f"{url}/hf").abort_uploads(lambda _: False)
+    with pytest.raises(StorageError, match="lists only part"):
+        open_folder(f"{url}/hf").files()
+    assert len(server.requests) == 2

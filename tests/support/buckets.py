@@ -10,6 +10,7 @@ Both keep their objects in `files`, under "BUCKET/KEY". On S3, a bucket's name s
     "stall"   the request is never read
     "flip"    its body arrives damaged
     "late"    the request takes effect, but the connection drops before the reply
+    "no marker"   a page of an S3 listing does not say where the next one starts
 """
 
 import base64
@@ -110,6 +111,8 @@ class _S3(_Bucket):
         self._document("Error", _xml(Code=code, Message=message), status)
 
     def _document(self, root, content, status=200):
+        if self.fault == "no marker":
+            content = re.sub(r"<(Next\w+)>[^<]*</\1>", "", content)
         self._reply(status, f"<{root}>{content}</{root}>".encode())
 
     def _answer(self, path):

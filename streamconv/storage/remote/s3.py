@@ -10,7 +10,7 @@ The requests keep to what all of them accept:
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import accumulate
@@ -22,7 +22,7 @@ from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
 from streamconv.arrays import allocate
-from streamconv.errors import NotFoundError, SourceChangedError
+from streamconv.errors import NotFoundError, SourceChangedError, StorageError
 from streamconv.sizes import KIB, MIB
 from streamconv.storage.interfaces import MOST_CONNECTIONS, File
 from streamconv.storage.reader import FileReader
@@ -121,17 +121,29 @@ class S3Object(BucketObject):
             while chunk := await body.read(_READ_SIZE):
                 yield chunk
 
-    def entries(self) -> dict[str, int | None]:
-        request = partial(self._ask_bucket, "list_objects_v2", Prefix=self._prefix, Delimiter="/")
-        sizes: dict[str, int | None] = {}
-        after: dict[str, str] = {}
+    def _pages(self, method: str, markers: Sequence[str], **parameters: Any) -> Iterator[Reply]:
+        """A listing of this folder. `markers` are the parameters that say where the next page starts."""
+        request = partial(self._ask_bucket, method, Prefix=self._prefix, **parameters)
+        start: dict[str, str] = {}
         while True:
-            page = call(self.location, partial(request, **after))
+            page = call(self.location, partial(request, **start))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            following = {marker: page[f"Next{marker}"] for marker in markers if page.get(f"Next{marker}")}
+            if following in ({}, start):
+                raise StorageError(
+                    f"the service lists only part of {self.location}, and does not say how to get the rest. "
+                    "Check the endpoint and the proxy"
+                )
+            start = following
+
+    def entries(self) -> dict[str, int | None]:
+        sizes: dict[str, int | None] = {}
+        for page in self._pages("list_objects_v2", ["ContinuationToken"], Delimiter="/"):
             sizes |= {folder["Prefix"]: None for folder in page.get("CommonPrefixes", ())}
             sizes |= {file["Key"]: file["Size"] for file in page.get("Contents", ())}
-            if not page.get("IsTruncated"):
-                return entries_under(self._prefix, sizes)
-            after = {"ContinuationToken": page["NextContinuationToken"]}
+        return entries_under(self._prefix, sizes)
 
     async def get(self) -> bytes:
         with closing((await self._ask("get_object"))["Body"]) as body:
@@ -252,17 +264,9 @@ class S3Object(BucketObject):
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
         """The parts of a killed upload are invisible, and billed until they are aborted."""
-        request = partial(self._ask_bucket, "list_multipart_uploads", Prefix=self._prefix)
-        after: dict[str, str] = {}
-        while True:
-            page = call(self.location, partial(request, **after))
+        # A directory bucket has only the first of these markers.
+        for page in self._pages("list_multipart_uploads", ["KeyMarker", "UploadIdMarker"]):
             for upload in page.get("Uploads", ()):
                 if is_ours(upload["Key"].removeprefix(self._prefix)):
                     named = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
                     call(self.location, partial(self._ask_bucket, "abort_multipart_upload", **named))
-            if not page.get("IsTruncated"):
-                return
-            # A directory bucket has only the first of these.
-            after = {
-                key: page[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{key}")
-            }
