@@ -301,3 +301,9 @@ def test_no_setting_of_the_process_changes_even_for_a_moment(hub, run):
         streamconv.convert(SAMPLE, URL, executor=executor)
     assert during
     assert all(seen == before for seen in (*during, settings()))
+
+
+def test_a_damaged_part_that_the_storage_accepts_is_sent_again(hub, run):
+    hub.part_bytes, hub.fault = 20_000, first(2, is_part, "unchecked")
+    assert run("convert", SAMPLE, URL).code == 0
+    assert run("verify", SAMPLE, URL).code == 0

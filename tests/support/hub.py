@@ -4,6 +4,7 @@
 
     "stall"       the request is never read
     "flip"        its body arrives damaged
+    "unchecked"   the same, and the storage ignores Content-MD5
     "timed out"   a part gets S3's 400 RequestTimeout
     "late"        the request takes effect, but its reply is a 504
 """
@@ -76,7 +77,7 @@ class _Hub(Handler):
             return self._reply(400, b"<Error><Code>InvalidArgument</Code></Error>")
         if self.fault == "timed out":
             return self._reply(400, b"<Error><Code>RequestTimeout</Code></Error>")
-        if md5 and base64.b64decode(md5) != digest:
+        if md5 and base64.b64decode(md5) != digest and self.fault != "unchecked":
             return self._reply(400, b"<Error><Code>BadDigest</Code></Error>")
         self.server.uploads.append(path)
         etag = f'"{digest.hex()}"'
@@ -95,7 +96,10 @@ class _Hub(Handler):
     def _route(self):
         hub, (path, _, query) = self.server, self.path.partition("?")
         fault = self.fault = hub.fault(self._note_request())
-        self.query, self.body = dict(parse_qsl(query)), self._receive(fault)
+        self.query, self.body = (
+            dict(parse_qsl(query)),
+            self._receive("flip" if fault == "unchecked" else fault),
+        )
         if isinstance(fault, tuple):
             return self._refuse(*fault)
         if fault and isinstance(fault, int):

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 from streamconv.arrays import split
 from streamconv.errors import NotFoundError, StorageError, UsageError
 from streamconv.storage.interfaces import File
+from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
-from streamconv.storage.remote.failures import Refusal, explain
+from streamconv.storage.remote.failures import Corrupted, Refusal, explain
 from streamconv.storage.remote.file import git_id
 from streamconv.storage.remote.hub import MAIN, HubPath, ask_hub, hub_token, hub_url
-from streamconv.storage.remote.parts import Part, in_base64
+from streamconv.storage.remote.parts import Part, in_base64, md5_in_etag
 from streamconv.storage.remote.retries import call, in_parallel
 from streamconv.storage.remote.web import exchange
 from streamconv.storage.temporary import MemoryFile
@@ -223,6 +224,14 @@ def _send_parts(label: str, header: Mapping[str, str], file: File, connections: 
 
 def _send(label: str, signed_link: str, part: Part) -> str:
     """Returns the part's ETag. The Hub's storage is S3, which refuses a body that has another MD5."""
-    headers = {"Content-Length": str(part.size), "Content-MD5": in_base64(part.digest("md5"))}
-    reply = part.send(label, lambda body: exchange("PUT", (hub_url(signed_link), {}), body, headers))
-    return reply.headers.get("ETag", "")
+    md5 = part.digest("md5")
+    headers = {"Content-Length": str(part.size), "Content-MD5": in_base64(md5)}
+
+    async def request(body: FileReader) -> str:
+        reply = await exchange("PUT", (hub_url(signed_link), {}), body, headers)
+        etag, encryption = reply.headers.get("ETag", ""), reply.headers.get("X-Amz-Server-Side-Encryption")
+        if md5_in_etag(etag, encryption) not in (None, md5.hex()):  # A mirror's storage may check nothing.
+            raise Corrupted
+        return etag
+
+    return part.send(label, request)

@@ -33,6 +33,12 @@ def in_base64(digest: bytes) -> str:
     return base64.b64encode(digest).decode()
 
 
+def md5_in_etag(etag: str, encryption: str | None) -> str | None:
+    """S3's ETag is the content's MD5, unless the object came in parts or has a key of its own."""
+    match = re.fullmatch(r'"?([0-9a-f]{32})"?', etag)
+    return match[1] if match and encryption in (None, "AES256") else None
+
+
 def equal_parts(size: int, connections: int, most: int, least_bytes: int = LEAST_PART_BYTES) -> list[range]:
     """All but the last have one length, and each connection gets as many, so that they end together."""
     count = min(max(size // least_bytes, 1), most)

@@ -9,7 +9,6 @@ The requests keep to what all of them accept:
 
 from __future__ import annotations
 
-import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -30,7 +29,7 @@ from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
-from streamconv.storage.remote.parts import LEAST_PART_BYTES, Part, equal_parts, in_base64
+from streamconv.storage.remote.parts import LEAST_PART_BYTES, Part, equal_parts, in_base64, md5_in_etag
 from streamconv.storage.remote.retries import call, in_parallel, try_briefly
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 
@@ -95,10 +94,9 @@ class S3Object(BucketObject):
         return call(self.location, request, silence=retries.COPY_SILENCE_SECONDS)
 
     def _md5_in(self, reply: Reply) -> str | None:
-        """An ETag is the content's MD5, unless the object came in parts or has a key of its own."""
-        has_key = reply.get("ServerSideEncryption", "AES256") != "AES256" or "SSECustomerAlgorithm" in reply
-        match = re.fullmatch(r'"?([0-9a-f]{32})"?', reply.get("ETag", ""))
-        return match[1] if match and not has_key and not self._in_directory_bucket else None
+        if self._in_directory_bucket or "SSECustomerAlgorithm" in reply:
+            return None
+        return md5_in_etag(reply.get("ETag", ""), reply.get("ServerSideEncryption"))
 
     async def stat(self) -> Stat:
         try:
