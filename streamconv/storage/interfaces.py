@@ -30,7 +30,6 @@ class File(ABC):
     size: int
     version: str | None = None  # Changes with the content, and maybe without. None if there is no telling.
     modified: float | None = None  # In seconds since the epoch. None if its service does not say.
-    is_remote = False
     read_memory = 0  # What reading may take, beyond the caller's buffers.
 
     @abstractmethod
