@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.errors import InputError, NotFoundError
+from streamconv.memory import Budget
 from streamconv.plan import Plan, Shard
 from streamconv.sizes import MIB
 from streamconv.storage import File, Folder, locations
@@ -89,7 +90,7 @@ class Destination(ABC):
         self.output = output
 
     @abstractmethod
-    def claimed(self) -> AbstractContextManager[None]:
+    def claimed(self, budget: Budget) -> AbstractContextManager[None]:
         """Keeps a second command from writing to the same place. The other methods are called within it."""
 
     @abstractmethod

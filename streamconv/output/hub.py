@@ -13,6 +13,7 @@ from typing import cast
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.errors import InputError, NotFoundError, StorageError, safe_text
 from streamconv.formats.json_file import MAX_JSON_BYTES
+from streamconv.memory import Budget
 from streamconv.output.card import README, is_unedited_card, model_card
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
@@ -49,7 +50,7 @@ class HubDestination(Destination):
         self.writer = _HubWriter(self._branch)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, budget: Budget) -> Iterator[None]:
         """There is no lock. The commit names its parent, and fails if another has come between."""
         self._parent = self._branch.prepare()
         self._folder = open_folder(self._branch.url_at(self._parent))

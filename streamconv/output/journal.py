@@ -25,10 +25,12 @@ from typing import NamedTuple, TypeVar
 
 from streamconv.engine.execute import ShardWriter
 from streamconv.errors import StorageError
+from streamconv.memory import Budget, BudgetError
 from streamconv.output import proof
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.plan import Shard
 from streamconv.storage import OutputFile, WritableFolder, locations, temporary
+from streamconv.storage.interfaces import CONNECTION_MEMORY, COPY_CONNECTIONS, MOST_CONNECTIONS
 from streamconv.workers import Workers
 
 T = TypeVar("T")
@@ -41,7 +43,6 @@ _SHARD = re.compile(r"(?P<name>.+)\.(?P<stamp>[0-9a-f]{16})\.ready")
 # A file with any other name was put there by somebody else, and is left alone.
 _OURS = re.compile(rf".+\.ready(\.[0-9a-f]{{16,32}})?|{CLEARED}|{temporary.PREFIX}.*")
 _LONGEST_NAME_PART = 200  # Bytes. A file system allows 255, and we add up to 42.
-_REQUESTS_AT_ONCE = 16
 
 
 def shortened(name: str) -> str:
@@ -91,7 +92,8 @@ class JournalDestination(Destination):
         self.writer = JournalWriter(folder, self._path, self._stamp)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, budget: Budget) -> Iterator[None]:
+        self._budget = budget
         with self._folder.lock(self._root) as self._check_lock:
             try:
                 self.output.refuse_to_lose_inputs(self._folder, self._files_of_all_conversions())
@@ -176,10 +178,18 @@ class JournalDestination(Destination):
 
     def _for_each(self, action: Callable[[str], T], names: Collection[str]) -> list[T]:
         """In a bucket, where each request takes a while, many run at once."""
-        if not self._folder.is_remote:
+        if not self._folder.is_remote or len(names) < 2:
             return list(map(action, names))
         with Workers() as workers:
-            return list(workers.pool(_REQUESTS_AT_ONCE).map(action, names))
+            return list(workers.pool(self._tasks_at_once()).map(action, names))
+
+    def _tasks_at_once(self) -> int:
+        """As many as the budget now has room for, if each is as costly as a copy within the bucket."""
+        try:
+            affordable = self._budget.spare(0) // (COPY_CONNECTIONS * CONNECTION_MEMORY)
+        except BudgetError:  # Whether the budget is too small was settled before any work.
+            return 1
+        return min(max(affordable, 1), MOST_CONNECTIONS)
 
     def _tidy(self) -> None:
         with suppress(OSError, StorageError):  # OUTPUT is complete, so this is no reason to fail.

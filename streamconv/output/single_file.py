@@ -102,7 +102,7 @@ class _SingleFile(JournalDestination):
         return bool(names)
 
     def _put_in_place(self, parts: Sequence[str]) -> None:
-        self._folder.join(parts, self._file_name)
+        self._folder.join(parts, self._file_name, self._tasks_at_once())
 
 
 class _Stretch(OutputFile):

@@ -38,7 +38,7 @@ def write(
 ) -> Written:
     """`on_start` is called once every check has passed, with the sentences about discarded work."""
     output, shards = destination.output, destination.output.plan.shards
-    with destination.claimed():
+    with destination.claimed(budget):
         published = destination.published()
         # Comparing shards may take hours, so first refuse what would be refused even if they all match.
         destination.refuse_losses([found.shard.name for found in published])

@@ -19,6 +19,7 @@ CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS,
 RANGE_BYTES, MOST_RANGES = 2 * MIB, 8
 # An upload is cut into parts. It leaves the link idle while it works out a checksum, so two overlap.
 MOST_CONNECTIONS, UPLOADS_AT_ONCE = 16, 2
+COPY_CONNECTIONS = 4  # For a copy within a bucket. They are few, as several shards are copied at once.
 LEAST_UPLOAD_MEMORY = 8 * MIB  # For one connection each, and the threads and sessions they need.
 
 
@@ -130,8 +131,11 @@ class WritableFolder(Folder):
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
         """Drop what killed commands left of their uploads to these paths, where a service keeps that."""
 
-    def join(self, parts: Sequence[str], path: str) -> None:
-        """Make `path`, in one step, of these files end to end. Only a bucket can do so without copying."""
+    def join(self, parts: Sequence[str], path: str, connections: int = 1) -> None:
+        """Make `path`, in one step, of these files end to end. Only a bucket can do so without copying.
+
+        `connections` is for several files. A single one is copied over up to `COPY_CONNECTIONS`.
+        """
         raise NotImplementedError
 
     def write(self, path: str, content: bytes) -> None:

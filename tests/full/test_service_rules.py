@@ -10,6 +10,7 @@ from s3fs import S3FileSystem
 
 import streamconv
 from streamconv import StorageError, plan
+from streamconv.memory import Budget
 from streamconv.storage import open_file, open_folder, open_writable_folder
 from streamconv.storage.remote import lease, retries, s3
 from tests.support import DATA, contents, servers
@@ -265,3 +266,23 @@ def test_a_listing_that_does_not_say_how_to_go_on_ends(server, url):
     with pytest.raises(StorageError, match="lists only part"):
         open_folder(f"{url}/hf").files()
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(("spare", "is_side_by_side"), [(7 * MIB, False), (200 * MIB, True)])
+def test_a_join_takes_only_the_connections_that_the_budget_pays_for(
+    server, url, large, monkeypatch, spare, is_side_by_side
+):
+    monkeypatch.setattr(plan, "LEAST_PART_BYTES", 9 * MIB)
+    monkeypatch.setattr(Budget, "spare", lambda _, least: 100 * MIB + least if least else spare)
+    copying, counts = [], []
+
+    def count_copies(request):
+        if is_copy(request) and "uploadId" in request.path:
+            copying.append(request)
+            time.sleep(0.1)
+            counts.append(len(copying))
+            copying.remove(request)
+
+    server.fault = count_copies
+    streamconv.to_easylm(large[1], f"{url}/back/out")
+    assert (max(counts) > 1) == is_side_by_side

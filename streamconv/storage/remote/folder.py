@@ -77,8 +77,8 @@ class BucketFolder(RemoteFolder, WritableFolder):
     def write(self, path: str, content: bytes) -> None:
         self._object(path).upload(MemoryFile.of(content), connections=1)
 
-    def join(self, parts: Sequence[str], path: str) -> None:
-        self._object(path).join([self._url(part) for part in parts])
+    def join(self, parts: Sequence[str], path: str, connections: int = 1) -> None:
+        self._object(path).join([self._url(part) for part in parts], connections)
 
     def move(self, old_path: str, new_path: str) -> None:
         self.join([old_path], new_path)

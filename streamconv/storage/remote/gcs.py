@@ -19,7 +19,7 @@ from urllib.parse import quote, urlencode
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
-from streamconv.storage.interfaces import MOST_CONNECTIONS, File
+from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
@@ -153,9 +153,9 @@ class GcsObject(HttpObject, BucketObject):
 
         return part.send(self.location, request)
 
-    def join(self, parts: Sequence[str]) -> None:
+    def join(self, parts: Sequence[str], connections: int) -> None:
         sources = [GcsObject(part) for part in parts]
-        left = in_parallel([partial(call, one.location, one._describe) for one in sources], MOST_CONNECTIONS)
+        left = in_parallel([partial(call, one.location, one._describe) for one in sources], connections)
         if len(sources) == 1:
             self._checked(self._copy(sources[0]), left)
             return

@@ -23,7 +23,7 @@ from s3fs import S3FileSystem
 from streamconv.arrays import allocate
 from streamconv.errors import NotFoundError, SourceChangedError, StorageError
 from streamconv.sizes import KIB, MIB
-from streamconv.storage.interfaces import MOST_CONNECTIONS, File
+from streamconv.storage.interfaces import COPY_CONNECTIONS, File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
@@ -38,7 +38,7 @@ Reply = dict[str, Any]
 _READ_SIZE = 256 * KIB
 _MOST_PARTS = 10_000
 # One copy within the service is as slow as one connection, so a larger object is copied in parts.
-_COPY_PART_BYTES, _COPIES_AT_ONCE = 64 * MIB, 4
+_COPY_PART_BYTES = 64 * MIB
 _DIRECTORY_BUCKET_ENDINGS = ("--x-s3", "--xa-s3")
 
 
@@ -183,13 +183,13 @@ class S3Object(BucketObject):
         self._in_parts([partial(self._send, "upload_part", part) for part in parts], connections)
         self._expect(file.size)
 
-    def join(self, parts: Sequence[str]) -> None:
-        sources = in_parallel([partial(RemoteFile, part) for part in parts], MOST_CONNECTIONS)
+    def join(self, parts: Sequence[str], connections: int) -> None:
+        sources = in_parallel([partial(RemoteFile, part) for part in parts], connections)
         size = sum(source.size for source in sources)
-        if len(sources) == 1:  # Several shards are copied at once, so each gets few connections.
-            connections, part_bytes = _COPIES_AT_ONCE, _COPY_PART_BYTES
+        if len(sources) == 1:
+            connections, part_bytes = COPY_CONNECTIONS, _COPY_PART_BYTES
         else:  # A part that spans two sources has to pass through this machine, so parts are short.
-            connections, part_bytes = MOST_CONNECTIONS, LEAST_PART_BYTES
+            part_bytes = LEAST_PART_BYTES
         spans = equal_parts(size, connections, _MOST_PARTS, part_bytes)
         if len(sources) == len(spans) == 1:
             self._have_service_work("copy_object", CopySource=self._as_source(sources[0]))
