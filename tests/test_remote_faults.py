@@ -219,7 +219,7 @@ def test_retries_are_bounded_and_the_next_run_resumes_under_a_new_signature(
 
     server.fault = last_layer_fails
     outcome = cli("convert", server.source, out, "--json")
-    outcome.refused(message, "Run it again")
+    outcome.refused(message, "Run the same command again")
     assert json.loads(outcome.out)["error"]["retry"] is True
     assert "SECRET" not in outcome.err + outcome.out + repr(contents(out))
     server.fault = lambda _: None

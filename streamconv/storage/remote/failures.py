@@ -140,7 +140,7 @@ def _explain_refusal(refusal: Refusal, name: str) -> StreamconvError:
 
 
 def _gave_up(name: str, cause: str) -> str:
-    return f"{name} keeps failing ({cause}), so streamconv gave up. Run it again; finished shards are kept"
+    return f"{name} keeps failing ({cause}), so streamconv gave up. Run the same command again later"
 
 
 def _expired(name: str) -> str:

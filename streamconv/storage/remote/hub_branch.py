@@ -192,8 +192,9 @@ class Branch:
                 raise
         if self._files_at(head) != wanted:
             raise StorageError(
-                f"{self._tip.url} got another commit while this command was working, and that was left as "
-                "it is. Run the same command again",
+                f"somebody else made another commit to {self._tip.url} while this command was working. "
+                "Their commit is untouched, and the branch does not hold exactly this conversion. Run the "
+                "same command again",
                 retry=True,
             )
         return head
