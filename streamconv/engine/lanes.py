@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
 from streamconv.memory import Budget
@@ -32,6 +33,9 @@ _LEAST_STRIP, _LEAST_BLOCK = 1 * MIB, 4 * MIB
 _LARGEST_STRIP, LARGEST_BLOCK = 8 * MIB, 20 * MIB
 # A spill's pieces grow with the square of the block, so one more lane is not worth a block under this.
 _USEFUL_BLOCK = 7 * MIB
+# From a disk, a larger block saves more time than a larger strip, so the strip gets an eighth of their room.
+_ROOM_PER_STRIP = 8
+_LARGEST_STRIP_BESIDE_BLOCK = 15 * MIB // 2
 # Spare memory only saves a little time, so this much of it is left as a margin.
 _MARGIN = 4 * MIB
 
@@ -58,38 +62,69 @@ class Lanes:
     upload_connections: int = 1  # For each upload.
 
 
+class _Lane(NamedTuple):
+    """The memory of one lane."""
+
+    strip: int
+    block: int  # 0 if it assembles nothing.
+    other: int  # Its tile, its kernels' temporary arrays and its connections.
+
+    @property
+    def size(self) -> int:
+        return self.strip + self.block + self.other
+
+
 def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
+    """Start from one lane of the least size. Uploads, more lanes and larger buffers then share the rest."""
     read_memory = max((file.read_memory for file in files), default=0)
     is_remote = read_memory > 0
-    strip = round_up(max(needs.strip, _LEAST_STRIP))
-    block = needs.block and round_up(max(needs.block, _LEAST_BLOCK))
-    fixed = needs.tile + needs.temporary + (CONNECTION_MEMORY if is_remote else 0)
+    least = _Lane(
+        strip=round_up(max(needs.strip, _LEAST_STRIP)),
+        block=needs.block and round_up(max(needs.block, _LEAST_BLOCK)),
+        other=needs.tile + needs.temporary + (CONNECTION_MEMORY if is_remote else 0),
+    )
     shared = needs.shared + read_memory
-    spare = budget.spare(shared + strip + block + fixed) - shared
+    spare = budget.spare(shared + least.size) - shared
 
-    upload_connections = 1
-    if needs.uploads:  # They set the speed, so they get much of what the budget has above the least.
-        share = (spare - strip - block - fixed) // (4 if is_remote else 2)
-        upload_connections = min(1 + share // (UPLOADS_AT_ONCE * CONNECTION_MEMORY), MOST_CONNECTIONS)
-        spare -= (upload_connections - 1) * UPLOADS_AT_ONCE * CONNECTION_MEMORY
+    connections = _upload_connections(spare - least.size, is_remote) if needs.uploads else 1
+    spare -= (connections - 1) * UPLOADS_AT_ONCE * CONNECTION_MEMORY
+    count = _lane_count(spare, least, is_remote)
+    lane = _grown(least, spare // count, is_remote)
+    left = max(spare - count * lane.size - _MARGIN, 0)
+    return Lanes(count, lane.strip, lane.block, needs.tile, left, connections)
 
-    # One is always waiting for the disk.
+
+def _upload_connections(above_least: int, source_is_remote: bool) -> int:
+    """Uploads set the speed, so they get half of the memory, or a quarter if downloads need theirs too."""
+    memory = above_least // (4 if source_is_remote else 2)
+    return min(1 + memory // (UPLOADS_AT_ONCE * CONNECTION_MEMORY), MOST_CONNECTIONS)
+
+
+def _lane_count(spare: int, least: _Lane, is_remote: bool) -> int:
+    # One more than there are cores, since one is always waiting for the disk.
     wanted = max(allowed_cores() + 1, _REMOTE_LANES if is_remote else 0)
-    count = max(min(wanted, _MOST_LANES, spare // (strip + (block and max(block, _USEFUL_BLOCK)) + fixed)), 1)
-    room = (spare // count - fixed) // ALIGNMENT * ALIGNMENT
+    useful = least._replace(block=least.block and max(least.block, _USEFUL_BLOCK))
+    return max(min(wanted, _MOST_LANES, spare // useful.size), 1)
+
+
+def _grown(least: _Lane, memory: int, is_remote: bool) -> _Lane:
+    """The best lane that fits in `memory`."""
+    other = least.other
+    room = (memory - other) // ALIGNMENT * ALIGNMENT  # For the strip and the block.
     if is_remote:
-        ranges = _ranges_that_fit(room, strip, block)
-        fixed, room = fixed + (ranges - 1) * CONNECTION_MEMORY, room - (ranges - 1) * CONNECTION_MEMORY
+        ranges = _ranges_that_fit(room, least.strip, least.block)
+        other += (ranges - 1) * CONNECTION_MEMORY
+        room -= (ranges - 1) * CONNECTION_MEMORY
         # The longest read that is cut into no more ranges than that. It is to fill a block at one go.
         longest = LARGEST_BLOCK if ranges == MOST_RANGES else (ranges + 1) * RANGE_BYTES - ALIGNMENT
-        best_strip = min(round_up(room // 2) if block else room, longest) + READ_MARGIN
+        best_strip = min(round_up(room // 2) if least.block else room, longest) + READ_MARGIN
+    elif least.block:
+        best_strip = min(room // _ROOM_PER_STRIP // ALIGNMENT * ALIGNMENT, _LARGEST_STRIP_BESIDE_BLOCK)
     else:
-        share = min(room, 3 * LARGEST_BLOCK) // 8 // ALIGNMENT * ALIGNMENT if block else room
-        best_strip = min(share, _LARGEST_STRIP)
-    strip = max(strip, min(best_strip, room - block))
-    block = block and max(block, min(room - strip, LARGEST_BLOCK))
-    left = max(spare - count * (strip + block + fixed) - _MARGIN, 0)
-    return Lanes(count, strip, block, needs.tile, left, upload_connections)
+        best_strip = min(room, _LARGEST_STRIP)
+    strip = max(least.strip, min(best_strip, room - least.block))
+    block = least.block and max(least.block, min(room - strip, LARGEST_BLOCK))
+    return _Lane(strip, block, other)
 
 
 def _ranges_that_fit(room: int, least_strip: int, least_block: int) -> int:

@@ -15,7 +15,7 @@ from streamconv.sizes import KIB, format_size
 from streamconv.storage.interfaces import CONNECTION_MEMORY, MOST_RANGES, RANGE_BYTES, File
 from streamconv.storage.remote.failures import Vanished, status_of
 from streamconv.storage.remote.objects import Stat, remote_object
-from streamconv.storage.remote.retries import call, run, with_retries
+from streamconv.storage.remote.retries import call, side_by_side, with_retries
 
 _WHOLE_READS = 3
 _HEAD_BYTES = 4 * KIB
@@ -60,7 +60,7 @@ class RemoteFile(File):
             )
         count = min(max(length // RANGE_BYTES, 1), MOST_RANGES)
         ranges = split(length, max(-(-length // count), 1))
-        run(self._fetch(offset + part.start, buffer[part.start : part.stop]) for part in ranges)
+        side_by_side(self._fetch(offset + part.start, buffer[part.start : part.stop]) for part in ranges)
         return buffer[:length]
 
     def read(self, offset: int, length: int) -> bytes:
@@ -75,7 +75,7 @@ class RemoteFile(File):
         for _ in range(_WHOLE_READS):
             buffer = np.empty(self.size, np.uint8)
             if self.size:
-                run([self._fetch(0, buffer)])
+                side_by_side([self._fetch(0, buffer)])
             content = buffer.tobytes()
             if _matches(content, self.checksum):
                 return self._unpacked(content, limit, kind) if self._pinned.gzipped else content

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from streamconv.errors import NotFoundError, StorageError
 from streamconv.storage.remote.failures import status_of
 from streamconv.storage.remote.objects import BucketObject
-from streamconv.storage.remote.retries import call, run, try_briefly
+from streamconv.storage.remote.retries import call, side_by_side, try_briefly
 from streamconv.workers import Workers, raise_if_stopping
 
 RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.
@@ -86,7 +86,7 @@ class _Lease:
             while time.monotonic() < deadline:
                 raise_if_stopping()
                 time.sleep(0.05)
-            run([self._renew(beat)])
+            side_by_side([self._renew(beat)])
 
     async def _renew(self, beat: int) -> None:
         """One attempt. A write that was retried by itself could replace a newcomer's lock minutes later."""

@@ -50,8 +50,8 @@ def _results(futures: Sequence[Future[T]]) -> list[T]:
     return [future.result() for future in futures]
 
 
-def run(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run coroutines side by side, and wait for them from any thread. If one fails, all are cancelled."""
+def side_by_side(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Start the requests together, and wait for them from any thread. If one fails, all are cancelled."""
     futures = [asyncio.run_coroutine_threadsafe(request, get_loop()) for request in requests]
     try:
         return _results(futures)
@@ -92,10 +92,14 @@ async def _unless_silent(request: Awaitable[T], progress: Callable[[], int], sec
         task.cancel()
 
 
+def _no_progress() -> int:
+    return 0
+
+
 async def with_retries(
     name: str,
     attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = lambda: 0,
+    progress: Callable[[], int] = _no_progress,
     silence: float | None = None,
 ) -> T:
     """`progress` says how many bytes have been moved. A request without it has `silence` seconds in all.
@@ -130,8 +134,8 @@ async def with_retries(
 def call(
     name: str,
     attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = lambda: 0,
+    progress: Callable[[], int] = _no_progress,
     silence: float | None = None,
 ) -> T:
     """`with_retries`, from any thread but the event loop's."""
-    return run([with_retries(name, attempt, progress, silence)])[0]
+    return side_by_side([with_retries(name, attempt, progress, silence)])[0]
