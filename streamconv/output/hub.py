@@ -81,7 +81,7 @@ class HubDestination(Destination):
     def _new_proof(self, shard_versions: Mapping[str, str | None]) -> list[Addition]:
         """Empty if the branch has it already, or if there is none."""
         proof = proof_of(self.output, shard_versions)
-        if proof and not holds_proof(self._folder, proof):
+        if proof and not (PROOF_FILE in self._folder.files() and holds_proof(self._folder, proof)):
             with suppress(StorageError):  # A .gitignore may exclude hidden files.
                 return [self._branch.upload(PROOF_FILE, MemoryFile.of(proof), connections=1)]
         return []

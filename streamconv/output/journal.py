@@ -158,7 +158,7 @@ class JournalDestination(Destination):
         return shards
 
     def _shard_paths(self, names: Collection[str]) -> list[str]:
-        staged = self._staged_shards()
+        staged = self._staged_shards() if names else {}
         for name in names:
             if name not in staged:
                 raise StorageError(
@@ -169,9 +169,10 @@ class JournalDestination(Destination):
         return [staged[name].path for name in names]
 
     def _remove_all_but(self, paths: Collection[str]) -> list[str]:
-        unwanted = list(self._files_other_than(paths))
+        subfolders = self._subfolders()
+        unwanted = [path for subfolder in subfolders for path in self._files(subfolder) if path not in paths]
         self._for_each(self._folder.remove, unwanted)
-        for subfolder in self._subfolders():
+        for subfolder in subfolders:
             if subfolder != self._path:
                 self._folder.remove_if_empty(subfolder)
         return unwanted

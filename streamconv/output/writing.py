@@ -44,7 +44,8 @@ def write(
         destination.refuse_losses([found.shard.name for found in published])
         # Without --overwrite, one wrong shard is enough to refuse.
         staying = _right_shards(published, budget, on_progress, all_or_none=not output.overwrite)
-        destination.refuse_losses(staying)
+        if len(staying) < len(published):
+            destination.refuse_losses(staying)
 
         staged = [found for found in destination.staged() if found.shard.name not in staying]
         keeping = _right_shards(staged, budget)
