@@ -61,4 +61,6 @@ class Workers:
         for pool in self._pools:
             pool.shutdown()
         if isinstance(error, MemoryError):
-            raise _refused_by_the_system("more memory", "ulimit -v or ulimit -d") from error
+            refusal = _refused_by_the_system("more memory", "ulimit -v or ulimit -d")
+            refusal.add("Under ulimit -v, also set MALLOC_ARENA_MAX=1, or each thread reserves 64 MiB")
+            raise refusal from error
