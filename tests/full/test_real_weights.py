@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -146,7 +147,7 @@ def test_the_readmes_first_commands_work_as_pasted(tmp_path):
         check=True,
     )
     assert b"hf matches base.easylm" in done.stdout
-    assert b"loss        2.80" in done.stdout
+    assert float(re.search(rb"loss +(\S+)", done.stdout)[1]) == pytest.approx(2.80, abs=0.01)
 
 
 def test_an_end_token_that_is_also_the_unknown_token_stays(checkpoint, published, tmp_path):
