@@ -42,6 +42,8 @@ def checked_location(location: object, what: str) -> str:
     text = locations.normalize(expect(path, str, what, "a path or a URL"))
     if not text or "\0" in text:
         raise UsageError(f"{what} is empty or not a path")  # An unset shell variable must not mean ".".
+    if locations.scheme_of(text) in ("s3", "gs") and {".", ".."}.intersection(text.split("/")):
+        raise UsageError(f"{what} has . or .. in it, which services read differently; spell it out")
     return text
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import streamconv
+from streamconv.options import checked_location
+from streamconv.storage import locations
 from tests.support import CASES, DATA, arguments, config_of, contents, edit, fill, flax_logits, model_files
 from tests.support.checkpoints import (
     FLAGS,
@@ -213,3 +215,9 @@ def test_the_layout_of_a_checkpoint_is_never_just_relabelled(cli, run_folder, tm
     streamconv.convert(half, tmp_path / "again")  # The run's metadata beside it is not its own.
     assert_same_tensors(load_tensors(tmp_path / "again"), load_tensors(out))
     assert config_of(tmp_path / "again", "streamconv.json")["source"]["step"] is None
+
+
+def test_a_place_in_a_bucket_has_one_name(cli):
+    assert locations.is_same_file(*(checked_location(f"{scheme}://b/hf", "it") for scheme in ("GCS", "gs")))
+    cli("convert", "s3://b/hf", "s3://b/hf/.", "--overwrite").refused("OUTPUT has . or ..", code=2)
+    cli("to-easylm", DATA / "gqa", "hf://org/x").refused("a checkpoint to hf://org/x", code=2)

@@ -28,6 +28,8 @@ def file_destination(location: str, output: Output) -> Destination:
         raise UsageError(
             f"{location} is a folder; give the name of the checkpoint to write, such as model.easylm"
         )
+    if locations.scheme_of(location) not in (None, "s3", "gs"):
+        raise UsageError(f"cannot write a checkpoint to {location}; give a path, or an s3:// or gs:// URL")
     folder = open_writable_folder(locations.parent(location))
     excess = max(len(os.fsencode(each)) for each in (name, *output.small_files)) - _LONGEST_FILE_NAME
     if excess > 0 and not folder.is_remote:

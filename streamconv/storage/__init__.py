@@ -29,7 +29,6 @@ _EXTRAS = {
     "http": ("http", "aiohttp"),
     "https": ("http", "aiohttp"),
     "gs": ("gcs", "gcsfs"),
-    "gcs": ("gcs", "gcsfs"),
     "s3": ("s3", "s3fs"),
     "hf": ("hub", "huggingface_hub"),
 }

@@ -28,7 +28,10 @@ def normalize(location: Location) -> str:
     if is_web(text):  # Escapes that are already there stay, since a signature covers them.
         text = _PASSWORD.sub(lambda found: found[1] + quote(found[2], "%", errors="replace"), text, count=1)
         text = quote(text.strip(), safe="%/:?#[]@!$&'()*+,;=", errors="surrogateescape")
-    return scheme + text[len(scheme) :] if scheme else os.path.expanduser(text)
+    if scheme is None:
+        return os.path.expanduser(text)
+    # One place must have one name, or an OUTPUT that is the source would go unnoticed.
+    return ("gs" if scheme == "gcs" else scheme) + text[len(scheme) :]
 
 
 def is_web(location: str) -> bool:

@@ -29,7 +29,6 @@ _KINDS = {
     "https": ("web", "WebObject"),
     "s3": ("s3", "S3Object"),
     "gs": ("gcs", "GcsObject"),
-    "gcs": ("gcs", "GcsObject"),
     "hf": ("hub", "HubObject"),
 }
 
