@@ -53,8 +53,8 @@ class Output:
             location = locations.child(folder.location, name)
             if any(locations.is_same_file(location, given) for given in inputs[_identity(location)]):
                 raise InputError(
-                    f"writing to {folder.name} would destroy the input {name}. Choose another OUTPUT, or "
-                    "move that file elsewhere and give it from there"
+                    f"writing OUTPUT would destroy the input {name} in {folder.name}. Choose another OUTPUT, "
+                    "or move that file elsewhere and give it from there"
                 )
 
 
