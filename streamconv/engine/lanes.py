@@ -30,12 +30,12 @@ _MOST_LANES = 8
 _REMOTE_LANES = 4
 # Below these sizes, requests would take most of the time. Above those, nothing is gained.
 _LEAST_STRIP, _LEAST_BLOCK = 1 * MIB, 4 * MIB
-_LARGEST_STRIP, LARGEST_BLOCK = 8 * MIB, 20 * MIB
+_LARGEST_STRIP, LARGEST_BLOCK = 8 * MIB, 24 * MIB
 # A spill's pieces grow with the square of the block, so one more lane is not worth a block under this.
 _USEFUL_BLOCK = 7 * MIB
 # From a disk, a larger block saves more time than a larger strip, so the strip gets an eighth of their room.
 _ROOM_PER_STRIP = 8
-_LARGEST_STRIP_BESIDE_BLOCK = 15 * MIB // 2
+_LARGEST_STRIP_BESIDE_BLOCK = 3 * MIB
 # Spare memory only saves a little time, so this much of it is left as a margin.
 _MARGIN = 4 * MIB
 
