@@ -83,14 +83,15 @@ def plan_lanes(pairs: Sequence[Pair], budget: Budget) -> Lanes:
     if any(tensor.terms[0].view.step > tensor.terms[0].view.columns for tensor in tensors):
         checksums = max(checksums, checksum_bytes(_MOST_JOINED_ROWS, 0, 2))
     temporary = TILE_BYTES // 2 if all(tensor.keeps_bits for tensor in tensors) else 3 * TILE_BYTES
+    spill = max((tensor.terms[1].view.size for tensor in diffs if _base_matrix(tensor).crossings), default=0)
     needs = Needs(
         strip=max(weight.view.least_buffer for tensor, found in pairs for weight in (*tensor.terms, found)),
         block=max((least_block(_base_matrix(tensor)) for tensor in diffs), default=0),
         tile=TILE_BYTES,
         temporary=temporary + (_MATRIX_LIBRARY_BYTES if factors else 0),
         shared=2 * (factors + checksums),  # Two tensors are under way at once.
+        largest_spill=spill,
     )
-    spill = max((tensor.terms[1].view.size for tensor in diffs if _base_matrix(tensor).crossings), default=0)
     if spill > needs.block:  # On a tmpfs it is memory. Its last band is padded, by less than a block.
         budget.charge_files(tempfile.gettempdir(), spill + max(needs.block, LARGEST_BLOCK))
     return size_lanes(budget, needs, [*files_of(tensors), *(found.view.file for _, found in pairs)])

@@ -6,6 +6,7 @@ a band of a tensor is assembled, and a tile that fits the processor's cache.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
 from streamconv.memory import Budget
-from streamconv.sizes import MIB
+from streamconv.sizes import KIB, MIB
 from streamconv.storage import File
 from streamconv.storage.interfaces import (
     CONNECTION_MEMORY,
@@ -31,8 +32,9 @@ _REMOTE_LANES = 4
 # Below these sizes, requests would take most of the time. Above those, nothing is gained.
 _LEAST_STRIP, _LEAST_BLOCK = 1 * MIB, 4 * MIB
 _LARGEST_STRIP, LARGEST_BLOCK = 8 * MIB, 24 * MIB
-# A spill's pieces grow with the square of the block, so one more lane is not worth a block under this.
-_USEFUL_BLOCK = 7 * MIB
+# More lanes mean smaller blocks, and so shorter pieces in a spill (see spill.py). Below this length, the
+# requests for the pieces cost more time than another lane saves.
+_USEFUL_PIECE = 256 * KIB
 # From a disk, a larger block saves more time than a larger strip, so the strip gets an eighth of their room.
 _ROOM_PER_STRIP = 8
 _LARGEST_STRIP_BESIDE_BLOCK = 3 * MIB
@@ -49,6 +51,7 @@ class Needs:
     tile: int
     temporary: int  # What each lane's kernels allocate as they go.
     shared: int  # Outside the lanes.
+    largest_spill: int  # The largest matrix that is transposed.
     uploads: bool = False  # Then `shared` pays for one connection each, and more would be of use.
 
 
@@ -88,7 +91,7 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
 
     connections = _upload_connections(spare - least.size, is_remote) if needs.uploads else 1
     spare -= (connections - 1) * UPLOADS_AT_ONCE * CONNECTION_MEMORY
-    count = _lane_count(spare, least, is_remote)
+    count = _lane_count(spare, least, needs.largest_spill, is_remote)
     lane = _grown(least, spare // count, is_remote)
     left = max(spare - count * lane.size - _MARGIN, 0)
     return Lanes(count, lane.strip, lane.block, needs.tile, left, connections)
@@ -100,10 +103,11 @@ def _upload_connections(above_least: int, source_is_remote: bool) -> int:
     return min(1 + memory // (UPLOADS_AT_ONCE * CONNECTION_MEMORY), MOST_CONNECTIONS)
 
 
-def _lane_count(spare: int, least: _Lane, is_remote: bool) -> int:
+def _lane_count(spare: int, least: _Lane, largest_spill: int, is_remote: bool) -> int:
     # One more than there are cores, since one is always waiting for the disk.
     wanted = max(allowed_cores() + 1, _REMOTE_LANES if is_remote else 0)
-    useful = least._replace(block=least.block and max(least.block, _USEFUL_BLOCK))
+    useful_block = min(math.isqrt(largest_spill * _USEFUL_PIECE), LARGEST_BLOCK)
+    useful = least._replace(block=max(least.block, useful_block))
     return max(min(wanted, _MOST_LANES, spare // useful.size), 1)
 
 

@@ -116,6 +116,9 @@ def _needs(tensors: Sequence[Tensor], write_memory: int) -> Needs:
         temporary=max(map(kernels.temporary_bytes, tensors)),
         # One tensor's factors are loaded while the last one's are still in use.
         shared=write_memory + 2 * factors + 2 * KIB * len(tensors),
+        largest_spill=max(
+            (view.size for tensor in kinds for *_, view in _crossing_views([tensor])), default=0
+        ),
         uploads=write_memory > 0,
     )
 
