@@ -24,7 +24,7 @@ MOST_CALLS_PER_GB = 25_000
 MOST_PASSES = 2.01  # Each byte twice each way, and the headers.
 
 OLD_VERSION, OLD_COMMIT = "0.2.0", "817abd4"
-BESIDE_OLD_VERSION = ("convert", "convert, 64MiB")
+BESIDE_OLD_VERSION = ("convert", "convert, 64MiB", "convert, 64MiB, tokenizer")
 # As ratios to the old version. Both fill the same budget, so memory and traffic differ a little by chance.
 MOST_CPU, MOST_MEMORY, MOST_TRAFFIC = 0.8, 1.02, 1.01
 
@@ -41,7 +41,8 @@ CASES = {
     "convert to fp16": Case("convert", ("--dtype=fp16",), 1.15),
     "verify": Case("verify", (), 1.0),
     "convert, 256MiB": Case("convert", ("--max-memory=256MiB",), 1.5),
-    "convert, 64MiB": Case(
+    "convert, 64MiB": Case("convert", ("--max-memory=64MiB",), 2.0, 64),
+    "convert, 64MiB, tokenizer": Case(
         "convert", ("--max-memory=64MiB", "--allow-small-tokenizer", "--tokenizer"), 2.0, 64
     ),
     "verify, 64MiB": Case("verify", ("--max-memory=64MiB",), 2.0, 64),
