@@ -239,6 +239,13 @@ def test_a_given_tokenizer_is_compared_without_a_record(cli, unrecorded, name, c
     cli("verify", *flags).refused(message)
 
 
+def test_a_file_that_the_given_tokenizer_lacks_is_named_as_not_compared(cli, unrecorded, tmp_path):
+    names = ("tokenizer.json", "tokenizer_config.json")
+    given = fill(tmp_path / "given", {name: (unrecorded / name).read_bytes() for name in names})
+    told = cli("verify", SAMPLE, unrecorded, "--tokenizer", given).out
+    assert "tokenizer.model, which the given tokenizer lacks" in told
+
+
 def test_it_says_what_it_could_not_compare(cli, unrecorded):
     edit(unrecorded / "config.json", eos_token_id=7)
     told = cli("verify", SAMPLE, unrecorded).out

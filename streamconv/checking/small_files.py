@@ -212,10 +212,14 @@ def _compare_tokenizer(
         raise MismatchError(f"{folder.name} holds no tokenizer. {_SAME_OPTIONS}")
     lacking = sorted(VOCABULARY_FILES.intersection(expected.contents).difference(names))
     left_out = [f"{name}, which OUTPUT lacks" for name in lacking]
+    # transformers prefers tokenizer.json, so where that can be compared, the other files are optional.
+    both_have_json = TOKENIZER_JSON in vocabulary and TOKENIZER_JSON in expected.contents
     for name in vocabulary:
         if _read(folder, name, budget) == expected.contents.get(name):
             continue
-        if name == TOKENIZER_JSON and SPM_MODEL in vocabulary and output.is_from_an_earlier_release:
+        if both_have_json and name not in expected.contents:
+            left_out.append(f"{name}, which the given tokenizer lacks")
+        elif name == TOKENIZER_JSON and SPM_MODEL in vocabulary and output.is_from_an_earlier_release:
             left_out.append(f"{name}, which an earlier streamconv made from {SPM_MODEL} in its own way")
         else:
             raise MismatchError(
