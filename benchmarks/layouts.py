@@ -30,8 +30,8 @@ class Case(NamedTuple):
     checks: tuple[str, ...] = ("verify", "score")
 
 
-def _alone(checkpoint: Checkpoint, name: str) -> Callable[[Path], list[object]]:
-    return lambda folder: [checkpoint.write(folder / name), *SETTINGS]
+def _alone(checkpoint: Checkpoint, name: str, *flags: str) -> Callable[[Path], list[object]]:
+    return lambda folder: [checkpoint.write(folder / name), *SETTINGS, *flags]
 
 
 def _gemma(folder: Path) -> list[object]:
@@ -87,7 +87,9 @@ GROUPS = [
     {
         "Gemma-7B's widths, with 256,000 pieces": Case(_gemma),
         "fp32, in 2^30-byte chunks": Case(_alone(Checkpoint(ONE_LAYER, itemsize=4), "fp32")),
-        "Llama-3-70B's widths": Case(_alone(Checkpoint(preset_sizes("llama3_70b", 1)), "llama3")),
+        "Llama-3-70B's widths": Case(
+            _alone(Checkpoint(preset_sizes("llama3_70b", 1)), "llama3", "--set=rope_scaling=null")
+        ),
     },
     _meta_cases("convert") | _meta_cases("to-easylm"),
 ]
