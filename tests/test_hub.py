@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import fsspec.config
 import pytest
@@ -17,6 +18,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 
 import streamconv
+from streamconv.storage.connections import Connections
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import MemoryFile
@@ -232,6 +234,29 @@ def test_a_part_that_fails_is_sent_again_alone(hub, run, monkeypatch, fault):
     assert run("verify", SAMPLE, URL).code == 0
 
 
+@pytest.mark.parametrize("uploads", [1, 2])
+def test_uploads_share_their_connections_and_one_alone_gets_them_all(hub, run, uploads):
+    holding(hub, {})
+    sending, counts, all_in_use = [], [], threading.Event()
+
+    def count_parts(request):
+        if is_part(request):
+            sending.append(request)
+            counts.append(len(sending))
+            if len(sending) >= 3:
+                all_in_use.set()
+            all_in_use.wait(10)
+            time.sleep(0.05)  # A fourth part would arrive meanwhile.
+            sending.remove(request)
+
+    hub.part_bytes, hub.fault, connections = 20_000, count_parts, Connections(3)
+    files = [MemoryFile.of(bytes([number]) * 120_000) for number in range(uploads)]
+    retries.in_parallel(
+        [partial(Branch.at(URL).upload, "a.safetensors", file, connections) for file in files], 2
+    )
+    assert (len(counts), max(counts)) == (6 * uploads, 3)
+
+
 def test_an_upload_that_stalls_with_its_body_half_sent_is_given_up(hub, run, monkeypatch):
     monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.25)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
@@ -239,7 +264,7 @@ def test_an_upload_that_stalls_with_its_body_half_sent_is_given_up(hub, run, mon
     hub.part_bytes, hub.fault = 2**30, lambda request: is_part(request) and "stall"
     more_than_sockets_hold = MemoryFile.of(bytes(32 * 2**20))
     with pytest.raises(streamconv.StorageError, match="no answer for"):
-        Branch.at(URL).upload("model.safetensors", more_than_sockets_hold, connections=1)
+        Branch.at(URL).upload("model.safetensors", more_than_sockets_hold, Connections(1))
 
 
 @pytest.mark.parametrize("step", ["/revision/", "/tree/", "/preupload/", "/batch", "/verify", "/commit/"])

@@ -15,7 +15,7 @@ from streamconv.arrays import READ_MARGIN
 from streamconv.dtypes import DType
 from streamconv.engine.schedule import make_schedule
 from streamconv.sizes import MIB
-from streamconv.storage.interfaces import (
+from streamconv.storage.connections import (
     CONNECTION_MEMORY,
     LEAST_UPLOAD_MEMORY,
     MOST_CONNECTIONS,
@@ -285,11 +285,11 @@ def test_a_small_budget_gets_fewer_connections_and_pays_for_each(read_memory):
         ranges = (
             min(max((lanes.strip_bytes - READ_MARGIN) // RANGE_BYTES, 1), MOST_RANGES) if read_memory else 0
         )
-        connections = lanes.count * ranges + UPLOADS_AT_ONCE * (lanes.upload_connections - 1)
+        connections = lanes.count * ranges + lanes.upload_connections - UPLOADS_AT_ONCE
         buffers = lanes.count * (lanes.strip_bytes + lanes.block_bytes + lanes.tile_bytes) + lanes.spare_bytes
         assert read_memory + LEAST_UPLOAD_MEMORY + connections * CONNECTION_MEMORY + buffers <= budget.allowed
         counts.append((lanes.upload_connections, lanes.count * ranges))
-    assert counts[0] == (1, bool(read_memory))
+    assert counts[0] == (UPLOADS_AT_ONCE, bool(read_memory))
     assert counts[-1][0] == MOST_CONNECTIONS
     assert counts[-1][1] >= 24 * bool(read_memory)
 

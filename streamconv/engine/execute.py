@@ -17,7 +17,7 @@ from streamconv.engine.schedule import Schedule, shards_of
 from streamconv.engine.stream import Stream
 from streamconv.plan import Shard, files_of
 from streamconv.storage import OutputFile
-from streamconv.storage.interfaces import UPLOADS_AT_ONCE
+from streamconv.storage.connections import UPLOADS_AT_ONCE, Connections
 from streamconv.storage.temporary import TemporaryFile
 from streamconv.system import is_tmpfs
 from streamconv.workers import Workers
@@ -55,6 +55,7 @@ def write_shards(
             open_files.callback(temporary.close)
         stream = Stream(workers, schedule, temporary, allow_nonfinite, advance)
         finisher = workers.pool(UPLOADS_AT_ONCE if writer.uploads else 1)
+        connections = Connections(schedule.lanes.upload_connections)
         most_open = _most_open(schedule, writer)
         finishing: dict[str, Future[object]] = {}
         unfinished: deque[Future[object]] = deque()
@@ -65,7 +66,7 @@ def write_shards(
             files = {shard.name: open_files.enter_context(closing(writer.create(shard))) for shard in shards}
             for shard in shards:
                 files[shard.name].disk.syncs_early = schedule.syncs_early
-                files[shard.name].connections = schedule.lanes.upload_connections
+                files[shard.name].connections = connections
                 for offset, content in shard.layout.literals:
                     files[shard.name].write(offset, content)
             writes = [write for job in batch for write in stream.submit(job, files)]

@@ -16,7 +16,7 @@ from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
 from streamconv.memory import Budget
 from streamconv.sizes import KIB, MIB
 from streamconv.storage import File
-from streamconv.storage.interfaces import (
+from streamconv.storage.connections import (
     CONNECTION_MEMORY,
     MOST_CONNECTIONS,
     MOST_RANGES,
@@ -52,7 +52,7 @@ class Needs:
     temporary: int  # What each lane's kernels allocate as they go.
     shared: int  # Outside the lanes.
     largest_spill: int  # The largest matrix that is transposed.
-    uploads: bool = False  # Then `shared` pays for one connection each, and more would be of use.
+    uploads: bool = False  # Then `shared` pays for one connection for each upload, and more would be of use.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Lanes:
     block_bytes: int
     tile_bytes: int
     spare_bytes: int  # What the budget has left, in which a spill's bands can wait.
-    upload_connections: int = 1  # For each upload.
+    upload_connections: int = UPLOADS_AT_ONCE  # For all uploads together.
 
 
 class _Lane(NamedTuple):
@@ -89,8 +89,8 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     shared = needs.shared + read_memory
     spare = budget.spare(shared + least.size) - shared
 
-    connections = _upload_connections(spare - least.size, is_remote) if needs.uploads else 1
-    spare -= (connections - 1) * UPLOADS_AT_ONCE * CONNECTION_MEMORY
+    connections = _upload_connections(spare - least.size, is_remote) if needs.uploads else UPLOADS_AT_ONCE
+    spare -= (connections - UPLOADS_AT_ONCE) * CONNECTION_MEMORY
     count = _lane_count(spare, least, needs.largest_spill, is_remote)
     lane = _grown(least, spare // count, is_remote)
     left = max(spare - count * lane.size - _MARGIN, 0)
@@ -98,9 +98,9 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
 
 
 def _upload_connections(above_least: int, source_is_remote: bool) -> int:
-    """Uploads set the speed, so they get half of the memory, or a quarter if downloads need theirs too."""
-    memory = above_least // (4 if source_is_remote else 2)
-    return min(1 + memory // (UPLOADS_AT_ONCE * CONNECTION_MEMORY), MOST_CONNECTIONS)
+    """Uploads set the speed, so they get half of the memory, or a fifth if downloads need theirs too."""
+    memory = above_least // (5 if source_is_remote else 2)
+    return min(UPLOADS_AT_ONCE + memory // CONNECTION_MEMORY, MOST_CONNECTIONS)
 
 
 def _lane_count(spare: int, least: _Lane, largest_spill: int, is_remote: bool) -> int:

@@ -21,7 +21,7 @@ from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_pl
 from streamconv.plan import Shard
 from streamconv.record import RECORD, parse_record
 from streamconv.storage import File, OutputFile, open_folder
-from streamconv.storage.interfaces import LEAST_UPLOAD_MEMORY
+from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
 from streamconv.storage.remote.hub_branch import Addition, Branch
 from streamconv.storage.temporary import MemoryFile, UploadedWhenFinished
 
@@ -83,7 +83,7 @@ class HubDestination(Destination):
         proof = proof_of(self.output, shard_versions)
         if proof and not (PROOF_FILE in self._folder.files() and holds_proof(self._folder, proof)):
             with suppress(StorageError):  # A .gitignore may exclude hidden files.
-                return [self._branch.upload(PROOF_FILE, MemoryFile.of(proof), connections=1)]
+                return [self._branch.upload(PROOF_FILE, MemoryFile.of(proof), Connections(1))]
         return []
 
     def _new_card(self) -> dict[str, bytes]:

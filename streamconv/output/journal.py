@@ -30,7 +30,7 @@ from streamconv.output import proof
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.plan import Shard
 from streamconv.storage import OutputFile, WritableFolder, locations, temporary
-from streamconv.storage.interfaces import CONNECTION_MEMORY, COPY_CONNECTIONS, MOST_CONNECTIONS
+from streamconv.storage.connections import CONNECTION_MEMORY, COPY_CONNECTIONS, MOST_CONNECTIONS
 from streamconv.workers import Workers
 
 T = TypeVar("T")

@@ -11,16 +11,8 @@ import numpy as np
 from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate
 from streamconv.errors import InputError
 from streamconv.sizes import MIB, format_size
+from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
-
-# One connection to a service is slow, so we use several, as far as the memory budget allows.
-CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS, as measured.
-# A read is cut into ranges of at least this length, which are fetched side by side.
-RANGE_BYTES, MOST_RANGES = 2 * MIB, 8
-# An upload is cut into parts. It leaves the link idle while it works out a checksum, so two overlap.
-MOST_CONNECTIONS, UPLOADS_AT_ONCE = 16, 2
-COPY_CONNECTIONS = 4  # For a copy within a bucket. They are few, as several shards are copied at once.
-LEAST_UPLOAD_MEMORY = 8 * MIB  # For one connection each, and the threads and sessions they need.
 
 
 class File(ABC):
@@ -70,7 +62,7 @@ class OutputFile(ABC):
     disk: DiskFile
     path: str  # Opens the local bytes, for as long as this is open.
     start = 0  # Where in `disk` they begin.
-    connections = MOST_CONNECTIONS  # How many an upload of them may use.
+    connections: Connections | None = None  # What an upload of them may use. Without this, it uses one.
 
     @abstractmethod
     def finish(self) -> object:

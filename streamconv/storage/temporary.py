@@ -10,6 +10,7 @@ import numpy as np
 
 from streamconv.arrays import Array
 from streamconv.errors import StorageError, os_errors_reported
+from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
 from streamconv.storage.interfaces import File, OutputFile
 
@@ -68,10 +69,10 @@ class TemporaryFile(File):
 
 
 class UploadedWhenFinished(OutputFile):
-    def __init__(self, size: int, upload: Callable[[File, int], object]) -> None:
-        """`upload` is given the local file, and the number of connections that it may use."""
+    def __init__(self, size: int, upload: Callable[[File, Connections], object]) -> None:
+        """`upload` is given the local file, and the connections that it may use."""
         self._file, self._upload = TemporaryFile(tempfile.gettempdir(), size), upload
         self.disk, self.path = self._file.disk, f"/dev/fd/{self._file.disk.descriptor}"
 
     def finish(self) -> object:
-        return self._upload(self._file, self.connections)
+        return self._upload(self._file, self.connections or Connections(1))

@@ -12,7 +12,8 @@ import numpy as np
 from streamconv.arrays import Array, split
 from streamconv.errors import InputError, SourceChangedError, StorageError, safe_text
 from streamconv.sizes import KIB, format_size
-from streamconv.storage.interfaces import CONNECTION_MEMORY, MOST_RANGES, RANGE_BYTES, File
+from streamconv.storage.connections import CONNECTION_MEMORY, MOST_RANGES, RANGE_BYTES
+from streamconv.storage.interfaces import File
 from streamconv.storage.remote.failures import Vanished, status_of
 from streamconv.storage.remote.objects import Stat, remote_object
 from streamconv.storage.remote.retries import call, side_by_side, with_retries

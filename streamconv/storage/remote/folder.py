@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, suppress
 
 from streamconv.errors import NotFoundError, StorageError, safe_text
 from streamconv.storage import locations
-from streamconv.storage.interfaces import LEAST_UPLOAD_MEMORY, File, Folder, OutputFile, WritableFolder
+from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
+from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.lease import hold_lease
 from streamconv.storage.remote.objects import BucketObject, remote_object
@@ -75,7 +76,7 @@ class BucketFolder(RemoteFolder, WritableFolder):
         return UploadedWhenFinished(size, self._object(path).upload)
 
     def write(self, path: str, content: bytes) -> None:
-        self._object(path).upload(MemoryFile.of(content), connections=1)
+        self._object(path).upload(MemoryFile.of(content), Connections(1))
 
     def join(self, parts: Sequence[str], path: str, connections: int = 1) -> None:
         self._object(path).join([self._url(part) for part in parts], connections)

@@ -19,6 +19,7 @@ from urllib.parse import quote, urlencode
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
+from streamconv.storage.connections import Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
@@ -123,15 +124,18 @@ class GcsObject(HttpObject, BucketObject):
         """
         return GcsObject(f"{self.location}.{os.urandom(8).hex()}")
 
-    def upload(self, file: File, connections: int) -> None:
-        spans = equal_parts(file.size, connections, _MOST_COMPONENTS)
+    def upload(self, file: File, connections: Connections) -> None:
+        spans = equal_parts(file.size, connections.count, _MOST_COMPONENTS)
         if len(spans) == 1:
-            self._send(Part(file))
+            connections.when_free(self._send, Part(file))
             return
         pieces = [self._new_piece() for _ in spans]
-        sends = [partial(piece._send, Part(file, span)) for piece, span in zip(pieces, spans, strict=True)]
-        self._compose(in_parallel(sends, connections))
-        in_parallel([piece.remove for piece in pieces], connections)
+        sends = [
+            partial(connections.when_free, piece._send, Part(file, span))
+            for piece, span in zip(pieces, spans, strict=True)
+        ]
+        self._compose(in_parallel(sends, connections.count))
+        in_parallel([partial(connections.when_free, piece.remove) for piece in pieces], connections.count)
 
     def _send(self, part: Part) -> Resource:
         md5 = in_base64(part.digest("md5"))

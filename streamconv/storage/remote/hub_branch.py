@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from streamconv.arrays import split
 from streamconv.errors import NotFoundError, StorageError, UsageError
+from streamconv.storage.connections import Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
@@ -113,7 +114,7 @@ class Branch:
             )
         return answer["uploadMode"] == "lfs" and file.size > 0
 
-    def upload(self, name: str, file: File, connections: int) -> Addition:
+    def upload(self, name: str, file: File, connections: Connections) -> Addition:
         """Send a large file's bytes, unless the Hub has them. The result is for `commit`."""
         if not self._is_large(name, file):
             content = file.read(0, file.size)
@@ -139,7 +140,7 @@ class Branch:
             raise explain(Refusal(answer["error"]["code"], {}, answer["error"]["message"]), label)
         return answer.get("actions") or {}
 
-    def _store(self, label: str, file: File, sha256: str, connections: int) -> None:
+    def _store(self, label: str, file: File, sha256: str, connections: Connections) -> None:
         identity = {"oid": sha256, "size": file.size}
         actions = self._lfs_actions(label, identity)
         if not actions:
@@ -155,7 +156,7 @@ class Branch:
                 if self._lfs_actions(label, identity):  # Otherwise an attempt worked, and its reply was lost.
                     raise
         else:
-            _send(label, link, Part(file))
+            connections.when_free(_send, label, link, Part(file))
         if "verify" in actions:
             call(label, partial(ask_hub, "POST", actions["verify"]["href"], identity))
 
@@ -168,7 +169,10 @@ class Branch:
         self, uploaded: Sequence[Any], small: Mapping[str, bytes], removed: Sequence[str], parent: str
     ) -> str:
         """`uploaded` holds what `upload` returned. Returns the commit at which the branch has these files."""
-        uploads = [partial(self.upload, name, MemoryFile.of(content), 1) for name, content in small.items()]
+        uploads = [
+            partial(self.upload, name, MemoryFile.of(content), Connections(1))
+            for name, content in small.items()
+        ]
         additions: list[Addition] = [*uploaded, *in_parallel(uploads, _SMALL_FILES_AT_ONCE)]
         before = self._files_at(parent)
         wanted = {name: id for name, id in before.items() if name not in removed}
@@ -215,11 +219,16 @@ class Branch:
         return call(self._tip.url, attempt, silence=4 * retries.SILENCE_SECONDS)
 
 
-def _send_parts(label: str, header: Mapping[str, str], file: File, connections: int) -> list[dict[str, Any]]:
+def _send_parts(
+    label: str, header: Mapping[str, str], file: File, connections: Connections
+) -> list[dict[str, Any]]:
     links = {int(number): link for number, link in header.items() if number.isdecimal()}
     spans = enumerate(split(file.size, int(header["chunk_size"])), 1)
-    sends = [partial(_send, label, links[number], Part(file, span)) for number, span in spans]
-    etags = enumerate(in_parallel(sends, connections), 1)
+    sends = [
+        partial(connections.when_free, _send, label, links[number], Part(file, span))
+        for number, span in spans
+    ]
+    etags = enumerate(in_parallel(sends, connections.count), 1)
     return [{"partNumber": number, "etag": etag} for number, etag in etags]
 
 

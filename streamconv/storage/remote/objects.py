@@ -17,6 +17,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from streamconv.errors import NotFoundError, SourceChangedError, StorageError, StreamconvError
+from streamconv.storage.connections import Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.locations import scheme_of
 from streamconv.storage.remote.failures import explain
@@ -87,7 +88,7 @@ class BucketObject(RemoteObject):
     async def delete(self) -> None: ...
 
     @abstractmethod
-    def upload(self, file: File, connections: int) -> None:
+    def upload(self, file: File, connections: Connections) -> None:
         """The object appears whole, and only if the service received the file's bytes."""
 
     @abstractmethod

@@ -23,7 +23,8 @@ from s3fs import S3FileSystem
 from streamconv.arrays import allocate
 from streamconv.errors import NotFoundError, SourceChangedError, StorageError
 from streamconv.sizes import KIB, MIB
-from streamconv.storage.interfaces import COPY_CONNECTIONS, File
+from streamconv.storage.connections import COPY_CONNECTIONS, Connections
+from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
@@ -175,12 +176,13 @@ class S3Object(BucketObject):
 
         return part.send(self.location, request)
 
-    def upload(self, file: File, connections: int) -> None:
-        parts = [Part(file, span) for span in equal_parts(file.size, connections, _MOST_PARTS)]
+    def upload(self, file: File, connections: Connections) -> None:
+        parts = [Part(file, span) for span in equal_parts(file.size, connections.count, _MOST_PARTS)]
         if len(parts) == 1:
-            self._send("put_object", parts[0])
+            connections.when_free(self._send, "put_object", parts[0])
             return
-        self._in_parts([partial(self._send, "upload_part", part) for part in parts], connections)
+        sends = [partial(connections.when_free, self._send, "upload_part", part) for part in parts]
+        self._in_parts(sends, connections.count)
         self._expect(file.size)
 
     def join(self, parts: Sequence[str], connections: int) -> None:

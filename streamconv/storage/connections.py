@@ -1,0 +1,37 @@
+"""One connection to a service is slow, so we use several, as far as the memory budget allows."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from streamconv.sizes import MIB
+from streamconv.workers import raise_if_stopping
+
+T = TypeVar("T")
+
+CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS, as measured.
+# A read is cut into ranges of at least this length, which are fetched side by side.
+RANGE_BYTES, MOST_RANGES = 3 * MIB // 2, 8
+# An upload leaves the link idle while it works out a checksum, so two overlap.
+UPLOADS_AT_ONCE = 2
+MOST_CONNECTIONS = 24  # For the parts of those two uploads together.
+COPY_CONNECTIONS = 4  # For a copy within a bucket. They are few, as several shards are copied at once.
+LEAST_UPLOAD_MEMORY = 8 * MIB  # For one connection for each upload, and the threads and sessions they need.
+
+
+class Connections:
+    """A limit that uploads share, so that each can use the connections that the others leave idle."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self._free = count, threading.Semaphore(count)
+
+    def when_free(self, send: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+        """Wait for a connection, and hold it while `send` is called with these arguments."""
+        while not self._free.acquire(timeout=0.1):
+            raise_if_stopping()
+        try:
+            return send(*args, **kwargs)
+        finally:
+            self._free.release()
