@@ -43,7 +43,10 @@ def checked_location(location: object, what: str) -> str:
     if not text or "\0" in text:
         raise UsageError(f"{what} is empty or not a path")  # An unset shell variable must not mean ".".
     if locations.scheme_of(text) in ("s3", "gs") and {".", ".."}.intersection(text.split("/")):
-        raise UsageError(f"{what} has . or .. in it, which services read differently; spell it out")
+        raise UsageError(
+            f"{what} has . or .. as a folder's name, which storage services treat in different ways. "
+            "Give the full path without it"
+        )
     return text
 
 

@@ -217,7 +217,8 @@ def test_the_layout_of_a_checkpoint_is_never_just_relabelled(cli, run_folder, tm
     assert config_of(tmp_path / "again", "streamconv.json")["source"]["step"] is None
 
 
-def test_a_place_in_a_bucket_has_one_name(cli):
+def test_a_place_in_a_bucket_has_one_name(cli, tmp_path):
     assert locations.is_same_file(*(checked_location(f"{scheme}://b/hf", "it") for scheme in ("GCS", "gs")))
     cli("convert", "s3://b/hf", "s3://b/hf/.", "--overwrite").refused("OUTPUT has . or ..", code=2)
+    cli("convert", "params::s3://b/./hf", tmp_path / "hf").refused("params:: has . or ..", code=2)
     cli("to-easylm", DATA / "gqa", "hf://org/x").refused("a checkpoint to hf://org/x", code=2)

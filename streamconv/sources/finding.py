@@ -9,6 +9,7 @@ from streamconv.formats import hf_folder, meta_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
 from streamconv.memory import Budget
+from streamconv.options import checked_location
 from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
 from streamconv.sources.runs import Step, list_run, unless_unusable
 from streamconv.sources.source import Source
@@ -23,10 +24,11 @@ _MOST_FILES_TO_OPEN = 100
 
 def without_prefix(given: str) -> str:
     prefix = _LOAD_PREFIX.match(given)
-    location = locations.normalize(given[prefix.end() :]) if prefix else given
-    if not location:
+    if not prefix:
+        return given
+    if given == prefix[0]:
         raise InputError(f"{given} lacks the path after its prefix")
-    return location
+    return checked_location(given[prefix.end() :], f"the path after {prefix[0]}")
 
 
 def open_source(given: str, budget: Budget, step: Step = None, prefers_model_folder: bool = False) -> Source:
