@@ -30,7 +30,7 @@ from streamconv.output import proof
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.plan import Shard
 from streamconv.storage import OutputFile, WritableFolder, locations, temporary
-from streamconv.storage.connections import CONNECTION_MEMORY, COPY_CONNECTIONS, MOST_CONNECTIONS
+from streamconv.storage.connections import CONNECTION_MEMORY, COPY_CONNECTIONS
 from streamconv.workers import Workers
 
 T = TypeVar("T")
@@ -43,6 +43,7 @@ _SHARD = re.compile(r"(?P<name>.+)\.(?P<stamp>[0-9a-f]{16})\.ready")
 # A file with any other name was put there by somebody else, and is left alone.
 _OURS = re.compile(rf".+\.ready(\.[0-9a-f]{{16,32}})?|{CLEARED}|{temporary.PREFIX}.*")
 _LONGEST_NAME_PART = 200  # Bytes. A file system allows 255, and we add up to 42.
+_MOST_TASKS_AT_ONCE = 16  # Copies and removals in a bucket.
 
 
 def shortened(name: str) -> str:
@@ -190,7 +191,7 @@ class JournalDestination(Destination):
             affordable = self._budget.spare(0) // (COPY_CONNECTIONS * CONNECTION_MEMORY)
         except BudgetError:  # Whether the budget is too small was settled before any work.
             return 1
-        return min(max(affordable, 1), MOST_CONNECTIONS)
+        return min(max(affordable, 1), _MOST_TASKS_AT_ONCE)
 
     def _tidy(self) -> None:
         with suppress(OSError, StorageError):  # OUTPUT is complete, so this is no reason to fail.
