@@ -29,7 +29,7 @@ from streamconv.system import allowed_cores
 _MOST_LANES = 8
 # A server is slow to answer, so it gets this many even on one core.
 _REMOTE_LANES = 4
-# Below these sizes, requests would take most of the time. Above those, nothing is gained.
+# Below the least sizes, requests would take most of the time. Above the largest, nothing is gained.
 _LEAST_STRIP, _LEAST_BLOCK = 1 * MIB, 4 * MIB
 _LARGEST_STRIP, LARGEST_BLOCK = 8 * MIB, 24 * MIB
 # More lanes mean smaller blocks, and so shorter pieces in a spill (see spill.py). Below this length, the
@@ -52,7 +52,7 @@ class Needs:
     temporary: int  # What each lane's kernels allocate as they go.
     shared: int  # Outside the lanes.
     largest_spill: int  # The largest matrix that is transposed.
-    uploads: bool = False  # Then `shared` pays for one connection for each upload, and more would be of use.
+    uploads: bool = False  # If so, `shared` includes one connection for each upload.
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,7 @@ def _upload_connections(above_least: int, source_is_remote: bool) -> int:
 def _lane_count(spare: int, least: _Lane, largest_spill: int, is_remote: bool) -> int:
     # One more than there are cores, since one is always waiting for the disk.
     wanted = max(allowed_cores() + 1, _REMOTE_LANES if is_remote else 0)
+    # A piece is about block² / matrix bytes long, so this block gives pieces of the useful length.
     useful_block = min(math.isqrt(largest_spill * _USEFUL_PIECE), LARGEST_BLOCK)
     useful = least._replace(block=max(least.block, useful_block))
     return max(min(wanted, _MOST_LANES, spare // useful.size), 1)
@@ -119,7 +120,7 @@ def _grown(least: _Lane, memory: int, is_remote: bool) -> _Lane:
         ranges = _ranges_that_fit(room, least.strip, least.block)
         other += (ranges - 1) * CONNECTION_MEMORY
         room -= (ranges - 1) * CONNECTION_MEMORY
-        # The longest read that is cut into no more ranges than that. It is to fill a block at one go.
+        # The longest read that needs at most `ranges` connections. One read should fill the block.
         longest = LARGEST_BLOCK if ranges == MOST_RANGES else (ranges + 1) * RANGE_BYTES - ALIGNMENT
         best_strip = min(round_up(room // 2) if least.block else room, longest) + READ_MARGIN
     elif least.block:

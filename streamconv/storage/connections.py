@@ -14,7 +14,7 @@ T = TypeVar("T")
 CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS, as measured.
 # A read is cut into ranges of at least this length, which are fetched side by side.
 RANGE_BYTES, MOST_RANGES = 3 * MIB // 2, 8
-# An upload leaves the link idle while it works out a checksum, so two overlap.
+# An upload sends nothing while it starts, finishes, or hashes a whole file for the Hub. So two run at once.
 UPLOADS_AT_ONCE = 2
 MOST_CONNECTIONS = 24  # For the parts of those two uploads together.
 COPY_CONNECTIONS = 4  # For a copy within a bucket. They are few, as several shards are copied at once.
@@ -28,7 +28,7 @@ class Connections:
         self.count, self._free = count, threading.Semaphore(count)
 
     def when_free(self, send: Callable[..., T], /, *args: object, **kwargs: object) -> T:
-        """Wait for a connection, and hold it while `send` is called with these arguments."""
+        """Wait for a connection, and hold it until `send(*args, **kwargs)` has ended, retries included."""
         while not self._free.acquire(timeout=0.1):
             raise_if_stopping()
         try:

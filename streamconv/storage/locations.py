@@ -20,7 +20,7 @@ def scheme_of(location: str) -> str | None:
 
 
 def normalize(location: Location) -> str:
-    """Lower the scheme, and expand the `~` that a shell leaves alone after `=` or `::`."""
+    """Lower the scheme, spell gcs:// as gs://, and expand the `~` that a shell leaves after `=` or `::`."""
     text = os.fspath(location)
     scheme = scheme_of(text)
     if scheme == "file":

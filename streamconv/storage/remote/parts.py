@@ -1,7 +1,7 @@
 """Sending a stretch of a local file as the body of a request.
 
 A part is never held in memory. It is read from the disk once for its checksum, which has to be sent first,
-and again while it is sent. So a connection costs about a MiB, however long its part is.
+and again while it is sent. So a connection takes the same memory however long its part is.
 """
 
 from __future__ import annotations
