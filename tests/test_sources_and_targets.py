@@ -222,3 +222,14 @@ def test_a_place_in_a_bucket_has_one_name(cli, tmp_path):
     cli("convert", "s3://b/hf", "s3://b/hf/.", "--overwrite").refused("OUTPUT has . or ..", code=2)
     cli("convert", "params::s3://b/./hf", tmp_path / "hf").refused("params:: has . or ..", code=2)
     cli("to-easylm", DATA / "gqa", "hf://org/x").refused("a checkpoint to hf://org/x", code=2)
+
+
+@pytest.mark.parametrize("name", ["metadata.pkl", "metadata_7.pkl"])
+def test_the_metadata_beside_a_checkpoint_is_an_input_too(cli, tmp_path, name):
+    run = tmp_path / "run"
+    run.mkdir()
+    (run / "streaming_params_7").write_bytes((DATA / "sample/streaming_params").read_bytes())
+    (run / name).write_bytes((DATA / "sample/metadata.pkl").read_bytes())
+    before = contents(run)
+    cli("to-easylm", run / "streaming_params_7", run / name, "--overwrite").refused(name, "input")
+    assert contents(run) == before

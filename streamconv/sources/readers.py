@@ -16,6 +16,7 @@ from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.output_head import TIED
 from streamconv.sources.runs import unless_unusable
+from streamconv.sources.saves import metadata_beside
 from streamconv.sources.source import Arrays, Source
 from streamconv.storage import locations, open_file
 from streamconv.weights.matching import EASYLM, HF, META
@@ -56,7 +57,7 @@ def read_checkpoint(location: str, budget: Budget) -> Source:
         catalog.arrays,
         (file,),
         config,
-        small_files=(json_beside(location),) if config else (),
+        small_files=(*metadata_beside(location), *([json_beside(location)] if config else [])),
         skipped={"optimizer state": catalog.optimizer_bytes} if catalog.optimizer_bytes else {},
         catalog=catalog,
     )

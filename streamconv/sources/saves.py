@@ -71,16 +71,21 @@ def load_metadata(location: str) -> Metadata:
     return parse_metadata(content, locations.base_name(location))
 
 
-def find_metadata(checkpoint: str) -> Metadata | None:
-    """A milestone's own metadata, or else the run's, which describes the same model."""
+def metadata_beside(checkpoint: str) -> list[str]:
+    """Where it may be: in a milestone's own file, or else in the run's, which describes the same model."""
     step = step_in_name(checkpoint)
-    for name in ["metadata.pkl"] if step is None else [f"metadata_{step}.pkl", "metadata.pkl"]:
+    names = ["metadata.pkl"] if step is None else [f"metadata_{step}.pkl", "metadata.pkl"]
+    return [locations.child(locations.parent(checkpoint), name) for name in names]
+
+
+def find_metadata(checkpoint: str) -> Metadata | None:
+    for location in metadata_beside(checkpoint):
         try:
-            file = open_if_present(locations.child(locations.parent(checkpoint), name))
+            file = open_if_present(location)
             content = file.read_whole(MAX_METADATA_BYTES, "metadata") if file else b""
         except (StorageError, InputError) as error:
             error.add("It may hold the model's settings: give a copy with --metadata, or pass --no-metadata")
             raise
         if file:
-            return parse_metadata(content, name, file.modified)
+            return parse_metadata(content, locations.base_name(location), file.modified)
     return None

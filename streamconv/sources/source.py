@@ -26,7 +26,7 @@ class Source:
     files: tuple[File, ...]  # Those that hold the arrays.
     # A folder's config.json or params.json, or the JSON that `to-easylm` left beside a checkpoint.
     config: Config | MetaParams | None
-    small_files: tuple[str, ...] = ()  # The locations of the other files that belong to it.
+    small_files: tuple[str, ...] = ()  # Where the other files that belong to it are, if it has them.
     skipped: Mapping[str, int] = field(default_factory=dict)  # The bytes of each part that is no weight.
     catalog: Catalog | None = None  # Of a checkpoint.
     folder: Folder | None = None  # Of any other source.
