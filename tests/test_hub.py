@@ -252,7 +252,7 @@ def test_uploads_share_their_connections_and_one_alone_gets_them_all(hub, run, u
     hub.part_bytes, hub.fault, connections = 20_000, count_parts, Connections(3)
     files = [MemoryFile.of(bytes([number]) * 120_000) for number in range(uploads)]
     retries.in_parallel(
-        [partial(Branch.at(URL).upload, "a.safetensors", file, connections) for file in files], 2
+        [partial(Branch.at(URL).upload, "a.safetensors", file, connections) for file in files], Connections(2)
     )
     assert (len(counts), max(counts)) == (6 * uploads, 3)
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from streamconv.sizes import MIB
 from streamconv.workers import raise_if_stopping
-
-T = TypeVar("T")
 
 CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS, as measured.
 # A read is cut into ranges of at least this length, which are fetched side by side.
@@ -27,11 +25,12 @@ class Connections:
     def __init__(self, count: int) -> None:
         self.count, self._free = count, threading.Semaphore(count)
 
-    def when_free(self, send: Callable[..., T], /, *args: object, **kwargs: object) -> T:
-        """Wait for a connection, and hold it until `send(*args, **kwargs)` has ended, retries included."""
+    @contextmanager
+    def take_one(self) -> Iterator[None]:
+        """Wait until one is free, and hold it to the end of the `with` block, retries included."""
         while not self._free.acquire(timeout=0.1):
             raise_if_stopping()
         try:
-            return send(*args, **kwargs)
+            yield
         finally:
             self._free.release()

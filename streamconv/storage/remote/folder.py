@@ -79,7 +79,7 @@ class BucketFolder(RemoteFolder, WritableFolder):
         self._object(path).upload(MemoryFile.of(content), Connections(1))
 
     def join(self, parts: Sequence[str], path: str, connections: int = 1) -> None:
-        self._object(path).join([self._url(part) for part in parts], connections)
+        self._object(path).join([self._url(part) for part in parts], Connections(connections))
 
     def move(self, old_path: str, new_path: str) -> None:
         self.join([old_path], new_path)

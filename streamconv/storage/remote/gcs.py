@@ -127,15 +127,13 @@ class GcsObject(HttpObject, BucketObject):
     def upload(self, file: File, connections: Connections) -> None:
         spans = equal_parts(file.size, connections.count, _MOST_COMPONENTS)
         if len(spans) == 1:
-            connections.when_free(self._send, Part(file))
+            with connections.take_one():
+                self._send(Part(file))
             return
         pieces = [self._new_piece() for _ in spans]
-        sends = [
-            partial(connections.when_free, piece._send, Part(file, span))
-            for piece, span in zip(pieces, spans, strict=True)
-        ]
-        self._compose(in_parallel(sends, connections.count))
-        in_parallel([partial(connections.when_free, piece.remove) for piece in pieces], connections.count)
+        sends = [partial(piece._send, Part(file, span)) for piece, span in zip(pieces, spans, strict=True)]
+        self._compose(in_parallel(sends, connections))
+        in_parallel([piece.remove for piece in pieces], connections)
 
     def _send(self, part: Part) -> Resource:
         md5 = in_base64(part.digest("md5"))
@@ -157,7 +155,7 @@ class GcsObject(HttpObject, BucketObject):
 
         return part.send(self.location, request)
 
-    def join(self, parts: Sequence[str], connections: int) -> None:
+    def join(self, parts: Sequence[str], connections: Connections) -> None:
         sources = [GcsObject(part) for part in parts]
         left = in_parallel([partial(call, one.location, one._describe) for one in sources], connections)
         if len(sources) == 1:

@@ -156,7 +156,8 @@ class Branch:
                 if self._lfs_actions(label, identity):  # Otherwise an attempt worked, and its reply was lost.
                     raise
         else:
-            connections.when_free(_send, label, link, Part(file))
+            with connections.take_one():
+                _send(label, link, Part(file))
         if "verify" in actions:
             call(label, partial(ask_hub, "POST", actions["verify"]["href"], identity))
 
@@ -173,7 +174,7 @@ class Branch:
             partial(self.upload, name, MemoryFile.of(content), Connections(1))
             for name, content in small.items()
         ]
-        additions: list[Addition] = [*uploaded, *in_parallel(uploads, _SMALL_FILES_AT_ONCE)]
+        additions: list[Addition] = [*uploaded, *in_parallel(uploads, Connections(_SMALL_FILES_AT_ONCE))]
         before = self._files_at(parent)
         wanted = {name: id for name, id in before.items() if name not in removed}
         wanted |= {addition.name: addition.id for addition in additions}
@@ -224,11 +225,8 @@ def _send_parts(
 ) -> list[dict[str, Any]]:
     links = {int(number): link for number, link in header.items() if number.isdecimal()}
     spans = enumerate(split(file.size, int(header["chunk_size"])), 1)
-    sends = [
-        partial(connections.when_free, _send, label, links[number], Part(file, span))
-        for number, span in spans
-    ]
-    etags = enumerate(in_parallel(sends, connections.count), 1)
+    sends = [partial(_send, label, links[number], Part(file, span)) for number, span in spans]
+    etags = enumerate(in_parallel(sends, connections), 1)
     return [{"partNumber": number, "etag": etag} for number, etag in etags]
 
 

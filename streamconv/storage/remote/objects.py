@@ -92,7 +92,7 @@ class BucketObject(RemoteObject):
         """The object appears whole, and only if the service received the file's bytes."""
 
     @abstractmethod
-    def join(self, parts: Sequence[str], connections: int) -> None:
+    def join(self, parts: Sequence[str], connections: Connections) -> None:
         """Become these objects of the same bucket, end to end."""
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:

@@ -19,6 +19,7 @@ from fsspec.asyn import get_loop
 
 from streamconv.errors import StreamconvError
 from streamconv.memory import return_freed_memory
+from streamconv.storage.connections import Connections
 from streamconv.storage.remote.failures import Refusal, explain, is_transient, pause_asked_for
 from streamconv.workers import Workers, raise_if_stopping
 
@@ -62,11 +63,16 @@ def side_by_side(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return_freed_memory(at_most_every=_TRIM_SECONDS)
 
 
-def in_parallel(tasks: Iterable[Callable[[], T]], connections: int) -> list[T]:
+def in_parallel(tasks: Iterable[Callable[[], T]], connections: Connections) -> list[T]:
     """For tasks that each make several requests, or read the disk. The results are in the tasks' order."""
+
+    def with_a_connection(task: Callable[[], T]) -> T:
+        with connections.take_one():
+            return task()
+
     with Workers() as workers:
-        pool = workers.pool(connections)
-        return _results([pool.submit(task) for task in tasks])
+        pool = workers.pool(connections.count)
+        return _results([pool.submit(with_a_connection, task) for task in tasks])
 
 
 def try_briefly(request: Coroutine[Any, Any, object]) -> None:

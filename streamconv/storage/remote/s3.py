@@ -179,20 +179,20 @@ class S3Object(BucketObject):
     def upload(self, file: File, connections: Connections) -> None:
         parts = [Part(file, span) for span in equal_parts(file.size, connections.count, _MOST_PARTS)]
         if len(parts) == 1:
-            connections.when_free(self._send, "put_object", parts[0])
+            with connections.take_one():
+                self._send("put_object", parts[0])
             return
-        sends = [partial(connections.when_free, self._send, "upload_part", part) for part in parts]
-        self._in_parts(sends, connections.count)
+        self._in_parts([partial(self._send, "upload_part", part) for part in parts], connections)
         self._expect(file.size)
 
-    def join(self, parts: Sequence[str], connections: int) -> None:
+    def join(self, parts: Sequence[str], connections: Connections) -> None:
         sources = in_parallel([partial(RemoteFile, part) for part in parts], connections)
         size = sum(source.size for source in sources)
         if len(sources) == 1:
-            connections, part_bytes = COPY_CONNECTIONS, _COPY_PART_BYTES
+            connections, part_bytes = Connections(COPY_CONNECTIONS), _COPY_PART_BYTES
         else:  # A part that spans two sources has to pass through this machine, so parts are short.
             part_bytes = LEAST_PART_BYTES
-        spans = equal_parts(size, connections, _MOST_PARTS, part_bytes)
+        spans = equal_parts(size, connections.count, _MOST_PARTS, part_bytes)
         if len(sources) == len(spans) == 1:
             self._have_service_work("copy_object", CopySource=self._as_source(sources[0]))
             self._expect(size, sources[0].checksum)
@@ -236,7 +236,7 @@ class S3Object(BucketObject):
             return call(self.location, self.stat).version
         return None
 
-    def _in_parts(self, parts: Sequence[Callable[..., Reply]], connections: int) -> None:
+    def _in_parts(self, parts: Sequence[Callable[..., Reply]], connections: Connections) -> None:
         """Each of `parts` is given a part number and the upload's id, and sends or copies that part."""
         algorithm = {"ChecksumAlgorithm": "CRC32"} if self._in_directory_bucket else {}
         kept = ("ETag", "ChecksumCRC32") if self._in_directory_bucket else ("ETag",)
