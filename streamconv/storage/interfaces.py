@@ -62,7 +62,7 @@ class OutputFile(ABC):
     disk: DiskFile
     path: str  # Opens the local bytes, for as long as this is open.
     start = 0  # Where in `disk` they begin.
-    connections: Connections | None = None  # Shared with other files' uploads. None means one of its own.
+    connections: Connections  # For its upload, shared with other files. Whoever fills the file sets this.
 
     @abstractmethod
     def finish(self) -> object:

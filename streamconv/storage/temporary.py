@@ -75,4 +75,4 @@ class UploadedWhenFinished(OutputFile):
         self.disk, self.path = self._file.disk, f"/dev/fd/{self._file.disk.descriptor}"
 
     def finish(self) -> object:
-        return self._upload(self._file, self.connections or Connections(1))
+        return self._upload(self._file, self.connections)
