@@ -146,7 +146,9 @@ class GcsObject(HttpObject, BucketObject):
 
         async def request(body: FileReader) -> Resource:
             url = self._url(self._objects, "upload/", uploadType="resumable")
-            started = await self._ask("POST", url, {"name": self._key, "contentType": _BINARY})
+            # Some servers that speak this protocol check only this MD5, and ignore the header's.
+            described = {"name": self._key, "contentType": _BINARY, "md5Hash": md5}
+            started = await self._ask("POST", url, described)
             made: Resource = (await self._ask("PUT", started.headers["Location"], body, **headers)).json()
             if (int(made["size"]), made["md5Hash"]) != (part.size, md5):
                 await self.delete()
