@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from streamconv.errors import (
+from streamconv.basics.errors import (
     InputError,
     MismatchError,
     SourceChangedError,
@@ -12,7 +12,7 @@ from streamconv.errors import (
     StreamconvError,
     UsageError,
 )
-from streamconv.version import __version__
+from streamconv.basics.version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
-from streamconv.sizes import KIB
+from streamconv.basics.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
+from streamconv.basics.sizes import KIB
 from streamconv.storage import File
 
 # For a caller whose buffer has no room to spare. It is small enough for the budget's slack.

@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import InputError, Remedy, SettingError, UsageError
+from streamconv.basics.memory import Budget
 from streamconv.checking.compare import Pair, differences
-from streamconv.dtypes import DType
-from streamconv.errors import InputError, Remedy, SettingError, UsageError
 from streamconv.families.family import Model, Topic
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
-from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkpoint, plan_folder
 from streamconv.record import RECORD, RECORD_KEY, Record, make_record

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from streamconv.basics.errors import StreamconvError
 from streamconv.conversion import CUT_TO_WINDOW, Conversion, Format
-from streamconv.errors import StreamconvError
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names
 from streamconv.record import shown_settings

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
-from streamconv.dtypes import DType
-from streamconv.errors import UsageError
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import UsageError
+from streamconv.basics.sizes import parse_size
 from streamconv.settings.claims import ALPHA, every_setting_name, unknown_setting
 from streamconv.settings.presets import preset_name
-from streamconv.sizes import parse_size
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
 

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from streamconv.dtypes import DType
+from streamconv.basics.dtypes import DType
+from streamconv.basics.sizes import MIB
 from streamconv.families.family import Model
 from streamconv.families.rules import Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Piece, lay_out
 from streamconv.formats.safetensors_file import shard_layout
-from streamconv.sizes import MIB
 from streamconv.storage import File
 from streamconv.views import View, Weight
 from streamconv.weights.lora import Adapter, LowRank

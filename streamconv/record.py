@@ -11,14 +11,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from streamconv.dtypes import DType
-from streamconv.errors import InputError
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import InputError
+from streamconv.basics.version import __version__
 from streamconv.formats import hf_folder
 from streamconv.options import DTYPES, CheckedOptions
 from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
 from streamconv.sources.parts import Parts
 from streamconv.tokenizer import TOKENIZER_FILES
-from streamconv.version import __version__
 
 RECORD = "streamconv.json"
 RECORD_KEY = "streamconv"

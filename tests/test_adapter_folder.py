@@ -9,7 +9,7 @@ import pytest
 
 import streamconv
 from streamconv import InputError, StorageError
-from streamconv.memory import Budget
+from streamconv.basics.memory import Budget
 from streamconv.output import folder_destination
 from streamconv.output.folder import FolderDestination
 from streamconv.output.writing import write

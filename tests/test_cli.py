@@ -14,9 +14,9 @@ from collections import namedtuple
 import pytest
 
 import streamconv
+from streamconv.basics.sizes import parse_size
 from streamconv.cli import progress_bar
 from streamconv.cli.arguments import build_parser
-from streamconv.sizes import parse_size
 from streamconv.storage.local_file import LocalFile
 from tests.support import COMMAND, DATA, ROOT, config_of, contents
 from tests.support.checkpoints import EPS_AND_THETA, FLAGS, load_tensors, random_params, save

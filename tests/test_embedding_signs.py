@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from streamconv import InputError, convert
-from streamconv.dtypes import DType
-from streamconv.memory import Budget
+from streamconv.basics.dtypes import DType
+from streamconv.basics.memory import Budget
 from streamconv.storage import open_file
 from streamconv.tokenizer import load_tokenizer
 from streamconv.views import Extent, View, Weight

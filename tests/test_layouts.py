@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from streamconv.basics.dtypes import DType
+from streamconv.basics.memory import Budget
 from streamconv.checking.compare import Pair, differences
-from streamconv.dtypes import DType
 from streamconv.engine.execute import ShardWriter, write_shards
 from streamconv.engine.schedule import make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
-from streamconv.memory import Budget
 from streamconv.plan import Shard, Tensor
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder

@@ -14,10 +14,10 @@ from benchmarks import measure
 from benchmarks.measure import MIB
 from benchmarks.synthetic import SETTINGS as WIDE_FLAGS
 from benchmarks.synthetic import Checkpoint
-from streamconv import system
+from streamconv.basics import system
+from streamconv.basics.memory import Budget
 from streamconv.families.rules import Sizes
 from streamconv.formats.checkpoint import read_catalog
-from streamconv.memory import Budget
 from streamconv.storage import open_file
 from tests.support import COMMAND, DATA, fill
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save

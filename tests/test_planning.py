@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamconv.arrays import ALIGNMENT, round_up
+from streamconv.basics.arrays import ALIGNMENT, round_up
+from streamconv.basics.dtypes import DType
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.checking import compare
-from streamconv.dtypes import DType
 from streamconv.engine.schedule import band_itemsizes, make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
-from streamconv.memory import Budget
 from streamconv.plan import Shard, Tensor
-from streamconv.sizes import MIB
 from streamconv.views import Extent, View, Weight
 from tests.support import COMMAND
 from tests.support.checkpoints import (
@@ -171,7 +171,7 @@ def test_layers_stacked_on_axis_1_convert_with_few_file_descriptors(tmp_path, ou
 _WITH_LITTLE_ADDRESS_SPACE = """
 import resource, sys, threading
 from streamconv.cli.main import main
-from streamconv.workers import Workers
+from streamconv.basics.workers import Workers
 
 def enter(workers):
     threading.stack_size(int(sys.argv.pop()))

@@ -9,8 +9,8 @@ from ml_dtypes import bfloat16
 
 import streamconv
 from streamconv import plan
+from streamconv.basics.memory import Budget
 from streamconv.formats import checkpoint_layout
-from streamconv.memory import Budget
 from tests.support import checkpoints
 from tests.support.checkpoints import (
     EPS_AND_THETA,

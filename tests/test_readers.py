@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save, save_file
 
 import streamconv
 from streamconv import InputError, SourceChangedError
-from streamconv.arrays import allocate
+from streamconv.basics.arrays import allocate
 from streamconv.formats.checkpoint import read_catalog, read_step
 from streamconv.formats.hf_folder import INDEX, ModelFolder, file_names, looks_like_a_model_folder
 from streamconv.formats.meta_folder import MetaFolder, is_meta_folder

@@ -11,10 +11,10 @@ import pytest
 
 import streamconv
 from streamconv import storage
-from streamconv.arrays import READ_MARGIN
-from streamconv.dtypes import DType
+from streamconv.basics.arrays import READ_MARGIN
+from streamconv.basics.dtypes import DType
+from streamconv.basics.sizes import MIB
 from streamconv.engine.schedule import make_schedule
-from streamconv.sizes import MIB
 from streamconv.storage.connections import (
     CONNECTION_MEMORY,
     LEAST_UPLOAD_MEMORY,

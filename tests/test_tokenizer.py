@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 import streamconv
-from streamconv.memory import Budget
+from streamconv.basics.memory import Budget
 from streamconv.tokenizer import UnsupportedTokenizerError, fit_to_embedding, has_tokenizer, load_tokenizer
 from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save

@@ -16,8 +16,8 @@ import threading
 
 import numpy as np
 
-from streamconv.arrays import Array, split
-from streamconv.sizes import MIB
+from streamconv.basics.arrays import Array, split
+from streamconv.basics.sizes import MIB
 
 TILE_BYTES = 2 * MIB  # Values are summed as float64, this many bytes of them at a time.
 _SUMS = 2

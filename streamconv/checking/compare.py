@@ -16,7 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.arrays import READ_MARGIN, Array, allocate, split
+from streamconv.basics.arrays import READ_MARGIN, Array, allocate, split
+from streamconv.basics.errors import MismatchError
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
+from streamconv.basics.workers import Workers, raise_if_stopping
 from streamconv.checking.checksums import TILE_BYTES, RowChecksums, checksum_bytes, draw_multipliers, tiles
 from streamconv.checking.differences import mismatch
 from streamconv.checking.reference import expected_bits, stored_rows, with_heads_along_rows, with_one_nan
@@ -24,13 +28,9 @@ from streamconv.engine.cutting import Matrix, best_band, least_block, whole_head
 from streamconv.engine.lanes import LARGEST_BLOCK, Buffers, Lanes, Needs, size_lanes
 from streamconv.engine.schedule import form_of
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores, crossing_of, plan_spill
-from streamconv.errors import MismatchError
-from streamconv.memory import Budget
 from streamconv.plan import Tensor, files_of, source_order
-from streamconv.sizes import MIB
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 from streamconv.views import View, Weight
-from streamconv.workers import Workers, raise_if_stopping
 
 _STRIPS_PER_TASK = 4
 _MOST_JOINED_ROWS = 2**17  # Their checksums take 6 MiB.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from streamconv.arrays import Array
+from streamconv.basics.arrays import Array
+from streamconv.basics.errors import MismatchError
 from streamconv.checking.reference import (
     decode,
     expected_bits,
@@ -10,7 +11,6 @@ from streamconv.checking.reference import (
     with_heads_along_rows,
     with_one_nan,
 )
-from streamconv.errors import MismatchError
 from streamconv.plan import Tensor
 from streamconv.views import Weight
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from streamconv.basics.dtypes import BY_LABEL
+from streamconv.basics.errors import MismatchError
 from streamconv.checking.compare import Pair
 from streamconv.checking.stored_output import StoredOutput
 from streamconv.conversion import Conversion
-from streamconv.dtypes import BY_LABEL
-from streamconv.errors import MismatchError
 from streamconv.views import Weight
 from streamconv.weights.matching import view_of
 

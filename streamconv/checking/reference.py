@@ -12,8 +12,8 @@ from functools import cache
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.dtypes import DType
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import DType
 from streamconv.plan import Tensor
 from streamconv.views import Weight
 

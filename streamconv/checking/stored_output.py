@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from streamconv.basics.errors import InputError, MismatchError, NotFoundError, SourceChangedError
+from streamconv.basics.memory import Budget
+from streamconv.basics.version import __version__
 from streamconv.conversion import Format, model_as_stored
-from streamconv.errors import InputError, MismatchError, NotFoundError, SourceChangedError
 from streamconv.families.family import Model, Topic
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
-from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.record import RECORD, RECORD_KEY, Record, parse_record
 from streamconv.settings.claims import TOKEN_KEYS, Claimant, Origin, Party
@@ -23,7 +24,6 @@ from streamconv.sources.readers import read_checkpoint, read_hf_folder
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_folder, open_if_present
 from streamconv.tokenizer import VOCABULARY_FILES, has_tokenizer
-from streamconv.version import __version__
 from streamconv.weights.matching import HF
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import streamconv
 from streamconv import InputError, UsageError
+from streamconv.basics.errors import SettingError
 from streamconv.cli.arguments import Parser, options_in, parse_value
 from streamconv.cli.shell import announcer, report
-from streamconv.errors import SettingError
 from streamconv.families import FAMILIES
 from streamconv.families.llama_scripts import UPSTREAM_FIELDS
 from streamconv.options import FLAGS, IMPORT_FLAGS, checked_location

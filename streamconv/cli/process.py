@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TextIO
 
 import streamconv
-from streamconv.errors import StreamconvError, UsageError, safe_text
+from streamconv.basics.errors import StreamconvError, UsageError, safe_text
 
 # A thread may be stuck in a sync or on a dead mount. Leaving without it is as safe as being killed.
 _SECONDS_TO_STOP = 1.2

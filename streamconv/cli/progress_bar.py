@@ -6,8 +6,8 @@ import shutil
 import sys
 from time import monotonic
 
+from streamconv.basics.sizes import format_size
 from streamconv.cli.process import write_to_stderr
-from streamconv.sizes import format_size
 
 _SECONDS_BETWEEN_BARS = 0.1
 _SECONDS_BETWEEN_LINES = 15.0

@@ -16,7 +16,7 @@ from streamconv import (
     Trainer,
     VerifyResult,
 )
-from streamconv.sizes import format_size
+from streamconv.basics.sizes import format_size
 
 _LAYOUTS = {
     "streaming": "EasyLM checkpoint",

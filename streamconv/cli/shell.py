@@ -10,12 +10,12 @@ from typing import Any
 
 import streamconv
 from streamconv import Description, StreamconvError
+from streamconv.basics.errors import safe_text
 from streamconv.cli.arguments import build_parser, options_in, parse_ids
 from streamconv.cli.json_form import json_form
 from streamconv.cli.process import say
 from streamconv.cli.progress_bar import ProgressBar
 from streamconv.cli.reports import lines_of, lines_to_check, note_lines
-from streamconv.errors import safe_text
 
 
 def run_command(words: Sequence[str]) -> int:

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
+from streamconv.basics.errors import InputError, UsageError, os_errors_reported, safe_text, some_of
+from streamconv.basics.memory import Budget
+from streamconv.basics.progress import OnProgress
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion import Format, Target, settle
 from streamconv.description import describe
-from streamconv.errors import InputError, UsageError, os_errors_reported, safe_text, some_of
 from streamconv.formats.hf_folder import is_weight_file
-from streamconv.memory import Budget
 from streamconv.options import Options, check_callbacks, check_options, checked_location, switch
 from streamconv.output import open_output
 from streamconv.output.publish import OnStart, publish
-from streamconv.progress import OnProgress
 from streamconv.settings.claims import Setting
 from streamconv.sources.finding import open_source
 from streamconv.sources.parts import read_parts

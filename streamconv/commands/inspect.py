@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.conversion import Format, Target, settle
 from streamconv.description import Description
 from streamconv.engine.schedule import make_schedule
-from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
-from streamconv.memory import Budget, BudgetError
 from streamconv.options import CheckedOptions, Options, check_options, checked_location
 from streamconv.sources.finding import open_source, without_prefix
 from streamconv.sources.parts import read_parts

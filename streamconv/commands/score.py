@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.arrays import Array
+from streamconv.basics.arrays import Array
+from streamconv.basics.errors import InputError, MismatchError, UsageError, os_errors_reported
+from streamconv.basics.memory import Budget
+from streamconv.basics.progress import OnProgress
 from streamconv.conversion import model_as_stored
-from streamconv.errors import InputError, MismatchError, UsageError, os_errors_reported
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names, is_weight_file
-from streamconv.memory import Budget
 from streamconv.options import check_callbacks, check_options, checked_location, expect
-from streamconv.progress import OnProgress
 from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
 from streamconv.settings.claims import ALPHA

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from streamconv.errors import InputError, StreamconvError, UsageError, os_errors_reported
-from streamconv.memory import Budget
+from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported
+from streamconv.basics.memory import Budget
 from streamconv.sources.finding import open_source, without_prefix
 from streamconv.sources.runs import LATEST, list_run
 from streamconv.storage import locations

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from streamconv.basics.errors import UsageError, os_errors_reported, safe_text
+from streamconv.basics.memory import Budget
+from streamconv.basics.progress import OnProgress
 from streamconv.conversion import Format, Target, settle
 from streamconv.description import describe
-from streamconv.errors import UsageError, os_errors_reported, safe_text
-from streamconv.memory import Budget
 from streamconv.options import (
     IMPORT_FLAGS,
     ImportOptions,
@@ -19,7 +20,6 @@ from streamconv.options import (
     switch,
 )
 from streamconv.output.publish import OnStart, publish
-from streamconv.progress import OnProgress
 from streamconv.settings.claims import Setting
 from streamconv.settings.trainers import Trainer
 from streamconv.sources.finding import open_source

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
+from streamconv.basics.errors import os_errors_reported
+from streamconv.basics.memory import Budget
+from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.checking.compare import Pair, differences
 from streamconv.checking.pairing import pair_tensors
 from streamconv.checking.small_files import compare_small_files
 from streamconv.checking.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion import Conversion, Format, Target, settle
-from streamconv.errors import os_errors_reported
 from streamconv.families.family import Topic
 from streamconv.families.rules import LM_HEAD
-from streamconv.memory import Budget
 from streamconv.options import CheckedOptions, Options, check_callbacks, check_options, checked_location
-from streamconv.progress import OnProgress, progress_counter
 from streamconv.record import Record
 from streamconv.settings.claims import DERIVED_HEAD_KEYS, Party
 from streamconv.settings.output_head import TIED

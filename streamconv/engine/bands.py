@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from streamconv.arrays import Array, round_up
+from streamconv.basics.arrays import Array, round_up
 from streamconv.engine import kernels
 from streamconv.engine.cutting import whole_heads
 from streamconv.engine.kernels import Conversion, Factors

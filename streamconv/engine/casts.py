@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.dtypes import DType, to_float
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import DType, to_float
 
 _BF16_NAN = 0x7FC0
 # As bf16 bits: the difference between the two exponent biases, and the last value that fits fp16.

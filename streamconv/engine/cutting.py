@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from streamconv.arrays import ALIGNMENT, round_up
+from streamconv.basics.arrays import ALIGNMENT, round_up
+from streamconv.basics.sizes import KIB
 from streamconv.engine.kernels import WIDEST_TILE, transposing_pitch
-from streamconv.sizes import KIB
 
 # A block holds up to three arrays, each of which starts on a disk block.
 _BLOCK_MARGIN = 3 * ALIGNMENT

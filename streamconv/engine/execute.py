@@ -13,14 +13,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
+from streamconv.basics.system import is_tmpfs
+from streamconv.basics.workers import Workers
 from streamconv.engine.schedule import Schedule, shards_of
 from streamconv.engine.stream import Stream
 from streamconv.plan import Shard, files_of
 from streamconv.storage import OutputFile
 from streamconv.storage.connections import UPLOADS_AT_ONCE, Connections
 from streamconv.storage.temporary import TemporaryFile
-from streamconv.system import is_tmpfs
-from streamconv.workers import Workers
 
 MOST_OPEN_SHARDS = 2  # Unless a batch has more, or the disk has room for `_SHARDS_AHEAD`.
 # With this many, the next shards are built while two are uploaded, and the link does not wait for them.

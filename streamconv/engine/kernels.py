@@ -7,12 +7,12 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from streamconv.arrays import Array, split, split_evenly
-from streamconv.dtypes import DType, to_float
+from streamconv.basics.arrays import Array, split, split_evenly
+from streamconv.basics.dtypes import DType, to_float
+from streamconv.basics.errors import InputError
+from streamconv.basics.sizes import KIB, MIB
 from streamconv.engine.casts import cast, from_float, largest_magnitude
-from streamconv.errors import InputError
 from streamconv.plan import Tensor
-from streamconv.sizes import KIB, MIB
 
 CACHE_LINE = 64
 # A tile is small enough to stay in the cache, and large enough to outweigh a call of numpy, which also hands

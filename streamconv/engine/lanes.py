@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
-from streamconv.memory import Budget
-from streamconv.sizes import KIB, MIB
+from streamconv.basics.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import KIB, MIB
+from streamconv.basics.system import allowed_cores
 from streamconv.storage import File
 from streamconv.storage.connections import (
     CONNECTION_MEMORY,
@@ -23,7 +24,6 @@ from streamconv.storage.connections import (
     RANGE_BYTES,
     UPLOADS_AT_ONCE,
 )
-from streamconv.system import allowed_cores
 
 # More lanes than this would only queue for the disk.
 _MOST_LANES = 8

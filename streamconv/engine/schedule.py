@@ -6,14 +6,14 @@ import resource
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from streamconv.arrays import round_up
+from streamconv.basics.arrays import round_up
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import GIB, KIB
 from streamconv.engine import kernels
 from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
 from streamconv.engine.lanes import Lanes, Needs, size_lanes
 from streamconv.engine.spill import Room, Spill, crossing_of, plan_spill, side_by_side
-from streamconv.memory import Budget
 from streamconv.plan import Shard, Tensor, files_of, source_order
-from streamconv.sizes import GIB, KIB
 from streamconv.views import View
 
 # Layers are taken together only as far as a spill's pieces stay this long, and the spill this small.

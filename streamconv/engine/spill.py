@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from streamconv.arrays import ALIGNMENT, Array, round_up, split
+from streamconv.basics.arrays import ALIGNMENT, Array, round_up, split
 from streamconv.engine.cutting import Crossing, Matrix
 from streamconv.engine.lanes import Buffers
 from streamconv.storage.temporary import MemoryFile, TemporaryFile

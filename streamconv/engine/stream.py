@@ -27,7 +27,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
-from streamconv.arrays import allocate, split
+from streamconv.basics.arrays import allocate, split
+from streamconv.basics.workers import Workers
 from streamconv.engine.bands import load_factors, make_band
 from streamconv.engine.kernels import Factors
 from streamconv.engine.lanes import Buffers
@@ -37,7 +38,6 @@ from streamconv.plan import Shard, Tensor
 from streamconv.storage import OutputFile
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 from streamconv.views import View, locate
-from streamconv.workers import Workers
 
 Task = Callable[[], int]  # Returns the bytes of output that it wrote.
 

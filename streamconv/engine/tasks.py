@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, as_completed, wait
 from dataclasses import dataclass, field
 
+from streamconv.basics.errors import StorageError, UsageError, os_errors_reported
+from streamconv.basics.memory import Budget
+from streamconv.basics.version import build_id
 from streamconv.engine.execute import Receipts, ShardWriter, write_shards
 from streamconv.engine.schedule import make_schedule
-from streamconv.errors import StorageError, UsageError, os_errors_reported
-from streamconv.memory import Budget
 from streamconv.plan import Shard
-from streamconv.version import build_id
 
 
 @dataclass(frozen=True)

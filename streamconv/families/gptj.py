@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from streamconv.errors import InputError
+from streamconv.basics.errors import InputError
 from streamconv.families import values
 from streamconv.families.family import Computation, Model, preset, setting
 from streamconv.families.rules import (

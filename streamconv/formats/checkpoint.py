@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from streamconv.dtypes import BY_LABEL
-from streamconv.errors import InputError
+from streamconv.basics.dtypes import BY_LABEL
+from streamconv.basics.errors import InputError
+from streamconv.basics.memory import MANY_TENSORS, Budget, BudgetError
 from streamconv.formats.cursor import EXT_TAGS, MAP_TAGS, Cursor, CutShort, Malformed, OverLimit
 from streamconv.formats.signatures import SIGNATURE_BYTES, foreign_kind
-from streamconv.memory import MANY_TENSORS, Budget, BudgetError
 from streamconv.storage import File
 from streamconv.views import Extent, StoredArray
 

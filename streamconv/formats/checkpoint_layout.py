@@ -11,12 +11,12 @@ from itertools import groupby
 
 import msgpack
 
-from streamconv.arrays import split
-from streamconv.errors import InputError
+from streamconv.basics.arrays import split
+from streamconv.basics.errors import InputError
+from streamconv.basics.sizes import GIB, format_size
 from streamconv.formats.checkpoint import CHUNKED_MARKER
 from streamconv.formats.cursor import BIN_LENGTH_BYTES, EXT_LENGTH_BYTES, FIXEXT_LENGTHS
 from streamconv.formats.layout import Entry, Piece, Slot
-from streamconv.sizes import GIB, format_size
 
 CHUNK_BYTES = GIB
 MAX_RECORD_BYTES = 2 * GIB - 1  # The most that the trainers' msgpack reader will buffer.

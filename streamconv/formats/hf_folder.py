@@ -6,13 +6,13 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from streamconv.errors import InputError, NotFoundError, some_of
+from streamconv.basics.errors import InputError, NotFoundError, some_of
+from streamconv.basics.memory import Budget
 from streamconv.formats.checkpoint import MAX_RECORDS
 from streamconv.formats.json_file import read_object
 from streamconv.formats.near_misses import near_miss, refuse_ungathered
 from streamconv.formats.tensor_file import is_safetensors, read_tensors
 from streamconv.formats.twins import differ
-from streamconv.memory import Budget
 from streamconv.storage import File, Folder, locations, open_folder, open_if_present
 from streamconv.views import StoredArray
 

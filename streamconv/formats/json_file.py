@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from streamconv.errors import InputError
+from streamconv.basics.errors import InputError
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.formats.signatures import bad_download
-from streamconv.memory import Budget
-from streamconv.sizes import MIB
 from streamconv.storage import File
 
 MAX_JSON_BYTES = 4 * MIB  # For all but tokenizers. The index of 2,000 layers is 1.6 MB.

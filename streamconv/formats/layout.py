@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from streamconv.dtypes import DType
+from streamconv.basics.dtypes import DType
 from streamconv.storage import OutputFile
 from streamconv.views import Extent
 

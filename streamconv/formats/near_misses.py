@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from streamconv.errors import InputError, some_of
+from streamconv.basics.errors import InputError, some_of
 from streamconv.storage import Folder, locations
 from streamconv.views import StoredArray
 

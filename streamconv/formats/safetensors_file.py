@@ -20,13 +20,13 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from streamconv.dtypes import DType
-from streamconv.errors import InputError, StorageError
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import InputError, StorageError
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import format_size
 from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object
 from streamconv.formats.layout import Entry, Layout, Slot, lay_out
 from streamconv.formats.signatures import SIGNATURE_BYTES, not_as_named
-from streamconv.memory import Budget
-from streamconv.sizes import format_size
 from streamconv.storage import File, OutputFile
 from streamconv.views import Extent, StoredArray
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from streamconv.basics.workers import Workers
 from streamconv.storage import File, locations
-from streamconv.workers import Workers
 
 _AT_ONCE = 8
 

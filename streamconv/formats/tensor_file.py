@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from streamconv.basics.memory import Budget
 from streamconv.formats.safetensors_file import read_header
-from streamconv.memory import Budget
 from streamconv.storage import File
 from streamconv.views import StoredArray
 

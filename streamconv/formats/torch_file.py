@@ -15,13 +15,13 @@ import zipfile
 from typing import Any, NamedTuple
 
 from streamconv.assembled import AssembledFile, Piece
-from streamconv.dtypes import DType
-from streamconv.errors import InputError
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import InputError
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.formats.pickle_data import MAX_OPCODES, Call, Name, read_pickle
 from streamconv.formats.signatures import OLD_PYTORCH, SIGNATURE_BYTES, not_as_named, other_format
 from streamconv.formats.small_reads import read_each
-from streamconv.memory import Budget
-from streamconv.sizes import MIB
 from streamconv.storage import File
 from streamconv.storage.reader import FileReader
 from streamconv.views import Extent, StoredArray

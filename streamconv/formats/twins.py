@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from streamconv.arrays import Array, split
-from streamconv.dtypes import BY_LABEL, DType, to_float
-from streamconv.sizes import KIB
+from streamconv.basics.arrays import Array, split
+from streamconv.basics.dtypes import BY_LABEL, DType, to_float
+from streamconv.basics.sizes import KIB
 from streamconv.views import StoredArray
 
 _VALUES_AT_ONCE = 64 * KIB

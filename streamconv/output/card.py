@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from streamconv.errors import safe_text
+from streamconv.basics.errors import safe_text
 from streamconv.families import FAMILIES
 from streamconv.record import RECORD, Record
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
+from streamconv.basics.errors import InputError, NotFoundError
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.engine.execute import Receipts, ShardWriter
-from streamconv.errors import InputError, NotFoundError
-from streamconv.memory import Budget
 from streamconv.plan import Plan, Shard
-from streamconv.sizes import MIB
 from streamconv.storage import File, Folder, locations
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
+from streamconv.basics.errors import InputError, NotFoundError, StorageError, safe_text
+from streamconv.basics.memory import Budget
 from streamconv.engine.execute import Receipts, ShardWriter
-from streamconv.errors import InputError, NotFoundError, StorageError, safe_text
 from streamconv.formats.json_file import MAX_JSON_BYTES
-from streamconv.memory import Budget
 from streamconv.output.card import README, is_unedited_card, model_card
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of

@@ -23,15 +23,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from streamconv.basics.errors import StorageError
+from streamconv.basics.memory import Budget, BudgetError
+from streamconv.basics.workers import Workers
 from streamconv.engine.execute import ShardWriter
-from streamconv.errors import StorageError
-from streamconv.memory import Budget, BudgetError
 from streamconv.output import proof
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.plan import Shard
 from streamconv.storage import OutputFile, WritableFolder, locations, temporary
 from streamconv.storage.connections import CONNECTION_MEMORY, COPY_CONNECTIONS
-from streamconv.workers import Workers
 
 T = TypeVar("T")
 

@@ -27,11 +27,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 
-from streamconv.errors import InputError, NotFoundError, StorageError
+from streamconv.basics.errors import InputError, NotFoundError, StorageError
+from streamconv.basics.version import build_id
 from streamconv.output.destination import Output
 from streamconv.storage import File, Folder, WritableFolder, locations
 from streamconv.storage.local_folder import LocalFolder
-from streamconv.version import build_id
 
 PROOF_FILE = ".streamconv-proof"
 _ATTRIBUTE = "user.streamconv.proof"

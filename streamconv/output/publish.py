@@ -6,13 +6,13 @@ import json
 from collections.abc import Callable
 from concurrent.futures import Executor
 
+from streamconv.basics.memory import Budget
+from streamconv.basics.progress import OnProgress
 from streamconv.conversion import Conversion, Format
 from streamconv.description import Description
-from streamconv.memory import Budget
 from streamconv.output import Output, folder_destination
 from streamconv.output.single_file import file_destination
 from streamconv.output.writing import Written, write
-from streamconv.progress import OnProgress
 from streamconv.record import RECORD, RECORD_KEY
 
 OnStart = Callable[[Description], None]

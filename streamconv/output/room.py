@@ -5,13 +5,13 @@ from __future__ import annotations
 import shutil
 from collections.abc import Collection, Sequence
 
+from streamconv.basics.errors import StorageError
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import format_size
 from streamconv.engine.execute import MOST_OPEN_SHARDS
 from streamconv.engine.schedule import MOST_SHARDS_TOGETHER, Schedule, make_schedule, shards_of
-from streamconv.errors import StorageError
-from streamconv.memory import Budget
 from streamconv.output.destination import Destination
 from streamconv.plan import Shard
-from streamconv.sizes import format_size
 
 
 def schedule_that_fits(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from streamconv.errors import InputError, some_of
+from streamconv.basics.errors import InputError, some_of
 from streamconv.formats import hf_folder
 from streamconv.output.destination import Found, Output
 from streamconv.output.proof import holds_proof, proof_of

@@ -10,8 +10,8 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from streamconv.basics.errors import InputError, UsageError, safe_text, some_of
 from streamconv.engine.execute import Receipts
-from streamconv.errors import InputError, UsageError, safe_text, some_of
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.journal import CLEARED, STAGING, JournalDestination, JournalWriter, shortened
 from streamconv.plan import Shard

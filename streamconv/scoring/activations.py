@@ -10,11 +10,11 @@ import tempfile
 
 import numpy as np
 
-from streamconv.arrays import READ_MARGIN, Array, allocate, round_up, split
-from streamconv.dtypes import DType
-from streamconv.errors import os_errors_reported
-from streamconv.memory import Budget
-from streamconv.sizes import MIB
+from streamconv.basics.arrays import READ_MARGIN, Array, allocate, round_up, split
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import os_errors_reported
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 from streamconv.views import Extent, View
 

@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from streamconv.arrays import READ_MARGIN, Array, allocate, split
-from streamconv.dtypes import to_float
-from streamconv.errors import InputError, some_of
+from streamconv.basics.arrays import READ_MARGIN, Array, allocate, split
+from streamconv.basics.dtypes import to_float
+from streamconv.basics.errors import InputError, some_of
+from streamconv.basics.memory import Budget
+from streamconv.basics.progress import OnProgress, progress_counter
+from streamconv.basics.sizes import MIB
 from streamconv.families.family import Model
 from streamconv.families.rules import (
     ATTENTION_NORM,
@@ -31,10 +34,7 @@ from streamconv.families.rules import (
     VALUE,
     Role,
 )
-from streamconv.memory import Budget
-from streamconv.progress import OnProgress, progress_counter
 from streamconv.scoring.activations import Activations, Table, zeros
-from streamconv.sizes import MIB
 from streamconv.views import Weight
 from streamconv.weights.matching import Place, Weights
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
-from streamconv.errors import Remedy
+from streamconv.basics.errors import Remedy
 from streamconv.families import FAMILIES, Family
 from streamconv.families.rules import Sizes
 from streamconv.families.train_script import Values

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from streamconv.dtypes import DType
-from streamconv.errors import InputError
+from streamconv.basics.dtypes import DType
+from streamconv.basics.errors import InputError
+from streamconv.basics.memory import Budget
 from streamconv.families import FAMILIES, Family
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats.json_file import read_object
-from streamconv.memory import Budget
 from streamconv.settings.claims import (
     TOKEN_KEYS,
     Claim,

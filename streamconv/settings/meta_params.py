@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from streamconv.errors import InputError
+from streamconv.basics.errors import InputError
 from streamconv.families import Family
 from streamconv.families.llama import LLAMA32
 from streamconv.families.llama_scripts import LLAMA31

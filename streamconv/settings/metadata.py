@@ -10,14 +10,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamconv.errors import InputError, safe_text
+from streamconv.basics.errors import InputError, safe_text
+from streamconv.basics.sizes import MIB
 from streamconv.families import FAMILIES, Family
 from streamconv.families.family import Topic
 from streamconv.families.train_script import TrainScript, Values
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
 from streamconv.settings.claims import Claim, Doubt, Origin, Party, as_typed, check_constants, check_settings
-from streamconv.sizes import MIB
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
 

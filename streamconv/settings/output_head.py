@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from streamconv.errors import InputError, Remedy, SettingError
+from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families.family import Topic
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings.claims import FROM_SHAPES, Claim, Decision, Party

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from streamconv.errors import InputError, Remedy, SettingError
+from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import Family
 from streamconv.families.family import NoDefault, Topic
 from streamconv.families.rules import LM_HEAD

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from streamconv.errors import InputError, UsageError
+from streamconv.basics.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family, values
 from streamconv.families.train_script import Values
 from streamconv.settings.claims import ALPHA, Claim, Origin, Party, check_settings, checks_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from streamconv.errors import InputError, Remedy, SettingError
+from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import values
 from streamconv.families.family import Topic
 from streamconv.families.train_script import Values

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from streamconv.errors import Remedy, safe_text
+from streamconv.basics.errors import Remedy, safe_text
 from streamconv.families.family import Model, Topic
 from streamconv.families.train_script import TrainScript
 from streamconv.settings.claims import as_typed

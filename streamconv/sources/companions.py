@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from streamconv.errors import InputError, UsageError
+from streamconv.basics.errors import InputError, UsageError
+from streamconv.basics.memory import Budget
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file
-from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.settings import tokens
 from streamconv.settings.claims import Claim, Origin, Party

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from streamconv.errors import InputError, StreamconvError, UsageError, some_of
+from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
+from streamconv.basics.memory import Budget
 from streamconv.formats import hf_folder, meta_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
-from streamconv.memory import Budget
 from streamconv.options import checked_location
 from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
 from streamconv.sources.runs import Step, list_run, unless_unusable

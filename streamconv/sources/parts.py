@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from streamconv.errors import IncompleteError, InputError, some_of
+from streamconv.basics.errors import IncompleteError, InputError, some_of
+from streamconv.basics.memory import Budget
 from streamconv.families import Family
 from streamconv.families.family import Topic
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
-from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.settings.claims import (
     FROM_ROPE_LAYOUT,

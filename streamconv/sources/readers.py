@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from streamconv.errors import InputError, safe_text
+from streamconv.basics.errors import InputError, safe_text
+from streamconv.basics.memory import Budget
 from streamconv.families import Family
 from streamconv.families.llama import Llama
 from streamconv.families.rules import EMBEDDING
 from streamconv.formats import hf_folder, meta_folder
 from streamconv.formats.checkpoint import read_catalog
-from streamconv.memory import Budget
 from streamconv.settings.claims import Origin, Party
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from streamconv.errors import InputError, StreamconvError, UsageError, some_of
+from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
+from streamconv.basics.memory import Budget
 from streamconv.formats.checkpoint import read_step
-from streamconv.memory import Budget
 from streamconv.settings.metadata import Metadata
 from streamconv.sources import saves
 from streamconv.sources.saves import STEP_FOLDER, TRAINER_NAME

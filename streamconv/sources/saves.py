@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import time
 
-from streamconv.errors import InputError, StorageError
+from streamconv.basics.errors import InputError, StorageError
 from streamconv.settings.metadata import MAX_METADATA_BYTES, Metadata, parse_metadata
 from streamconv.storage import File, locations, open_file, open_if_present
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from streamconv.errors import SourceChangedError
+from streamconv.basics.errors import SourceChangedError
 from streamconv.formats.checkpoint import Catalog
 from streamconv.settings.hf_config import Config
 from streamconv.settings.meta_params import MetaParams

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from importlib.util import find_spec
 
-from streamconv.errors import NotFoundError, UsageError
+from streamconv.basics.errors import NotFoundError, UsageError
 from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder

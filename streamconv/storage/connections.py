@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from streamconv.sizes import MIB
-from streamconv.workers import raise_if_stopping
+from streamconv.basics.sizes import MIB
+from streamconv.basics.workers import raise_if_stopping
 
 CONNECTION_MEMORY = 3 * MIB // 2  # Chunks on their way, and the buffers of TLS, as measured.
 # A read is cut into ranges of at least this length, which are fetched side by side.

@@ -14,8 +14,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from streamconv.arrays import ALIGNMENT, Array, round_up
-from streamconv.sizes import KIB
+from streamconv.basics.arrays import ALIGNMENT, Array, round_up
+from streamconv.basics.sizes import KIB
 
 _CACHED_AT_ONCE = 256 * KIB
 

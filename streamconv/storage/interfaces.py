@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, closing
 
 import numpy as np
 
-from streamconv.arrays import ALIGNMENT, READ_MARGIN, Array, allocate
-from streamconv.errors import InputError
-from streamconv.sizes import MIB, format_size
+from streamconv.basics.arrays import ALIGNMENT, READ_MARGIN, Array, allocate
+from streamconv.basics.errors import InputError
+from streamconv.basics.sizes import MIB, format_size
 from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
 

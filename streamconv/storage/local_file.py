@@ -12,8 +12,14 @@ import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from streamconv.arrays import Array
-from streamconv.errors import InputError, NotFoundError, SourceChangedError, os_errors_reported, safe_text
+from streamconv.basics.arrays import Array
+from streamconv.basics.errors import (
+    InputError,
+    NotFoundError,
+    SourceChangedError,
+    os_errors_reported,
+    safe_text,
+)
 from streamconv.storage.disk import DiskFile
 from streamconv.storage.interfaces import File
 

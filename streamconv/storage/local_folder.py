@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from streamconv.errors import InputError, StorageError, safe_text
+from streamconv.basics.errors import InputError, StorageError, safe_text
 from streamconv.storage.disk import DiskFile, sync_to_disk
 from streamconv.storage.interfaces import File, OutputFile, WritableFolder
 from streamconv.storage.local_file import LocalFile

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.errors import StorageError, os_errors_reported
+from streamconv.basics.arrays import Array
+from streamconv.basics.errors import StorageError, os_errors_reported
 from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
 from streamconv.storage.interfaces import File, OutputFile

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from streamconv.errors import InputError
-from streamconv.memory import Budget
+from streamconv.basics.errors import InputError
+from streamconv.basics.memory import Budget
 from streamconv.tokenizer import config as configs
 from streamconv.tokenizer import folder as names
 from streamconv.tokenizer import from_spm, memory_needs

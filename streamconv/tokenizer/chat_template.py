@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from streamconv.errors import InputError
+from streamconv.basics.errors import InputError
+from streamconv.basics.memory import Budget
 from streamconv.formats.json_file import parse_object
-from streamconv.memory import Budget
 from streamconv.storage import locations, open_file
 from streamconv.tokenizer.folder import TEMPLATE, read_files
 

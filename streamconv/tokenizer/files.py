@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from streamconv.basics.memory import Budget
 from streamconv.formats import json_file
-from streamconv.memory import Budget
 from streamconv.tokenizer.chat_template import Templates
 from streamconv.tokenizer.config import Config
 from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from streamconv.errors import InputError
+from streamconv.basics.errors import InputError
 from streamconv.formats import json_file
 from streamconv.tokenizer.config import ROLES, Config, text_of
 from streamconv.tokenizer.files import Tokenizer

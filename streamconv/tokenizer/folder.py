@@ -8,12 +8,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamconv.errors import InputError, StorageError
+from streamconv.basics.errors import InputError, StorageError
+from streamconv.basics.memory import Budget, BudgetError
+from streamconv.basics.sizes import KIB, MIB
 from streamconv.formats.hf_folder import CONFIG, GENERATION_CONFIG
 from streamconv.formats.json_file import MAX_JSON_BYTES, memory_to_parse, parse_object, read_object
 from streamconv.formats.signatures import bad_download
-from streamconv.memory import Budget, BudgetError
-from streamconv.sizes import KIB, MIB
 from streamconv.storage import File, is_folder, locations, open_file, open_folder, open_if_present
 from streamconv.tokenizer import memory_needs
 from streamconv.tokenizer.spm_model import MAX_MODEL_BYTES

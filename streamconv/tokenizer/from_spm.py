@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.memory import Budget
-from streamconv.sizes import MIB
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.tokenizer.config import (
     GENERIC_CLASS,
     GENERIC_OPTIONS,

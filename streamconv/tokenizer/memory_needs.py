@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from streamconv.basics.sizes import MIB
 from streamconv.formats.json_file import memory_to_parse
-from streamconv.sizes import MIB
 from streamconv.storage import File
 from streamconv.tokenizer.spm_model import MAX_FIELDS
 from streamconv.tokenizer.tokenizer_json import MAX_TOKENS, LongList, TokenizerJson

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeVar
 
-from streamconv.errors import InputError
+from streamconv.basics.errors import InputError
+from streamconv.basics.sizes import MIB
 from streamconv.formats.protobuf import fields
-from streamconv.sizes import MIB
 
 MAX_MODEL_BYTES = 8 * MIB  # LLaMA's is 0.5 MB, and one with 256,000 pieces is 4 MB.
 MAX_FIELDS = 300_000  # Nearly all of them are pieces.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from streamconv.errors import InputError, UsageError
-from streamconv.memory import Budget
+from streamconv.basics.errors import InputError, UsageError
+from streamconv.basics.memory import Budget
 from streamconv.storage import locations, open_if_present
 from streamconv.tokenizer import memory_needs
 from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_JSON, read_files

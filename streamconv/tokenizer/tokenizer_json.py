@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from streamconv.basics.memory import Budget
 from streamconv.formats.json_file import parse_object
-from streamconv.memory import Budget
 
 MAX_TOKENS = 2**20
 _MODEL_TYPES = ("BPE", "Unigram", "WordPiece", "WordLevel")

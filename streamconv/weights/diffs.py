@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.dtypes import to_float
-from streamconv.errors import InputError
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import to_float
+from streamconv.basics.errors import InputError
 from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE, Role
 from streamconv.views import Weight
 from streamconv.weights.matching import Weights

@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.dtypes import to_float
-from streamconv.errors import InputError
-from streamconv.sizes import MIB
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import to_float
+from streamconv.basics.errors import InputError
+from streamconv.basics.sizes import MIB
 from streamconv.tokenizer import Tokenizer
 from streamconv.views import Weight
 

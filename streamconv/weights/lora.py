@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.dtypes import BY_LABEL, to_float
-from streamconv.errors import IncompleteError, InputError, some_of
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import BY_LABEL, to_float
+from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import FAMILIES
 from streamconv.families.family import Model, Topic
 from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Rule, Sizes

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from streamconv.dtypes import BY_LABEL
-from streamconv.errors import IncompleteError, InputError, some_of
+from streamconv.basics.dtypes import BY_LABEL
+from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import Family
 from streamconv.families.family import Model
 from streamconv.families.rules import LAYER, Axis, Role, Rule, Sizes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from streamconv.errors import InputError, Remedy, SettingError
+from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.family import Topic
 from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party

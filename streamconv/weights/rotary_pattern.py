@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamconv.arrays import Array
-from streamconv.dtypes import to_float
-from streamconv.errors import Remedy, SettingError
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import to_float
+from streamconv.basics.errors import Remedy, SettingError
+from streamconv.basics.sizes import MIB
 from streamconv.families.family import Model, Topic
 from streamconv.families.rules import QUERY
 from streamconv.settings.claims import Claim, Origin, Party
 from streamconv.settings.precedence import ranked
-from streamconv.sizes import MIB
 from streamconv.weights.matching import META, Weights
 
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB

@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import snapshot_download
 
 import streamconv
-from streamconv.dtypes import DType
-from streamconv.memory import Budget
-from streamconv.sizes import MIB
+from streamconv.basics.dtypes import DType
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
 from streamconv.storage import open_file
 from streamconv.tokenizer import load_tokenizer
 from streamconv.views import Extent, View, Weight

@@ -10,7 +10,7 @@ from s3fs import S3FileSystem
 
 import streamconv
 from streamconv import StorageError, plan
-from streamconv.memory import Budget
+from streamconv.basics.memory import Budget
 from streamconv.storage import open_file, open_folder, open_writable_folder
 from streamconv.storage.remote import lease, retries, s3
 from tests.support import DATA, contents, servers

@@ -11,7 +11,7 @@ import transformers
 from sentencepiece import sentencepiece_model_pb2
 
 import streamconv
-from streamconv.memory import Budget
+from streamconv.basics.memory import Budget
 from streamconv.tokenizer import fit_to_embedding, load_tokenizer
 from streamconv.tokenizer.charsmap import read_charsmap
 from streamconv.tokenizer.spm_model import parse_spm_model

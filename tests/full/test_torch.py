@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import streamconv
+from streamconv.basics.dtypes import DType
 from streamconv.checking.reference import cast_bits
-from streamconv.dtypes import DType
 from streamconv.engine.casts import cast, largest_magnitude
 from streamconv.formats.hf_folder import ModelFolder
 from tests.support import DATA

@@ -3,7 +3,7 @@
 import pytest
 
 from streamconv import InputError
-from streamconv.dtypes import BY_LABEL
+from streamconv.basics.dtypes import BY_LABEL
 from streamconv.views import View
 from tests.support.parsers import BUDGET
 

@@ -12,12 +12,12 @@ import numpy as np
 
 import streamconv
 from streamconv import InputError
+from streamconv.basics.memory import Budget
 from streamconv.conversion import Format, Target, settle
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
 from streamconv.formats.torch_file import read_torch_file
-from streamconv.memory import Budget
 from streamconv.options import CheckedOptions
 from streamconv.record import parse_record
 from streamconv.settings.hf_config import read_config

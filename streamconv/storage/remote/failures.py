@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from streamconv.errors import NotFoundError, StorageError, StreamconvError, safe_text
+from streamconv.basics.errors import NotFoundError, StorageError, StreamconvError, safe_text
 
 # Failures to connect or to read, under the names that aiohttp, botocore and google-auth give them.
 _TRANSIENT_TYPES = {

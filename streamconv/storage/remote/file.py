@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.arrays import Array, split
-from streamconv.errors import InputError, SourceChangedError, StorageError, safe_text
-from streamconv.sizes import KIB, format_size
+from streamconv.basics.arrays import Array, split
+from streamconv.basics.errors import InputError, SourceChangedError, StorageError, safe_text
+from streamconv.basics.sizes import KIB, format_size
 from streamconv.storage.connections import CONNECTION_MEMORY, MOST_RANGES, RANGE_BYTES
 from streamconv.storage.interfaces import File
 from streamconv.storage.remote.failures import Vanished, status_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
-from streamconv.errors import NotFoundError, StorageError, safe_text
+from streamconv.basics.errors import NotFoundError, StorageError, safe_text
 from streamconv.storage import locations
 from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
 from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder

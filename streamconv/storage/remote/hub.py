@@ -16,12 +16,12 @@ from urllib.parse import quote, unquote
 from huggingface_hub import constants, get_token
 from yarl import URL
 
-from streamconv.errors import SourceChangedError, StorageError, UsageError
+from streamconv.basics.errors import SourceChangedError, StorageError, UsageError
+from streamconv.basics.version import __version__
 from streamconv.storage.remote.failures import Refusal
 from streamconv.storage.remote.objects import Stat
 from streamconv.storage.remote.retries import call
 from streamconv.storage.remote.web import Address, HttpObject, Reply, exchange
-from streamconv.version import __version__
 
 MAIN = "main"
 

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from streamconv.arrays import split
-from streamconv.errors import NotFoundError, StorageError, UsageError
+from streamconv.basics.arrays import split
+from streamconv.basics.errors import NotFoundError, StorageError, UsageError
+from streamconv.basics.version import __version__
 from streamconv.storage.connections import Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
@@ -26,7 +27,6 @@ from streamconv.storage.remote.parts import Part, in_base64, md5_in_etag
 from streamconv.storage.remote.retries import call, in_parallel
 from streamconv.storage.remote.web import exchange
 from streamconv.storage.temporary import MemoryFile
-from streamconv.version import __version__
 
 _LFS_HEADERS = dict.fromkeys(("Accept", "Content-Type"), "application/vnd.git-lfs+json")
 _SAMPLE_BYTES = 512  # From which the Hub tells text from binary data.

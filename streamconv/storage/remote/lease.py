@@ -13,11 +13,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from streamconv.errors import NotFoundError, StorageError
+from streamconv.basics.errors import NotFoundError, StorageError
+from streamconv.basics.workers import Workers, raise_if_stopping
 from streamconv.storage.remote.failures import status_of
 from streamconv.storage.remote.objects import BucketObject
 from streamconv.storage.remote.retries import call, side_by_side, try_briefly
-from streamconv.workers import Workers, raise_if_stopping
 
 RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.
 STALE_SECONDS = 20.0

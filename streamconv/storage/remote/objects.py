@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple
 
-from streamconv.errors import NotFoundError, SourceChangedError, StorageError, StreamconvError
+from streamconv.basics.errors import NotFoundError, SourceChangedError, StorageError, StreamconvError
 from streamconv.storage.connections import Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.locations import scheme_of

@@ -13,13 +13,13 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from streamconv.arrays import READ_MARGIN, Array, allocate, round_up, split
-from streamconv.sizes import KIB, MIB
+from streamconv.basics.arrays import READ_MARGIN, Array, allocate, round_up, split
+from streamconv.basics.sizes import KIB, MIB
+from streamconv.basics.workers import raise_if_stopping
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
-from streamconv.workers import raise_if_stopping
 
 T = TypeVar("T")
 

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import get_loop
 
-from streamconv.errors import StreamconvError
-from streamconv.memory import return_freed_memory
+from streamconv.basics.errors import StreamconvError
+from streamconv.basics.memory import return_freed_memory
+from streamconv.basics.workers import Workers, raise_if_stopping
 from streamconv.storage.connections import Connections
 from streamconv.storage.remote.failures import Refusal, explain, is_transient, pause_asked_for
-from streamconv.workers import Workers, raise_if_stopping
 
 T = TypeVar("T")
 

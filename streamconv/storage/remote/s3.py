@@ -20,9 +20,9 @@ import fsspec.config
 from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
-from streamconv.arrays import allocate
-from streamconv.errors import NotFoundError, SourceChangedError, StorageError
-from streamconv.sizes import KIB, MIB
+from streamconv.basics.arrays import allocate
+from streamconv.basics.errors import NotFoundError, SourceChangedError, StorageError
+from streamconv.basics.sizes import KIB, MIB
 from streamconv.storage.connections import COPY_CONNECTIONS, Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader

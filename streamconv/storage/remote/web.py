@@ -15,8 +15,8 @@ import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
-from streamconv.errors import InputError, SourceChangedError, StorageError
-from streamconv.sizes import KIB, MIB
+from streamconv.basics.errors import InputError, SourceChangedError, StorageError
+from streamconv.basics.sizes import KIB, MIB
 from streamconv.storage.remote.failures import Refusal, reason_in
 from streamconv.storage.remote.objects import CONTENT_RANGE, RemoteObject, Stat
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from streamconv.errors import StreamconvError
+from streamconv.basics.errors import StreamconvError
 
 _Result = TypeVar("_Result")
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from streamconv.sizes import KIB
+from streamconv.basics.sizes import KIB
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _NO_LIMIT = 2**60  # cgroup v1 writes a huge number where v2 writes "max".

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.arrays import Array
+from streamconv.basics.arrays import Array
 
 
 class DType(Enum):

@@ -13,9 +13,9 @@ import ctypes
 import math
 import time
 
-from streamconv import system
-from streamconv.errors import UsageError
-from streamconv.sizes import KIB, MIB, format_size
+from streamconv.basics import system
+from streamconv.basics.errors import UsageError
+from streamconv.basics.sizes import KIB, MIB, format_size
 
 DEFAULT_MAX_MEMORY = 256 * MIB
 

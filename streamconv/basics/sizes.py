@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from streamconv.errors import UsageError
+from streamconv.basics.errors import UsageError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 

@@ -1,0 +1,1 @@
+"""What every other folder uses, with no knowledge of files or models."""
