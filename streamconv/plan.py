@@ -14,8 +14,8 @@ from streamconv.families.rules import Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Piece, lay_out
 from streamconv.formats.safetensors_file import shard_layout
+from streamconv.formats.views import View, Weight
 from streamconv.storage import File
-from streamconv.views import View, Weight
 from streamconv.weights.lora import Adapter, LowRank
 from streamconv.weights.matching import EASYLM, HF, Naming, Weights, places
 

@@ -9,9 +9,9 @@ import pytest
 from streamconv import InputError, convert
 from streamconv.basics.dtypes import DType
 from streamconv.basics.memory import Budget
+from streamconv.formats.views import Extent, View, Weight
 from streamconv.storage import open_file
 from streamconv.tokenizer import load_tokenizer
-from streamconv.views import Extent, View, Weight
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 from tests.support import fill
 from tests.support.checkpoints import FLAGS, random_params, save

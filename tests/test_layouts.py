@@ -13,11 +13,11 @@ from streamconv.checking.compare import Pair, differences
 from streamconv.engine.execute import ShardWriter, write_shards
 from streamconv.engine.schedule import make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
+from streamconv.formats.views import Extent, View, Weight
 from streamconv.plan import Shard, Tensor
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
 from streamconv.storage.temporary import MemoryFile
-from streamconv.views import Extent, View, Weight
 from streamconv.weights.lora import LowRank
 from tests.support.lanes import shrink_buffers
 

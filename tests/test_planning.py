@@ -14,8 +14,8 @@ from streamconv.basics.sizes import MIB
 from streamconv.checking import compare
 from streamconv.engine.schedule import band_itemsizes, make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
+from streamconv.formats.views import Extent, View, Weight
 from streamconv.plan import Shard, Tensor
-from streamconv.views import Extent, View, Weight
 from tests.support import COMMAND
 from tests.support.checkpoints import (
     FLAGS,

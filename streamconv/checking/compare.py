@@ -28,9 +28,9 @@ from streamconv.engine.cutting import Matrix, best_band, least_block, whole_head
 from streamconv.engine.lanes import LARGEST_BLOCK, Buffers, Lanes, Needs, size_lanes
 from streamconv.engine.schedule import form_of
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores, crossing_of, plan_spill
+from streamconv.formats.views import View, Weight
 from streamconv.plan import Tensor, files_of, source_order
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
-from streamconv.views import View, Weight
 
 _STRIPS_PER_TASK = 4
 _MOST_JOINED_ROWS = 2**17  # Their checksums take 6 MiB.

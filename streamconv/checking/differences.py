@@ -11,8 +11,8 @@ from streamconv.checking.reference import (
     with_heads_along_rows,
     with_one_nan,
 )
+from streamconv.formats.views import Weight
 from streamconv.plan import Tensor
-from streamconv.views import Weight
 
 
 def _row(weight: Weight, row: int) -> Array:

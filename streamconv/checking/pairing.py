@@ -9,7 +9,7 @@ from streamconv.basics.errors import MismatchError
 from streamconv.checking.compare import Pair
 from streamconv.checking.stored_output import StoredOutput
 from streamconv.conversion import Conversion
-from streamconv.views import Weight
+from streamconv.formats.views import Weight
 from streamconv.weights.matching import view_of
 
 

@@ -13,8 +13,8 @@ from streamconv.engine.cutting import whole_heads
 from streamconv.engine.kernels import Conversion, Factors
 from streamconv.engine.lanes import Buffers
 from streamconv.engine.schedule import band_itemsizes, rotary_axis
+from streamconv.formats.views import View, Weight
 from streamconv.plan import Tensor
-from streamconv.views import View, Weight
 
 
 def load_factors(tensor: Tensor) -> Factors | None:

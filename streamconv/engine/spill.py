@@ -25,8 +25,8 @@ from typing import NamedTuple
 from streamconv.basics.arrays import ALIGNMENT, Array, round_up, split
 from streamconv.engine.cutting import Crossing, Matrix
 from streamconv.engine.lanes import Buffers
+from streamconv.formats.views import Extent, View
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
-from streamconv.views import Extent, View
 
 # Pieces are short, and a disk reaches its speed on those only when it has several in hand.
 WRITES_AT_ONCE = 4

@@ -34,10 +34,10 @@ from streamconv.engine.kernels import Factors
 from streamconv.engine.lanes import Buffers
 from streamconv.engine.schedule import Job, Schedule
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores
+from streamconv.formats.views import View, locate
 from streamconv.plan import Shard, Tensor
 from streamconv.storage import OutputFile
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
-from streamconv.views import View, locate
 
 Task = Callable[[], int]  # Returns the bytes of output that it wrote.
 

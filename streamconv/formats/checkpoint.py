@@ -16,8 +16,8 @@ from streamconv.basics.errors import InputError
 from streamconv.basics.memory import MANY_TENSORS, Budget, BudgetError
 from streamconv.formats.cursor import EXT_TAGS, MAP_TAGS, Cursor, CutShort, Malformed, OverLimit
 from streamconv.formats.signatures import SIGNATURE_BYTES, foreign_kind
+from streamconv.formats.views import Extent, StoredArray
 from streamconv.storage import File
-from streamconv.views import Extent, StoredArray
 
 MAX_RECORDS = 20_000  # A 405B model has about 1,140 tensors, and four times that in a train state.
 MAX_CHUNKS = 20_000  # flax cuts at 1 GiB, so a 405B train state has fewer than 10,000.

@@ -13,8 +13,8 @@ from streamconv.formats.json_file import read_object
 from streamconv.formats.near_misses import near_miss, refuse_ungathered
 from streamconv.formats.tensor_file import is_safetensors, read_tensors
 from streamconv.formats.twins import differ
+from streamconv.formats.views import StoredArray
 from streamconv.storage import File, Folder, locations, open_folder, open_if_present
-from streamconv.views import StoredArray
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

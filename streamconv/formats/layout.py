@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from streamconv.basics.dtypes import DType
+from streamconv.formats.views import Extent
 from streamconv.storage import OutputFile
-from streamconv.views import Extent
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,16 @@ from collections.abc import Collection, Hashable, Mapping
 from itertools import combinations
 from typing import Any
 
-from streamconv.assembled import AssembledFile
 from streamconv.basics.errors import InputError, some_of
 from streamconv.basics.memory import Budget
+from streamconv.formats.assembled import AssembledFile
 from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.formats.json_file import read_object
 from streamconv.formats.small_reads import read_each
 from streamconv.formats.tensor_file import read_tensors
 from streamconv.formats.twins import differ
+from streamconv.formats.views import StoredArray, join
 from streamconv.storage import File, locations, open_folder
-from streamconv.views import StoredArray, join
 
 PARAMS = "params.json"
 SINGLE_FILE = "consolidated.safetensors"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 
 from streamconv.basics.errors import InputError, some_of
+from streamconv.formats.views import StoredArray
 from streamconv.storage import Folder, locations
-from streamconv.views import StoredArray
 
 _ZERO_REMEDY = "run the zero_to_fp32.py that DeepSpeed saved with the checkpoint"
 _FSDP_REMEDY = "run `accelerate merge-weights` on the sharded checkpoint, or save with FULL_STATE_DICT"

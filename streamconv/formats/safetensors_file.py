@@ -27,8 +27,8 @@ from streamconv.basics.sizes import format_size
 from streamconv.formats.json_file import MAX_JSON_BYTES, parse_object
 from streamconv.formats.layout import Entry, Layout, Slot, lay_out
 from streamconv.formats.signatures import SIGNATURE_BYTES, not_as_named
+from streamconv.formats.views import Extent, StoredArray
 from streamconv.storage import File, OutputFile
-from streamconv.views import Extent, StoredArray
 
 METADATA = {"format": "pt"}  # transformers 4 refuses a shard without it.
 _LENGTH_BYTES = 8

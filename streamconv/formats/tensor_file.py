@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from streamconv.basics.memory import Budget
 from streamconv.formats.safetensors_file import read_header
+from streamconv.formats.views import StoredArray
 from streamconv.storage import File
-from streamconv.views import StoredArray
 
 
 def is_safetensors(name: str) -> bool:

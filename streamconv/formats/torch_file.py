@@ -14,17 +14,17 @@ import struct
 import zipfile
 from typing import Any, NamedTuple
 
-from streamconv.assembled import AssembledFile, Piece
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
+from streamconv.formats.assembled import AssembledFile, Piece
 from streamconv.formats.pickle_data import MAX_OPCODES, Call, Name, read_pickle
 from streamconv.formats.signatures import OLD_PYTORCH, SIGNATURE_BYTES, not_as_named, other_format
 from streamconv.formats.small_reads import read_each
+from streamconv.formats.views import Extent, StoredArray
 from streamconv.storage import File
 from streamconv.storage.reader import FileReader
-from streamconv.views import Extent, StoredArray
 
 MAX_INDEX_BYTES = 1 * MIB  # For the zip's directory, and for the pickle. A 65B model's are under 100 KB.
 

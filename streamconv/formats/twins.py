@@ -7,7 +7,7 @@ import numpy as np
 from streamconv.basics.arrays import Array, split
 from streamconv.basics.dtypes import BY_LABEL, DType, to_float
 from streamconv.basics.sizes import KIB
-from streamconv.views import StoredArray
+from streamconv.formats.views import StoredArray
 
 _VALUES_AT_ONCE = 64 * KIB
 # The most that rounding to a type changes a value: as a share of it, and outright where it is near zero.

@@ -15,8 +15,8 @@ from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import os_errors_reported
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
+from streamconv.formats.views import Extent, View
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
-from streamconv.views import Extent, View
 
 _LEAST_BLOCK = 16  # Every block reads all the weights.
 _FLOAT = 4

@@ -34,8 +34,8 @@ from streamconv.families.rules import (
     VALUE,
     Role,
 )
+from streamconv.formats.views import Weight
 from streamconv.scoring.activations import Activations, Table, zeros
-from streamconv.views import Weight
 from streamconv.weights.matching import Place, Weights
 
 _KEYS_AT_ONCE = 256

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from streamconv.basics.errors import SourceChangedError
 from streamconv.formats.checkpoint import Catalog
+from streamconv.formats.views import StoredArray
 from streamconv.settings.hf_config import Config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.storage import File, Folder, locations
-from streamconv.views import StoredArray
 from streamconv.weights.matching import Naming
 
 Arrays = Mapping[str, StoredArray]

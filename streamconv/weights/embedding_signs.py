@@ -14,8 +14,8 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import to_float
 from streamconv.basics.errors import InputError
 from streamconv.basics.sizes import MIB
+from streamconv.formats.views import Weight
 from streamconv.tokenizer import Tokenizer
-from streamconv.views import Weight
 
 _WORD_STARTS = ("\u2581", "\u0120")  # A space, as sentencepiece and byte-level vocabularies write it.
 _MOST_COLUMNS = 512  # With 4,096 rows in 16 bits, that is 4 MiB.

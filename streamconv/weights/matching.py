@@ -12,7 +12,7 @@ from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import Family
 from streamconv.families.family import Model
 from streamconv.families.rules import LAYER, Axis, Role, Rule, Sizes
-from streamconv.views import StoredArray, View, Weight
+from streamconv.formats.views import StoredArray, View, Weight
 
 MAX_LAYERS = 2000  # A 405B model has 126.
 MAX_AXIS = 2**20  # The largest vocabulary in use has a quarter of this.

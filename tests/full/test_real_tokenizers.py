@@ -13,9 +13,9 @@ import streamconv
 from streamconv.basics.dtypes import DType
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
+from streamconv.formats.views import Extent, View, Weight
 from streamconv.storage import open_file
 from streamconv.tokenizer import load_tokenizer
-from streamconv.views import Extent, View, Weight
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 from tests.support import TOOLS, fill
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save

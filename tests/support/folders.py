@@ -4,7 +4,7 @@ import pytest
 
 from streamconv import InputError
 from streamconv.basics.dtypes import BY_LABEL
-from streamconv.views import View
+from streamconv.formats.views import View
 from tests.support.parsers import BUDGET
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.assembled import AssembledFile, Piece
 from streamconv.basics.arrays import READ_MARGIN, Array, allocate
 from streamconv.basics.dtypes import BY_LABEL, DType
 from streamconv.basics.sizes import KIB, MIB
+from streamconv.formats.assembled import AssembledFile, Piece
 from streamconv.storage import File
 
 # Reading through a gap this short costs less than another request.
