@@ -25,7 +25,7 @@ from benchmarks import measure
 from benchmarks.measure import MIB, row
 from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes
 from streamconv.families.llama import Llama
-from streamconv.weights.matching import EASYLM
+from streamconv.families.matching import EASYLM
 
 HEAD_DIM = 128
 _RULES = {rule.hf: rule for rule in Llama.rules}

@@ -19,8 +19,8 @@ from flax import serialization
 from ml_dtypes import bfloat16
 
 from streamconv.families.llama import Llama
+from streamconv.families.matching import EASYLM, HF, places
 from streamconv.families.rules import SCORE_HEAD
-from streamconv.weights.matching import EASYLM, HF, places
 
 
 def _weights(config: transformers.LlamaConfig) -> list:

@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 
 from streamconv.families import Family
 from streamconv.families.llama import Llama
+from streamconv.families.matching import EASYLM
 from streamconv.families.rules import LM_HEAD, SCORE_HEAD, Sizes
-from streamconv.weights.matching import EASYLM
 from tests.support import meta
 
 SETTINGS = ["--set=head_dim=128", "--set=rms_norm_eps=1e-5", "--set=rope_theta=10000"]

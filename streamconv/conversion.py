@@ -19,6 +19,7 @@ from streamconv.basics.errors import InputError, Remedy, SettingError, UsageErro
 from streamconv.basics.memory import Budget
 from streamconv.checking.compare import Pair, differences
 from streamconv.families.family import Model, Topic
+from streamconv.families.matching import Weights
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
@@ -37,7 +38,6 @@ from streamconv.storage import File, locations
 from streamconv.tokenizer import Tokenizer
 from streamconv.weights import lora, rotary_pattern
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
-from streamconv.weights.matching import Weights
 
 CUT_TO_WINDOW = Origin(Party.DEFAULT, "cut to the sliding window")
 _CONTEXT = "max_position_embeddings"

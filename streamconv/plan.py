@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from streamconv.basics.dtypes import DType
 from streamconv.basics.sizes import MIB
 from streamconv.families.family import Model
+from streamconv.families.matching import EASYLM, HF, Naming, Weights, places
 from streamconv.families.rules import Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Piece, lay_out
@@ -17,7 +18,6 @@ from streamconv.formats.safetensors_file import shard_layout
 from streamconv.formats.views import View, Weight
 from streamconv.storage import File
 from streamconv.weights.lora import Adapter, LowRank
-from streamconv.weights.matching import EASYLM, HF, Naming, Weights, places
 
 # A checkpoint is written in parts of at least this, so that S3 can join them and a later attempt keep them.
 LEAST_PART_BYTES = 256 * MIB

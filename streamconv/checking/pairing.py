@@ -9,8 +9,8 @@ from streamconv.basics.errors import MismatchError
 from streamconv.checking.compare import Pair
 from streamconv.checking.stored_output import StoredOutput
 from streamconv.conversion import Conversion
+from streamconv.families.matching import view_of
 from streamconv.formats.views import Weight
-from streamconv.weights.matching import view_of
 
 
 def pair_tensors(conversion: Conversion, output: StoredOutput, dtype_is_known: bool) -> list[Pair]:

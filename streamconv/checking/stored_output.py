@@ -12,6 +12,7 @@ from streamconv.basics.memory import Budget
 from streamconv.basics.version import __version__
 from streamconv.conversion import Format, model_as_stored
 from streamconv.families.family import Model, Topic
+from streamconv.families.matching import HF
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
 from streamconv.options import CheckedOptions
@@ -24,7 +25,6 @@ from streamconv.sources.readers import read_checkpoint, read_hf_folder
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_folder, open_if_present
 from streamconv.tokenizer import VOCABULARY_FILES, has_tokenizer
-from streamconv.weights.matching import HF
 
 
 @dataclass(frozen=True)

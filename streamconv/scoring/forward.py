@@ -18,6 +18,7 @@ from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.basics.sizes import MIB
 from streamconv.families.family import Model
+from streamconv.families.matching import Place, Weights
 from streamconv.families.rules import (
     ATTENTION_NORM,
     ATTENTION_OUT,
@@ -36,7 +37,6 @@ from streamconv.families.rules import (
 )
 from streamconv.formats.views import Weight
 from streamconv.scoring.activations import Activations, Table, zeros
-from streamconv.weights.matching import Place, Weights
 
 _KEYS_AT_ONCE = 256
 _BAND_VALUES, _BAND_ROWS = 2**19, 512

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families.family import Topic
+from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings.claims import FROM_SHAPES, Claim, Decision, Party
 from streamconv.settings.precedence import is_chosen, ranked
-from streamconv.weights.matching import Weights
 
 ARCHITECTURES, TIED = "architectures", "tie_word_embeddings"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from streamconv.basics.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
+from streamconv.families.matching import Weights
 from streamconv.families.train_script import Values
 from streamconv.settings.claims import (
     DERIVED_HEAD_KEYS,
@@ -15,7 +16,6 @@ from streamconv.settings.claims import (
     as_typed,
     contradiction,
 )
-from streamconv.weights.matching import Weights
 
 
 @dataclass(frozen=True)

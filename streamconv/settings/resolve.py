@@ -8,6 +8,7 @@ from dataclasses import replace
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import Family
 from streamconv.families.family import NoDefault, Topic
+from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.claims import (
@@ -27,7 +28,6 @@ from streamconv.settings.claims import (
 )
 from streamconv.settings.output_head import ARCHITECTURES, TIED, decide_architecture, decide_tying
 from streamconv.settings.precedence import PRECEDENCE, ranked
-from streamconv.weights.matching import Weights
 
 Decisions = dict[str, Decision]  # Under the names of the family's fields.
 

@@ -10,6 +10,7 @@ from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.basics.memory import Budget
 from streamconv.families import Family
 from streamconv.families.family import Topic
+from streamconv.families.matching import Weights, match_weights
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
 from streamconv.options import CheckedOptions
@@ -34,7 +35,6 @@ from streamconv.sources.runs import may_be_unfinished
 from streamconv.sources.source import Arrays, Source, refuse_changed
 from streamconv.storage import is_folder, locations, open_file
 from streamconv.weights import diffs, lora, recognize
-from streamconv.weights.matching import Weights, match_weights
 from streamconv.weights.rotary_pattern import RotaryPattern, read_rotary_pattern
 
 FROM_CONFIG = Origin(Party.BASE, "--config")

@@ -8,6 +8,7 @@ from streamconv.basics.errors import InputError, safe_text
 from streamconv.basics.memory import Budget
 from streamconv.families import Family
 from streamconv.families.llama import Llama
+from streamconv.families.matching import EASYLM, HF, META
 from streamconv.families.rules import EMBEDDING
 from streamconv.formats import hf_folder, meta_folder
 from streamconv.formats.checkpoint import read_catalog
@@ -19,7 +20,6 @@ from streamconv.sources.runs import unless_unusable
 from streamconv.sources.saves import metadata_beside
 from streamconv.sources.source import Arrays, Source
 from streamconv.storage import locations, open_file
-from streamconv.weights.matching import EASYLM, HF, META
 from streamconv.weights.recognize import families_called
 
 

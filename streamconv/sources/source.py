@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from streamconv.basics.errors import SourceChangedError
+from streamconv.families.matching import Naming
 from streamconv.formats.checkpoint import Catalog
 from streamconv.formats.views import StoredArray
 from streamconv.settings.hf_config import Config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.storage import File, Folder, locations
-from streamconv.weights.matching import Naming
 
 Arrays = Mapping[str, StoredArray]
 

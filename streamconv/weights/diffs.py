@@ -14,9 +14,9 @@ import numpy as np
 from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import to_float
 from streamconv.basics.errors import InputError
+from streamconv.families.matching import Weights
 from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE, Role
 from streamconv.formats.views import Weight
-from streamconv.weights.matching import Weights
 
 # A model's final norm starts at 1 and mostly grows. A diff's is within a few hundredths of 0.
 _DIFF_NORM_LIMIT = 0.25

@@ -19,13 +19,13 @@ from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import FAMILIES
 from streamconv.families.family import Model, Topic
+from streamconv.families.matching import EASYLM, Place, Weights, check_layer_count, places, view_of
 from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Rule, Sizes
 from streamconv.formats.views import StoredArray, Weight
 from streamconv.settings.claims import ALPHA, Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.precedence import ranked
 from streamconv.storage.locations import hub_name
-from streamconv.weights.matching import EASYLM, Place, Weights, check_layer_count, places, view_of
 
 MAX_RANK = 1024
 

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.family import Topic
+from streamconv.families.matching import EASYLM, Naming, Weights, fit_names, match_weights
 from streamconv.formats.views import StoredArray
 from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.precedence import PRECEDENCE, is_chosen, ranked
-from streamconv.weights.matching import EASYLM, Naming, Weights, fit_names, match_weights
 
 FROM_NAMES = Origin(Party.SHAPES, "tensor names")
 

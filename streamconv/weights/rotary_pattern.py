@@ -17,10 +17,10 @@ from streamconv.basics.dtypes import to_float
 from streamconv.basics.errors import Remedy, SettingError
 from streamconv.basics.sizes import MIB
 from streamconv.families.family import Model, Topic
+from streamconv.families.matching import META, Weights
 from streamconv.families.rules import QUERY
 from streamconv.settings.claims import Claim, Origin, Party
 from streamconv.settings.precedence import ranked
-from streamconv.weights.matching import META, Weights
 
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB
 _LONGEST_PERIOD = 512

@@ -9,8 +9,8 @@ import numpy as np
 from streamconv.families import FAMILIES
 from streamconv.families.family import NoDefault
 from streamconv.families.llama import RULES, Llama
+from streamconv.families.matching import EASYLM, places
 from streamconv.families.rules import KEY, QUERY, VALUE, Sizes
-from streamconv.weights.matching import EASYLM, places
 from tests.support.checkpoints import save
 
 

@@ -14,6 +14,7 @@ import streamconv
 from streamconv import InputError
 from streamconv.basics.memory import Budget
 from streamconv.conversion import Format, Target, settle
+from streamconv.families.matching import EASYLM
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
@@ -29,7 +30,6 @@ from streamconv.tokenizer.assemble import assemble
 from streamconv.tokenizer.charsmap import read_charsmap
 from streamconv.tokenizer.folder import TokenizerFolder
 from streamconv.tokenizer.spm_model import parse_spm_model
-from streamconv.weights.matching import EASYLM
 from tests.support import DATA
 from tests.support.checkpoints import EPS_AND_THETA
 
