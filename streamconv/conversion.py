@@ -23,11 +23,11 @@ from streamconv.families.matching import Weights
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
-from streamconv.options import CheckedOptions
 from streamconv.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkpoint, plan_folder
 from streamconv.record import RECORD, RECORD_KEY, Record, make_record
 from streamconv.settings import hf_config, tokens
 from streamconv.settings.claims import ALPHA, Claim, Decision, Origin, Party, as_typed
+from streamconv.settings.options import CheckedOptions
 from streamconv.settings.output_head import TIED
 from streamconv.settings.precedence import is_chosen, ranked
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims

@@ -15,8 +15,8 @@ from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import InputError
 from streamconv.basics.version import __version__
 from streamconv.formats import hf_folder
-from streamconv.options import DTYPES, CheckedOptions
 from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
+from streamconv.settings.options import DTYPES, CheckedOptions
 from streamconv.sources.parts import Parts
 from streamconv.tokenizer import TOKENIZER_FILES
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from streamconv.options import checked_location
+from streamconv.settings.options import checked_location
 from streamconv.storage import locations
 from tests.support import CASES, DATA, arguments, config_of, contents, edit, fill, flax_logits, model_files
 from tests.support.checkpoints import (

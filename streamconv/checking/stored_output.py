@@ -15,9 +15,9 @@ from streamconv.families.family import Model, Topic
 from streamconv.families.matching import HF
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
-from streamconv.options import CheckedOptions
 from streamconv.record import RECORD, RECORD_KEY, Record, parse_record
 from streamconv.settings.claims import TOKEN_KEYS, Claimant, Origin, Party
+from streamconv.settings.options import CheckedOptions
 from streamconv.settings.output_head import TIED
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources.parts import read_parts

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from streamconv import UsageError, __version__
-from streamconv.options import FLAGS, IMPORT_FLAGS, Group, flag_of
+from streamconv.settings.options import FLAGS, IMPORT_FLAGS, Group, flag_of
 
 _SOURCE = (
     "a checkpoint, a training run's folder, a Hugging Face folder or Meta's files: a path, or an https, gs, "

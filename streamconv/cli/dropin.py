@@ -19,7 +19,7 @@ from streamconv.cli.arguments import Parser, options_in, parse_value
 from streamconv.cli.shell import announcer, report
 from streamconv.families import FAMILIES
 from streamconv.families.llama_scripts import UPSTREAM_FIELDS
-from streamconv.options import FLAGS, IMPORT_FLAGS, checked_location
+from streamconv.settings.options import FLAGS, IMPORT_FLAGS, checked_location
 from streamconv.settings.presets import Preset, preset_name
 
 _OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}

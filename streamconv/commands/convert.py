@@ -15,10 +15,10 @@ from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion import Format, Target, settle
 from streamconv.description import describe
 from streamconv.formats.hf_folder import is_weight_file
-from streamconv.options import Options, check_callbacks, check_options, checked_location, switch
 from streamconv.output import open_output
 from streamconv.output.publish import OnStart, publish
 from streamconv.settings.claims import Setting
+from streamconv.settings.options import Options, check_callbacks, check_options, checked_location, switch
 from streamconv.sources.finding import open_source
 from streamconv.sources.parts import read_parts
 from streamconv.sources.runs import ALL, Step, checked_step, list_run

@@ -10,7 +10,7 @@ from streamconv.basics.memory import Budget, BudgetError
 from streamconv.conversion import Format, Target, settle
 from streamconv.description import Description
 from streamconv.engine.schedule import make_schedule
-from streamconv.options import CheckedOptions, Options, check_options, checked_location
+from streamconv.settings.options import CheckedOptions, Options, check_options, checked_location
 from streamconv.sources.finding import open_source, without_prefix
 from streamconv.sources.parts import read_parts
 from streamconv.sources.runs import ALL, Checkpoint, Run, Step, checked_step, list_run, unless_unusable

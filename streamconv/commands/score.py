@@ -20,10 +20,10 @@ from streamconv.conversion import model_as_stored
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names, is_weight_file
-from streamconv.options import check_callbacks, check_options, checked_location, expect
 from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
 from streamconv.settings.claims import ALPHA
+from streamconv.settings.options import check_callbacks, check_options, checked_location, expect
 from streamconv.sources.parts import read_parts
 from streamconv.sources.readers import read_hf_folder
 from streamconv.sources.source import Source

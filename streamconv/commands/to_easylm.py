@@ -11,7 +11,9 @@ from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion import Format, Target, settle
 from streamconv.description import describe
-from streamconv.options import (
+from streamconv.output.publish import OnStart, publish
+from streamconv.settings.claims import Setting
+from streamconv.settings.options import (
     IMPORT_FLAGS,
     ImportOptions,
     check_callbacks,
@@ -19,8 +21,6 @@ from streamconv.options import (
     checked_location,
     switch,
 )
-from streamconv.output.publish import OnStart, publish
-from streamconv.settings.claims import Setting
 from streamconv.settings.trainers import Trainer
 from streamconv.sources.finding import open_source
 from streamconv.sources.parts import read_parts

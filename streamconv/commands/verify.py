@@ -20,9 +20,15 @@ from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion import Conversion, Format, Target, settle
 from streamconv.families.family import Topic
 from streamconv.families.rules import LM_HEAD
-from streamconv.options import CheckedOptions, Options, check_callbacks, check_options, checked_location
 from streamconv.record import Record
 from streamconv.settings.claims import DERIVED_HEAD_KEYS, Party
+from streamconv.settings.options import (
+    CheckedOptions,
+    Options,
+    check_callbacks,
+    check_options,
+    checked_location,
+)
 from streamconv.settings.output_head import TIED
 from streamconv.settings.resolve import is_taken_on_trust
 from streamconv.sources.finding import open_source, without_prefix

@@ -9,9 +9,9 @@ from streamconv.basics.errors import InputError, UsageError
 from streamconv.basics.memory import Budget
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file
-from streamconv.options import CheckedOptions
 from streamconv.settings import tokens
 from streamconv.settings.claims import Claim, Origin, Party
+from streamconv.settings.options import CheckedOptions
 from streamconv.sources.parts import FROM_CONFIG, Parts, config_of_base
 from streamconv.storage import File, is_folder, locations, open_if_present
 from streamconv.tokenizer import (

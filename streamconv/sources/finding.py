@@ -9,7 +9,7 @@ from streamconv.basics.memory import Budget
 from streamconv.formats import hf_folder, meta_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
-from streamconv.options import checked_location
+from streamconv.settings.options import checked_location
 from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
 from streamconv.sources.runs import Step, list_run, unless_unusable
 from streamconv.sources.source import Source

@@ -13,7 +13,6 @@ from streamconv.families.family import Topic
 from streamconv.families.matching import Weights, match_weights
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
-from streamconv.options import CheckedOptions
 from streamconv.settings.claims import (
     FROM_ROPE_LAYOUT,
     FROM_SET,
@@ -26,6 +25,7 @@ from streamconv.settings.claims import (
 )
 from streamconv.settings.hf_config import read_config
 from streamconv.settings.metadata import Metadata
+from streamconv.settings.options import CheckedOptions
 from streamconv.settings.precedence import ranked
 from streamconv.settings.presets import Preset
 from streamconv.settings.stated import StatedSettings

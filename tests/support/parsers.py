@@ -19,10 +19,10 @@ from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
 from streamconv.formats.torch_file import read_torch_file
-from streamconv.options import CheckedOptions
 from streamconv.record import parse_record
 from streamconv.settings.hf_config import read_config
 from streamconv.settings.metadata import parse_metadata
+from streamconv.settings.options import CheckedOptions
 from streamconv.sources.parts import FROM_CONFIG, read_parts
 from streamconv.sources.source import Source
 from streamconv.storage import File
