@@ -10,10 +10,10 @@ import pytest
 import streamconv
 from streamconv import InputError, StorageError
 from streamconv.basics.memory import Budget
+from streamconv.engine.plan import Plan
 from streamconv.output import folder_destination
 from streamconv.output.folder import FolderDestination
 from streamconv.output.writing import write
-from streamconv.plan import Plan
 from streamconv.storage import open_file
 from tests.support import DATA, contents, fill
 from tests.support.states import visible

@@ -9,12 +9,12 @@ from ml_dtypes import bfloat16
 
 from streamconv.basics.dtypes import DType
 from streamconv.basics.memory import Budget
-from streamconv.checking.compare import Pair, differences
+from streamconv.engine.compare import Pair, differences
 from streamconv.engine.execute import ShardWriter, write_shards
+from streamconv.engine.plan import Shard, Tensor
 from streamconv.engine.schedule import make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
 from streamconv.formats.views import Extent, View, Weight
-from streamconv.plan import Shard, Tensor
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
 from streamconv.storage.temporary import MemoryFile

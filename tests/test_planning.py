@@ -11,11 +11,11 @@ from streamconv.basics.arrays import ALIGNMENT, round_up
 from streamconv.basics.dtypes import DType
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
-from streamconv.checking import compare
+from streamconv.engine import compare
+from streamconv.engine.plan import Shard, Tensor
 from streamconv.engine.schedule import band_itemsizes, make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
 from streamconv.formats.views import Extent, View, Weight
-from streamconv.plan import Shard, Tensor
 from tests.support import COMMAND
 from tests.support.checkpoints import (
     FLAGS,

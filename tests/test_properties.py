@@ -8,8 +8,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import streamconv
-from streamconv import plan
 from streamconv.basics.memory import Budget
+from streamconv.engine import plan
 from streamconv.formats import checkpoint_layout
 from tests.support import checkpoints
 from tests.support.checkpoints import (

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import streamconv
-from streamconv import StorageError, plan
+from streamconv import StorageError
+from streamconv.engine import plan
 from streamconv.formats import checkpoint_layout
 from tests.support import DATA, contents, edit, expected
 from tests.support.checkpoints import (

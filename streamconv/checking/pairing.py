@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from streamconv.basics.dtypes import BY_LABEL
 from streamconv.basics.errors import MismatchError
-from streamconv.checking.compare import Pair
 from streamconv.checking.stored_output import StoredOutput
 from streamconv.conversion import Conversion
+from streamconv.engine.compare import Pair
 from streamconv.families.matching import view_of
 from streamconv.formats.views import Weight
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Literal, overload
 from streamconv.basics.errors import os_errors_reported
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
-from streamconv.checking.compare import Pair, differences
 from streamconv.checking.pairing import pair_tensors
 from streamconv.checking.small_files import compare_small_files
 from streamconv.checking.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion import Conversion, Format, Target, settle
+from streamconv.engine.compare import Pair, differences
 from streamconv.families.family import Topic
 from streamconv.families.rules import LM_HEAD
 from streamconv.record import Record

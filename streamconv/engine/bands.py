@@ -12,9 +12,9 @@ from streamconv.engine import kernels
 from streamconv.engine.cutting import whole_heads
 from streamconv.engine.kernels import Conversion, Factors
 from streamconv.engine.lanes import Buffers
+from streamconv.engine.plan import Tensor
 from streamconv.engine.schedule import band_itemsizes, rotary_axis
 from streamconv.formats.views import View, Weight
-from streamconv.plan import Tensor
 
 
 def load_factors(tensor: Tensor) -> Factors | None:

@@ -15,9 +15,9 @@ from contextlib import ExitStack, closing
 
 from streamconv.basics.system import is_tmpfs
 from streamconv.basics.workers import Workers
+from streamconv.engine.plan import Shard, files_of
 from streamconv.engine.schedule import Schedule, shards_of
 from streamconv.engine.stream import Stream
-from streamconv.plan import Shard, files_of
 from streamconv.storage import OutputFile
 from streamconv.storage.connections import UPLOADS_AT_ONCE, Connections
 from streamconv.storage.temporary import TemporaryFile

@@ -12,7 +12,7 @@ from streamconv.basics.dtypes import DType, to_float
 from streamconv.basics.errors import InputError
 from streamconv.basics.sizes import KIB, MIB
 from streamconv.engine.casts import cast, from_float, largest_magnitude
-from streamconv.plan import Tensor
+from streamconv.engine.plan import Tensor
 
 CACHE_LINE = 64
 # A tile is small enough to stay in the cache, and large enough to outweigh a call of numpy, which also hands

@@ -12,9 +12,9 @@ from streamconv.basics.sizes import GIB, KIB
 from streamconv.engine import kernels
 from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
 from streamconv.engine.lanes import Lanes, Needs, size_lanes
+from streamconv.engine.plan import Shard, Tensor, files_of, source_order
 from streamconv.engine.spill import Room, Spill, crossing_of, plan_spill, side_by_side
 from streamconv.formats.views import View
-from streamconv.plan import Shard, Tensor, files_of, source_order
 
 # Layers are taken together only as far as a spill's pieces stay this long, and the spill this small.
 _LEAST_PIECE, _LARGEST_SPILL = 64 * KIB, 4 * GIB

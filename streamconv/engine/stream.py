@@ -32,10 +32,10 @@ from streamconv.basics.workers import Workers
 from streamconv.engine.bands import load_factors, make_band
 from streamconv.engine.kernels import Factors
 from streamconv.engine.lanes import Buffers
+from streamconv.engine.plan import Shard, Tensor
 from streamconv.engine.schedule import Job, Schedule
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores
 from streamconv.formats.views import View, locate
-from streamconv.plan import Shard, Tensor
 from streamconv.storage import OutputFile
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 

@@ -11,8 +11,8 @@ from streamconv.basics.errors import StorageError, UsageError, os_errors_reporte
 from streamconv.basics.memory import Budget
 from streamconv.basics.version import build_id
 from streamconv.engine.execute import Receipts, ShardWriter, write_shards
+from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import make_schedule
-from streamconv.plan import Shard
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from streamconv.basics.errors import InputError, NotFoundError
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
 from streamconv.engine.execute import Receipts, ShardWriter
-from streamconv.plan import Plan, Shard
+from streamconv.engine.plan import Plan, Shard
 from streamconv.storage import File, Folder, locations
 
 

@@ -27,9 +27,9 @@ from streamconv.basics.errors import StorageError
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.workers import Workers
 from streamconv.engine.execute import ShardWriter
+from streamconv.engine.plan import Shard
 from streamconv.output import proof
 from streamconv.output.destination import Destination, Found, Output
-from streamconv.plan import Shard
 from streamconv.storage import OutputFile, WritableFolder, locations, temporary
 from streamconv.storage.connections import CONNECTION_MEMORY, COPY_CONNECTIONS
 

@@ -9,9 +9,9 @@ from streamconv.basics.errors import StorageError
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import format_size
 from streamconv.engine.execute import MOST_OPEN_SHARDS
+from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import MOST_SHARDS_TOGETHER, Schedule, make_schedule, shards_of
 from streamconv.output.destination import Destination
-from streamconv.plan import Shard
 
 
 def schedule_that_fits(

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from streamconv.basics.errors import InputError, UsageError, safe_text, some_of
 from streamconv.engine.execute import Receipts
+from streamconv.engine.plan import Shard
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.journal import CLEARED, STAGING, JournalDestination, JournalWriter, shortened
-from streamconv.plan import Shard
 from streamconv.storage import File, OutputFile, WritableFolder, locations, open_writable_folder
 from streamconv.storage.disk import DiskFile
 

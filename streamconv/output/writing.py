@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from streamconv.basics.errors import SourceChangedError, StorageError
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
-from streamconv.checking.compare import Pair, differences
+from streamconv.engine.compare import Pair, differences
 from streamconv.engine.execute import Receipts, write_shards
 from streamconv.engine.kernels import UnfitValuesError
+from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import Schedule
 from streamconv.engine.tasks import write_shards_on
 from streamconv.output.destination import Destination, Found
 from streamconv.output.room import schedule_that_fits
-from streamconv.plan import Shard
 from streamconv.storage import File
 
 

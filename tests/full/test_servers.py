@@ -15,7 +15,8 @@ import pytest
 from s3fs import S3FileSystem
 
 import streamconv
-from streamconv import StorageError, plan
+from streamconv import StorageError
+from streamconv.engine import plan
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import gcs, lease
 from streamconv.storage.remote.objects import remote_object

@@ -9,8 +9,9 @@ import pytest
 from s3fs import S3FileSystem
 
 import streamconv
-from streamconv import StorageError, plan
+from streamconv import StorageError
 from streamconv.basics.memory import Budget
+from streamconv.engine import plan
 from streamconv.storage import open_file, open_folder, open_writable_folder
 from streamconv.storage.remote import lease, retries, s3
 from tests.support import DATA, contents, servers

@@ -11,8 +11,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import streamconv
 from streamconv.basics.dtypes import DType
-from streamconv.checking.reference import cast_bits
 from streamconv.engine.casts import cast, largest_magnitude
+from streamconv.engine.reference import cast_bits
 from streamconv.formats.hf_folder import ModelFolder
 from tests.support import DATA
 from tests.support.folders import assert_holds, refusal

@@ -1,8 +1,7 @@
 """Lanes so small that a test's tensors are cut as a real model's are."""
 
 from streamconv.basics.arrays import ALIGNMENT, round_up
-from streamconv.checking import compare
-from streamconv.engine import schedule
+from streamconv.engine import compare, schedule
 from streamconv.engine.lanes import Lanes
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import DType
+from streamconv.engine.plan import Tensor
 from streamconv.formats.views import Weight
-from streamconv.plan import Tensor
 
 _NUMPY_TYPES = {DType.F16: "<f2", DType.F32: "<f4", DType.F64: "<f8"}
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from streamconv.basics.arrays import Array
 from streamconv.basics.errors import MismatchError
-from streamconv.checking.reference import (
+from streamconv.engine.plan import Tensor
+from streamconv.engine.reference import (
     decode,
     expected_bits,
     stored_rows,
@@ -12,7 +13,6 @@ from streamconv.checking.reference import (
     with_one_nan,
 )
 from streamconv.formats.views import Weight
-from streamconv.plan import Tensor
 
 
 def _row(weight: Weight, row: int) -> Array:

@@ -21,15 +21,15 @@ from streamconv.basics.errors import MismatchError
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
 from streamconv.basics.workers import Workers, raise_if_stopping
-from streamconv.checking.checksums import TILE_BYTES, RowChecksums, checksum_bytes, draw_multipliers, tiles
-from streamconv.checking.differences import mismatch
-from streamconv.checking.reference import expected_bits, stored_rows, with_heads_along_rows, with_one_nan
+from streamconv.engine.checksums import TILE_BYTES, RowChecksums, checksum_bytes, draw_multipliers, tiles
 from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
+from streamconv.engine.differences import mismatch
 from streamconv.engine.lanes import LARGEST_BLOCK, Buffers, Lanes, Needs, size_lanes
+from streamconv.engine.plan import Tensor, files_of, source_order
+from streamconv.engine.reference import expected_bits, stored_rows, with_heads_along_rows, with_one_nan
 from streamconv.engine.schedule import form_of
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores, crossing_of, plan_spill
 from streamconv.formats.views import View, Weight
-from streamconv.plan import Tensor, files_of, source_order
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 
 _STRIPS_PER_TASK = 4
