@@ -11,13 +11,13 @@ from typing import Any
 from streamconv.basics.errors import MismatchError, some_of
 from streamconv.basics.memory import Budget
 from streamconv.checking.stored_output import StoredOutput, faults_are_mismatches
-from streamconv.conversion import Conversion, Format
+from streamconv.conversion.record import RECORD, RECORD_KEY, Record, digest
+from streamconv.conversion.settle import Conversion, Format
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
-from streamconv.record import RECORD, RECORD_KEY, Record, digest
 from streamconv.settings.claims import OUTPUTS_WORD, TOKEN_KEYS
 from streamconv.settings.tokens import as_list
 from streamconv.sources.readers import json_beside

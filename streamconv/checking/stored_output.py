@@ -10,12 +10,12 @@ from typing import Any
 from streamconv.basics.errors import InputError, MismatchError, NotFoundError, SourceChangedError
 from streamconv.basics.memory import Budget
 from streamconv.basics.version import __version__
-from streamconv.conversion import Format, model_as_stored
+from streamconv.conversion.record import RECORD, RECORD_KEY, Record, parse_record
+from streamconv.conversion.settle import Format, model_as_stored
 from streamconv.families.family import Model, Topic
 from streamconv.families.matching import HF
 from streamconv.formats import hf_folder, safetensors_file
 from streamconv.formats.json_file import read_object
-from streamconv.record import RECORD, RECORD_KEY, Record, parse_record
 from streamconv.settings.claims import TOKEN_KEYS, Claimant, Origin, Party
 from streamconv.settings.options import CheckedOptions
 from streamconv.settings.output_head import TIED

@@ -12,8 +12,8 @@ from streamconv.basics.errors import InputError, UsageError, os_errors_reported,
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.commands.steps import StepsResult, for_each_step
-from streamconv.conversion import Format, Target, settle
-from streamconv.description import describe
+from streamconv.conversion.description import describe
+from streamconv.conversion.settle import Format, Target, settle
 from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import open_output
 from streamconv.output.publish import OnStart, publish

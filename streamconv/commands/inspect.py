@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
 from streamconv.basics.memory import Budget, BudgetError
-from streamconv.conversion import Format, Target, settle
-from streamconv.description import Description
+from streamconv.conversion.description import Description
+from streamconv.conversion.settle import Format, Target, settle
 from streamconv.engine.schedule import make_schedule
 from streamconv.settings.options import CheckedOptions, Options, check_options, checked_location
 from streamconv.sources.finding import open_source, without_prefix

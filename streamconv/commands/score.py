@@ -16,7 +16,7 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.errors import InputError, MismatchError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
-from streamconv.conversion import model_as_stored
+from streamconv.conversion.settle import model_as_stored
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names, is_weight_file

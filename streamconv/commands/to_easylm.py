@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from streamconv.basics.errors import UsageError, os_errors_reported, safe_text
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
-from streamconv.conversion import Format, Target, settle
-from streamconv.description import describe
+from streamconv.conversion.description import describe
+from streamconv.conversion.settle import Format, Target, settle
+from streamconv.conversion.trainers import Trainer
 from streamconv.output.publish import OnStart, publish
 from streamconv.settings.claims import Setting
 from streamconv.settings.options import (
@@ -21,7 +22,6 @@ from streamconv.settings.options import (
     checked_location,
     switch,
 )
-from streamconv.settings.trainers import Trainer
 from streamconv.sources.finding import open_source
 from streamconv.sources.parts import read_parts
 from streamconv.sources.readers import json_beside

@@ -16,11 +16,11 @@ from streamconv.checking.pairing import pair_tensors
 from streamconv.checking.small_files import compare_small_files
 from streamconv.checking.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.commands.steps import StepsResult, for_each_step
-from streamconv.conversion import Conversion, Format, Target, settle
+from streamconv.conversion.record import Record
+from streamconv.conversion.settle import Conversion, Format, Target, settle
 from streamconv.engine.compare import Pair, differences
 from streamconv.families.family import Topic
 from streamconv.families.rules import LM_HEAD
-from streamconv.record import Record
 from streamconv.settings.claims import DERIVED_HEAD_KEYS, Party
 from streamconv.settings.options import (
     CheckedOptions,

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamconv.basics.errors import safe_text
+from streamconv.conversion.record import RECORD, Record
 from streamconv.families import FAMILIES
-from streamconv.record import RECORD, Record
 
 README = "README.md"
 

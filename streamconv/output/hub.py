@@ -12,6 +12,7 @@ from typing import cast
 
 from streamconv.basics.errors import InputError, NotFoundError, StorageError, safe_text
 from streamconv.basics.memory import Budget
+from streamconv.conversion.record import RECORD, parse_record
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.engine.plan import Shard
 from streamconv.formats.json_file import MAX_JSON_BYTES
@@ -19,7 +20,6 @@ from streamconv.output.card import README, is_unedited_card, model_card
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
-from streamconv.record import RECORD, parse_record
 from streamconv.storage import File, OutputFile, open_folder
 from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
 from streamconv.storage.remote.hub_branch import Addition, Branch

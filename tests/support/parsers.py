@@ -13,13 +13,13 @@ import numpy as np
 import streamconv
 from streamconv import InputError
 from streamconv.basics.memory import Budget
-from streamconv.conversion import Format, Target, settle
+from streamconv.conversion.record import parse_record
+from streamconv.conversion.settle import Format, Target, settle
 from streamconv.families.matching import EASYLM
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
 from streamconv.formats.torch_file import read_torch_file
-from streamconv.record import parse_record
 from streamconv.settings.hf_config import read_config
 from streamconv.settings.metadata import parse_metadata
 from streamconv.settings.options import CheckedOptions

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from streamconv.basics.errors import StreamconvError
-from streamconv.conversion import CUT_TO_WINDOW, Conversion, Format
+from streamconv.conversion.record import shown_settings
+from streamconv.conversion.settle import CUT_TO_WINDOW, Conversion, Format
+from streamconv.conversion.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names
-from streamconv.record import shown_settings
 from streamconv.settings.claims import (
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
@@ -21,7 +22,6 @@ from streamconv.settings.claims import (
     as_typed,
 )
 from streamconv.settings.precedence import ranked
-from streamconv.settings.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
 from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.sources.runs import Checkpoint

@@ -17,6 +17,7 @@ from typing import Any
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import InputError, Remedy, SettingError, UsageError
 from streamconv.basics.memory import Budget
+from streamconv.conversion.record import RECORD, RECORD_KEY, Record, make_record
 from streamconv.engine.compare import Pair, differences
 from streamconv.engine.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkpoint, plan_folder
 from streamconv.families.family import Model, Topic
@@ -24,7 +25,6 @@ from streamconv.families.matching import Weights
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
-from streamconv.record import RECORD, RECORD_KEY, Record, make_record
 from streamconv.settings import hf_config, tokens
 from streamconv.settings.claims import ALPHA, Claim, Decision, Origin, Party, as_typed
 from streamconv.settings.options import CheckedOptions

@@ -1,0 +1,1 @@
+"""A conversion with everything settled, its record, and its description for people."""
