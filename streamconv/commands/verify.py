@@ -12,9 +12,6 @@ from typing import TYPE_CHECKING, Literal, overload
 from streamconv.basics.errors import os_errors_reported
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
-from streamconv.checking.pairing import pair_tensors
-from streamconv.checking.small_files import compare_small_files
-from streamconv.checking.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion.record import Record
 from streamconv.conversion.settle import Conversion, Format, Target, settle
@@ -37,6 +34,9 @@ from streamconv.sources.runs import ALL, Step, checked_step, list_run
 from streamconv.sources.source import Source, refuse_changed
 from streamconv.storage import File, locations
 from streamconv.storage.locations import Location
+from streamconv.verifying.pairing import pair_tensors
+from streamconv.verifying.small_files import compare_small_files
+from streamconv.verifying.stored_output import StoredOutput, as_output, open_stored_output, record_beside
 from streamconv.weights.recognize import first_family_with_names
 
 if TYPE_CHECKING:

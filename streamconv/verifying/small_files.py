@@ -10,7 +10,6 @@ from typing import Any
 
 from streamconv.basics.errors import MismatchError, some_of
 from streamconv.basics.memory import Budget
-from streamconv.checking.stored_output import StoredOutput, faults_are_mismatches
 from streamconv.conversion.record import RECORD, RECORD_KEY, Record, digest
 from streamconv.conversion.settle import Conversion, Format
 from streamconv.families.family import Model
@@ -24,6 +23,7 @@ from streamconv.sources.readers import json_beside
 from streamconv.storage import Folder, locations, open_file, open_if_present
 from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
 from streamconv.tokenizer.folder import MAX_TOKENIZER_BYTES, MERGES, SPM_MODEL, TOKENIZER_JSON
+from streamconv.verifying.stored_output import StoredOutput, faults_are_mismatches
 
 _SAME_OPTIONS = (
     "If OUTPUT was written with other options, give verify the same ones, or none. Otherwise convert again "

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from streamconv.basics.dtypes import BY_LABEL
 from streamconv.basics.errors import MismatchError
-from streamconv.checking.stored_output import StoredOutput
 from streamconv.conversion.settle import Conversion
 from streamconv.engine.compare import Pair
 from streamconv.families.matching import view_of
 from streamconv.formats.views import Weight
+from streamconv.verifying.stored_output import StoredOutput
 
 
 def pair_tensors(conversion: Conversion, output: StoredOutput, dtype_is_known: bool) -> list[Pair]:
