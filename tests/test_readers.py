@@ -15,8 +15,9 @@ import streamconv
 from streamconv import InputError, SourceChangedError
 from streamconv.basics.arrays import allocate
 from streamconv.formats.checkpoint import read_catalog, read_step
-from streamconv.formats.hf_folder import INDEX, ModelFolder, file_names, looks_like_a_model_folder
-from streamconv.formats.meta_folder import MetaFolder, is_meta_folder
+from streamconv.formats.hf_folder import INDEX, file_names
+from streamconv.sources.meta_folder import MetaFolder, is_meta_folder
+from streamconv.sources.model_folder import ModelFolder, looks_like_a_model_folder
 from streamconv.storage import open_file, open_folder
 from tests.support import CASES, contents, edit, fill
 from tests.support.checkpoints import record

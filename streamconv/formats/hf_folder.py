@@ -1,33 +1,25 @@
-"""A Hugging Face model folder: its names, and the tensors that transformers would load from it."""
+"""The names of the files in a Hugging Face folder."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 
-from streamconv.basics.errors import InputError, NotFoundError, some_of
-from streamconv.basics.memory import Budget
-from streamconv.formats.checkpoint import MAX_RECORDS
-from streamconv.formats.json_file import read_object
-from streamconv.formats.near_misses import near_miss, refuse_ungathered
-from streamconv.formats.tensor_file import is_safetensors, read_tensors
-from streamconv.formats.twins import differ
-from streamconv.formats.views import StoredArray
-from streamconv.storage import File, Folder, locations, open_folder, open_if_present
+from streamconv.basics.errors import InputError
+from streamconv.storage import Folder, locations, open_if_present
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
-_PYTORCH_INDEX = "pytorch_model.bin.index.json"
+PYTORCH_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # transformers loads the first of these that exists.
-ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", _PYTORCH_INDEX)
+ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", PYTORCH_INDEX)
 
 _SIGNS_OF_META = ("consolidated.00.pth", "consolidated.01.pth", "consolidated.safetensors")
-_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin")
+SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin")
 
 
 def shard_name(number: int, count: int) -> str:
@@ -36,7 +28,7 @@ def shard_name(number: int, count: int) -> str:
 
 def is_weight_file(name: str) -> bool:
     """flax_model.msgpack does not count: it may be someone's source, and never wins over ours."""
-    return name in ENTRY_POINTS or bool(_SHARD.fullmatch(name))
+    return name in ENTRY_POINTS or bool(SHARD.fullmatch(name))
 
 
 def is_model_file(name: str) -> bool:
@@ -57,123 +49,9 @@ def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
     return found if any(map(is_weight_file, found)) else {*found, *present(*_SIGNS_OF_META)}
 
 
-def looks_like_a_model_folder(folder: Folder) -> bool:
-    """Also true of a near miss, for which `ModelFolder` says what was found."""
-    names = file_names(folder)
-    return any(map(is_weight_file, names)) or near_miss(folder, names) is not None
-
-
 def refuse_adapter(folder: Folder, names: Collection[str]) -> None:
     if ADAPTER_CONFIG in names:
         raise InputError(
             f"{folder.name} holds {ADAPTER_CONFIG}, and transformers would apply that adapter to the "
             "folder's model. Move the adapter elsewhere, or use another folder"
         )
-
-
-class ModelFolder:
-    def __init__(self, location: str, budget: Budget) -> None:
-        self.folder, self._budget = open_folder(location), budget
-        self.names = file_names(self.folder)
-        entries = [name for name in ENTRY_POINTS if name in self.names]
-        if not entries:
-            raise InputError(f"{self.folder.name} {self._why_no_model()}")
-        entry, *other_entries = entries
-        refuse_adapter(self.folder, self.names)
-        self.layout = "safetensors" if "safetensors" in entry else "pytorch"
-        self.files: dict[str, File] = {}
-        self.arrays: dict[str, StoredArray] = {}
-        shards = self._files_of(entry)
-        self._refuse_missing(shards, entry)
-        for shard in shards:
-            self._add(shard)
-        self._refuse_other_weights(entry, other_entries)
-        refuse_ungathered(self.folder, self.arrays)
-
-    def _why_no_model(self) -> str:
-        shards = sorted(filter(_SHARD.fullmatch, self.names))
-        if shards:
-            index = INDEX if is_safetensors(shards[0]) else _PYTORCH_INDEX
-            return (
-                f"holds {some_of(shards, 2)} but not {index}, which lists a model's shards. It is saved "
-                "last, so the save may not have finished. If the shards were copied here, copy it too"
-            )
-        return near_miss(self.folder, self.names) or (
-            f"holds no Hugging Face model: it has none of {', '.join(ENTRY_POINTS)}"
-        )
-
-    def _files_of(self, entry: str) -> list[str]:
-        """transformers takes only the files' names from an index, and loads whatever they hold."""
-        if not entry.endswith(".json"):
-            return [entry]
-        index = self.folder.open(entry)
-        places = read_object(index, self._budget).get("weight_map")
-        if not isinstance(places, dict) or not all(
-            isinstance(shard, str) and shard.isprintable() and "/" not in shard for shard in places.values()
-        ):
-            raise InputError(f"{index.name} has no weight_map from tensors to files in its own folder")
-        if len(places) > MAX_RECORDS:
-            raise InputError(f"{index.name} lists {len(places):,} tensors, over the limit of {MAX_RECORDS:,}")
-        self._budget.require_for_tensors(len(places))
-        return sorted(set(places.values()))
-
-    def _refuse_missing(self, shards: Sequence[str], entry: str) -> None:
-        absent = [shard for shard in shards if shard not in self.names]
-        if absent and not locations.is_web(self.folder.location):
-            raise InputError(
-                f"{self.folder.name} is missing {some_of(absent)}, which {entry} lists. Add what is missing, "
-                "or remove that index if it is left from an earlier save"
-            )
-
-    def _add(self, shard: str) -> None:
-        file = self.files[shard] = self.folder.open(shard)
-        for name, array in read_tensors(file, shard, self._budget).items():
-            earlier = self.arrays.setdefault(name, array)
-            if earlier is not array and (
-                earlier.dtype != array.dtype or differ(earlier, array, in_full=True)
-            ):
-                raise InputError(
-                    f"{earlier.file.name} and {shard} hold different tensors under the name {name[:200]}, so "
-                    "they may come from two saves. Put the files of one save in a folder of their own"
-                )
-        if len(self.arrays) > MAX_RECORDS:
-            raise InputError(f"{self.folder.name} holds more tensors than the limit of {MAX_RECORDS:,}")
-
-    def _refuse_other_weights(self, entry: str, other_entries: Sequence[str]) -> None:
-        """Saving into a used folder leaves files behind, and transformers may then load the older model.
-
-        A file that is absent or unreadable, such as a Git LFS pointer, holds no model and is passed over.
-        """
-        # Maps each weight file to the entry point that leads to it. A stray shard stands for itself.
-        others = {name: name for name in sorted(self.names) if _SHARD.fullmatch(name)}
-        for other_entry in other_entries:
-            with suppress(InputError, NotFoundError):
-                others |= dict.fromkeys(self._files_of(other_entry), other_entry)
-        for name, other_entry in others.items():
-            tensor = None if name in self.files else self._first_difference(name, entry)
-            if tensor:
-                other = name if name == other_entry else f"{other_entry} with its shards"
-                raise InputError(
-                    f"{self.folder.name} holds two different sets of weights, {entry} and {other}: they "
-                    f"differ in {tensor[:200]}. One is probably left from an earlier save, and nothing says "
-                    "which. Move the one that you do not want out of the folder"
-                )
-
-    def _first_difference(self, name: str, entry: str) -> str | None:
-        try:
-            file = self.folder.open(name)
-            arrays = read_tensors(file, name, self._budget)
-        except (InputError, NotFoundError):
-            return None
-        # Many repositories publish one model in both formats, and reading all of both would triple the
-        # time. Two saves in one format are rare, and are compared in full.
-        in_full = is_safetensors(name) == ("safetensors" in entry)
-        ours = {key.removeprefix("model."): array for key, array in self.arrays.items()}
-
-        def differs(key: str) -> bool:
-            own = ours.get(key.removeprefix("model."))
-            return (
-                own is not None and key.endswith((".weight", ".bias")) and differ(own, arrays[key], in_full)
-            )
-
-        return next(filter(differs, arrays), None)

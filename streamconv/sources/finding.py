@@ -6,10 +6,12 @@ import re
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
 from streamconv.basics.memory import Budget
-from streamconv.formats import hf_folder, meta_folder
+from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
 from streamconv.settings.options import checked_location
+from streamconv.sources import meta_folder
+from streamconv.sources.model_folder import looks_like_a_model_folder
 from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
 from streamconv.sources.runs import Step, list_run, unless_unusable
 from streamconv.sources.source import Source
@@ -84,7 +86,7 @@ def _open_other_folder(location: str, budget: Budget) -> Source:
         raise InputError(
             f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"
         )
-    if hf_folder.looks_like_a_model_folder(folder):
+    if looks_like_a_model_folder(folder):
         return read_hf_folder(location, budget)  # This raises, and says what the folder lacks.
     if _ORBAX_MARKERS.intersection(files) or _ORBAX_FOLDERS.intersection(subfolders):
         raise InputError(

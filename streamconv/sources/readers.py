@@ -10,12 +10,14 @@ from streamconv.families import Family
 from streamconv.families.llama import Llama
 from streamconv.families.matching import EASYLM, HF, META
 from streamconv.families.rules import EMBEDDING
-from streamconv.formats import hf_folder, meta_folder
+from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.settings.claims import Origin, Party
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.output_head import TIED
+from streamconv.sources import meta_folder
+from streamconv.sources.model_folder import ModelFolder
 from streamconv.sources.runs import unless_unusable
 from streamconv.sources.saves import metadata_beside
 from streamconv.sources.source import Arrays, Source
@@ -82,7 +84,7 @@ def read_meta_folder(location: str, budget: Budget) -> Source:
 
 
 def read_hf_folder(location: str, budget: Budget) -> Source:
-    found = hf_folder.ModelFolder(location, budget)
+    found = ModelFolder(location, budget)
     folder, origin = found.folder, Origin(Party.SOURCE, hf_folder.CONFIG)
     config = read_config(folder.open(hf_folder.CONFIG), origin, budget, may_be_a_trainers=False)
     if config.model_type is None:  # The first LLaMA folders name none.

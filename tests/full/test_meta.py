@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import streamconv
-from streamconv.formats.meta_folder import SINGLE_FILE
+from streamconv.sources.meta_folder import SINGLE_FILE
 from tests.support import ROOT, TOOLS, config_of, fill
 from tests.support.meta import random_model, write_meta
 

@@ -13,7 +13,7 @@ import streamconv
 from streamconv.basics.dtypes import DType
 from streamconv.engine.casts import cast, largest_magnitude
 from streamconv.engine.reference import cast_bits
-from streamconv.formats.hf_folder import ModelFolder
+from streamconv.sources.model_folder import ModelFolder
 from tests.support import DATA
 from tests.support.folders import assert_holds, refusal
 from tests.support.parsers import BUDGET

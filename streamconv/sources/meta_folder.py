@@ -23,8 +23,8 @@ from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.formats.json_file import read_object
 from streamconv.formats.small_reads import read_each
 from streamconv.formats.tensor_file import read_tensors
-from streamconv.formats.twins import differ
 from streamconv.formats.views import StoredArray, join
+from streamconv.sources.twins import differ
 from streamconv.storage import File, locations, open_folder
 
 PARAMS = "params.json"
