@@ -10,14 +10,14 @@ import numpy as np
 from streamconv.basics.arrays import Array, round_up
 from streamconv.engine import kernels
 from streamconv.engine.cutting import whole_heads
-from streamconv.engine.kernels import Conversion, Factors
+from streamconv.engine.kernels import CheckAndCast, FactorValues
 from streamconv.engine.lanes import Buffers
 from streamconv.engine.plan import Tensor
 from streamconv.engine.schedule import band_itemsizes, rotary_axis
 from streamconv.formats.views import View, Weight
 
 
-def load_factors(tensor: Tensor) -> Factors | None:
+def load_factors(tensor: Tensor) -> FactorValues | None:
     """Two matrices whose product is laid out as the output is."""
     if tensor.product is None:
         return None
@@ -30,7 +30,7 @@ def make_band(
     tensor: Tensor,
     rows: range,
     views: Sequence[View],
-    factors: Factors | None,
+    factors: FactorValues | None,
     buffers: Buffers,
     allow_nonfinite: bool,
 ) -> Array:
@@ -58,7 +58,7 @@ def _read_term(
     tensor: Tensor,
     term: Weight,
     view: View,
-    convert: Conversion | None,
+    convert: CheckAndCast | None,
     out: Array,
     strip_buffer: Array,
     tile: Array,

@@ -24,8 +24,10 @@ WIDEST_TILE = 1024
 _PRODUCT_ROWS = 128
 _MATRIX_LIBRARY_BYTES = 2 * MIB
 
-Factors = tuple[Array, Array]
-Conversion = Callable[[Array], Array]  # From flat bits to those that are written, valid until the next call.
+FactorValues = tuple[Array, Array]
+CheckAndCast = Callable[
+    [Array], Array
+]  # From flat bits to those that are written, valid until the next call.
 
 
 class UnfitValuesError(InputError):
@@ -57,7 +59,7 @@ def transposing_pitch(columns: int, itemsize: int) -> int:
 
 
 def converted_parts(
-    strip: Array, transposes: bool, convert: Conversion | None, out_itemsize: int, tile: Array
+    strip: Array, transposes: bool, convert: CheckAndCast | None, out_itemsize: int, tile: Array
 ) -> Iterator[tuple[int, int, Array]]:
     """Parts of `strip` that have just been converted, and so are in the cache, with their top and left."""
     most_values = len(tile) // max(strip.itemsize, out_itemsize)
@@ -108,7 +110,12 @@ def reorder_columns(values: Array, places: Array, tile: Array) -> None:
 
 
 def add_terms(
-    tensor: Tensor, terms: list[Array], factors: Factors | None, out: Array, convert: Conversion, tile: Array
+    tensor: Tensor,
+    terms: list[Array],
+    factors: FactorValues | None,
+    out: Array,
+    convert: CheckAndCast,
+    tile: Array,
 ) -> None:
     """`out` may be the first of `terms`. The product of `factors` has their shape."""
     chunk = len(tile) // max(out.itemsize, 4)
@@ -142,7 +149,7 @@ def _rounded_sum(tensor: Tensor, addends: list[Array]) -> Array:
 
 
 def check_and_cast(tensor: Tensor, allow_nonfinite: bool, spare: Array, bits: Array) -> Array:
-    """A `Conversion`, once it is given its first three arguments."""
+    """A `CheckAndCast`, once it is given its first three arguments."""
     source, target = tensor.value_dtype, tensor.entry.dtype
     magnitude = largest_magnitude(bits, source)
     if magnitude >= source.infinity and not allow_nonfinite:

@@ -13,7 +13,7 @@ from streamconv.families.family import Model
 from streamconv.families.matching import EASYLM, HF, Naming, Weights, places
 from streamconv.families.rules import Rule
 from streamconv.formats import checkpoint_layout, hf_folder
-from streamconv.formats.layout import Entry, Layout, Piece, lay_out
+from streamconv.formats.layout import Entry, Layout, Segment, lay_out
 from streamconv.formats.safetensors_file import shard_layout
 from streamconv.formats.views import View, Weight
 from streamconv.storage import File
@@ -195,15 +195,15 @@ def plan_checkpoint(ingredients: Ingredients, dtype: DType | None, streaming: bo
     records = (checkpoint_layout.streaming_records if streaming else checkpoint_layout.nested_map)(entries)
     shards: list[Shard] = []
     group: list[Tensor] = []
-    pieces: list[Piece] = []
+    segments: list[Segment] = []
     start = size = 0
     for tensor, record in zip(tensors, records, strict=True):
         group.append(tensor)
-        pieces += record
+        segments += record
         size += tensor.entry.size
         if size >= LEAST_PART_BYTES or tensor is tensors[-1]:
-            shards.append(_shard(f"part-{len(shards) + 1:05}", lay_out(pieces), group, start))
-            group, pieces, start, size = [], [], start + shards[-1].size, 0
+            shards.append(_shard(f"part-{len(shards) + 1:05}", lay_out(segments), group, start))
+            group, segments, start, size = [], [], start + shards[-1].size, 0
     return Plan(tuple(shards))
 
 

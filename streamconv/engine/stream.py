@@ -30,7 +30,7 @@ from typing import NamedTuple
 from streamconv.basics.arrays import allocate, split
 from streamconv.basics.workers import Workers
 from streamconv.engine.bands import load_factors, make_band
-from streamconv.engine.kernels import Factors
+from streamconv.engine.kernels import FactorValues
 from streamconv.engine.lanes import Buffers
 from streamconv.engine.plan import Shard, Tensor
 from streamconv.engine.schedule import Job, Schedule
@@ -149,7 +149,7 @@ class Stream:
                 factors = self._load_factors(band.tensor)
             yield partial(self._write_band, band, factors, outputs[band.shard.name])
 
-    def _load_factors(self, tensor: Tensor) -> Factors | None:
+    def _load_factors(self, tensor: Tensor) -> FactorValues | None:
         if tensor.product:
             # The budget has room for two tensors' factors. Before a third's are loaded, the first must
             # be written.
@@ -163,7 +163,7 @@ class Stream:
         spill.scatter(rows, stores, self._buffers, self._piece_writers)
         return 0
 
-    def _write_band(self, band: _Band, factors: Factors | None, output: OutputFile) -> int:
+    def _write_band(self, band: _Band, factors: FactorValues | None, output: OutputFile) -> int:
         shard, tensor, rows, views = band
         data = make_band(tensor, rows, views, factors, self._buffers, self._allow_nonfinite)
         start, written = rows.start * data.size // len(rows), 0

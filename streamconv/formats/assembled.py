@@ -1,11 +1,11 @@
 """Matrices that are not stored row after row, presented as a file in which they are.
 
 Meta cuts each matrix across several files, and PyTorch can save a view with gaps between its values.
-An `AssembledFile` is a list of bands laid end to end, and a band is one or more pieces side by side:
+An `AssembledFile` is a list of tiers laid end to end, and a tier is one or more pieces side by side:
 
     cut between rows          cut between columns
-    band 0:  piece a          band 0:  piece a | piece b | piece c
-    band 1:  piece b
+    tier 0:  piece a          tier 0:  piece a | piece b | piece c
+    tier 1:  piece b
 
 Nothing is stored: each read fetches the rows that it covers from the real files.
 """
@@ -74,7 +74,7 @@ class Piece(NamedTuple):
                 self.part(row, len(rows)).read_into(rows, scratch)
 
 
-Band = Sequence[Piece]
+Tier = Sequence[Piece]
 
 
 class AssembledFile(File):
@@ -84,14 +84,14 @@ class AssembledFile(File):
         self.version = _joined(file.version for file in files)
         self.read_memory = max(file.read_memory for file in files)
         self._files = files
-        self._bands: list[Band] = []
+        self._tiers: list[Tier] = []
         self._starts: list[int] = []
 
-    def append(self, band: Band) -> tuple[int, int]:
-        """Returns the band's offset and length."""
-        self._bands.append(band)
+    def append(self, tier: Tier) -> tuple[int, int]:
+        """Returns the tier's offset and length."""
+        self._tiers.append(tier)
         self._starts.append(self.size)
-        length = band[0].rows * _row_bytes(band)
+        length = tier[0].rows * _row_bytes(tier)
         self.size += length
         return self._starts[-1], length
 
@@ -105,7 +105,7 @@ class AssembledFile(File):
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
         """The pieces pass through whatever `buffer` has beyond `length`."""
-        (piece, *others), start = self._band_at(offset)
+        (piece, *others), start = self._tier_at(offset)
         if not others and piece.is_row_major and start + length <= piece.span:
             return piece.file.read_span(piece.offset + start, length, buffer)
         scratch = buffer[round_up(length) :]
@@ -113,13 +113,13 @@ class AssembledFile(File):
             scratch = allocate(_LEAST_SCRATCH)
         filled = 0
         while filled < length:
-            filled += _read_some(*self._band_at(offset + filled), buffer[filled:length], scratch)
+            filled += _read_some(*self._tier_at(offset + filled), buffer[filled:length], scratch)
         return buffer[:length]
 
-    def _band_at(self, offset: int) -> tuple[Band, int]:
-        """Also says how far into the band the offset is."""
+    def _tier_at(self, offset: int) -> tuple[Tier, int]:
+        """Also says how far into the tier the offset is."""
         index = bisect_right(self._starts, offset) - 1
-        return self._bands[index], offset - self._starts[index]
+        return self._tiers[index], offset - self._starts[index]
 
 
 def _joined(versions: Iterable[str | None]) -> str | None:
@@ -127,23 +127,23 @@ def _joined(versions: Iterable[str | None]) -> str | None:
     return None if None in listed else repr(listed)
 
 
-def _row_bytes(band: Band) -> int:
-    return sum(piece.columns * piece.itemsize for piece in band)
+def _row_bytes(tier: Tier) -> int:
+    return sum(piece.columns * piece.itemsize for piece in tier)
 
 
-def _read_some(band: Band, start: int, out: Array, scratch: Array) -> int:
+def _read_some(tier: Tier, start: int, out: Array, scratch: Array) -> int:
     """Fill the front of `out` with whole rows, or else with a part of one. Returns the count of bytes."""
-    width = _row_bytes(band)
+    width = _row_bytes(tier)
     row, skipped = divmod(start, width)
     if skipped or len(out) < width:
         whole_row = np.empty(width, np.uint8)
-        _read_some(band, row * width, whole_row, scratch)
+        _read_some(tier, row * width, whole_row, scratch)
         wanted = whole_row[skipped : skipped + len(out)]
         out[: len(wanted)] = wanted
         return len(wanted)
-    count, left = min(len(out) // width, band[0].rows - row), 0
-    rows = out[: count * width].view(f"<u{band[0].itemsize}").reshape(count, -1)
-    for piece in band:
+    count, left = min(len(out) // width, tier[0].rows - row), 0
+    rows = out[: count * width].view(f"<u{tier[0].itemsize}").reshape(count, -1)
+    for piece in tier:
         piece.part(row, count).read_into(rows[:, left : left + piece.columns], scratch)
         left += piece.columns
     return count * width

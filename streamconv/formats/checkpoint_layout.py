@@ -16,7 +16,7 @@ from streamconv.basics.errors import InputError
 from streamconv.basics.sizes import GIB, format_size
 from streamconv.formats.checkpoint import CHUNKED_MARKER
 from streamconv.formats.cursor import BIN_LENGTH_BYTES, EXT_LENGTH_BYTES, FIXEXT_LENGTHS
-from streamconv.formats.layout import Entry, Piece, Slot
+from streamconv.formats.layout import Entry, Segment, Slot
 
 CHUNK_BYTES = GIB
 MAX_RECORD_BYTES = 2 * GIB - 1  # The most that the trainers' msgpack reader will buffer.
@@ -35,28 +35,28 @@ def _length_header(tags: dict[int, int], length: int) -> bytes:
     return bytes([tag]) + length.to_bytes(width, "big")
 
 
-def _array(entry: Entry, shape: tuple[int, ...], size: int) -> list[Piece]:
+def _array(entry: Entry, shape: tuple[int, ...], size: int) -> list[Segment]:
     body = b"\x93" + _packed(shape, entry.dtype.label) + _length_header(BIN_LENGTH_BYTES, size)
     fixed = bytes(tag for tag, length in FIXEXT_LENGTHS.items() if length == len(body) + size)
     header = fixed or _length_header(EXT_LENGTH_BYTES, len(body) + size)
     return [header + b"\x01" + body, Slot(entry.name, size)]
 
 
-def _leaf(entry: Entry) -> list[Piece]:
+def _leaf(entry: Entry) -> list[Segment]:
     if entry.size <= CHUNK_BYTES:
         return _array(entry, entry.shape, entry.size)
     itemsize = entry.dtype.itemsize
     chunks = split(entry.size // itemsize, CHUNK_BYTES // itemsize)
     shape = {str(axis): size for axis, size in enumerate(entry.shape)}
     opening = _packed(CHUNKED_MARKER, True, "shape", shape, "chunks")
-    pieces: list[Piece] = [_map_header(3) + opening + _map_header(len(chunks))]
+    segments: list[Segment] = [_map_header(3) + opening + _map_header(len(chunks))]
     for index, chunk in enumerate(chunks):
-        pieces += [_packed(str(index)), *_array(entry, (len(chunk),), len(chunk) * itemsize)]
-    return pieces
+        segments += [_packed(str(index)), *_array(entry, (len(chunk),), len(chunk) * itemsize)]
+    return segments
 
 
-def streaming_records(entries: Sequence[Entry]) -> Iterator[list[Piece]]:
-    """The pieces of each entry."""
+def streaming_records(entries: Sequence[Entry]) -> Iterator[list[Segment]]:
+    """The segments of each entry."""
     for entry in entries:
         leaf, key = _leaf(entry), b"\x92" + _packed(entry.name.split("/"))
         length = sum(map(len, leaf))
@@ -69,7 +69,7 @@ def streaming_records(entries: Sequence[Entry]) -> Iterator[list[Piece]]:
         yield [key + _length_header(BIN_LENGTH_BYTES, length), *leaf]
 
 
-def nested_map(entries: Sequence[Entry], depth: int = 0) -> Iterator[list[Piece]]:
+def nested_map(entries: Sequence[Entry], depth: int = 0) -> Iterator[list[Segment]]:
     """The same for the plain flax layout. Entries that share a key part must be neighbours."""
     groups = [
         (key, list(group)) for key, group in groupby(entries, lambda entry: entry.name.split("/")[depth])

@@ -33,7 +33,7 @@ class Slot:
         return self.size
 
 
-Piece = bytes | Slot
+Segment = bytes | Slot
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Layout:
     check: Callable[[OutputFile], None] | None = None  # Has another reader look at the written file.
 
 
-def lay_out(pieces: Iterable[Piece], check: Callable[[OutputFile], None] | None = None) -> Layout:
+def lay_out(segments: Iterable[Segment], check: Callable[[OutputFile], None] | None = None) -> Layout:
     literals: list[tuple[int, bytes]] = []
     slots: dict[str, tuple[Extent, ...]] = {}
     offset = 0
-    for piece in pieces:
-        if isinstance(piece, Slot):
-            slots[piece.name] = (*slots.get(piece.name, ()), Extent(offset, piece.size))
+    for segment in segments:
+        if isinstance(segment, Slot):
+            slots[segment.name] = (*slots.get(segment.name, ()), Extent(offset, segment.size))
         elif literals and literals[-1][0] + len(literals[-1][1]) == offset:
-            literals[-1] = literals[-1][0], literals[-1][1] + piece
+            literals[-1] = literals[-1][0], literals[-1][1] + segment
         else:
-            literals.append((offset, piece))
-        offset += len(piece)
+            literals.append((offset, segment))
+        offset += len(segment)
     return Layout(offset, tuple(literals), slots, check)

@@ -50,7 +50,7 @@ class _DirectoryReader(FileReader):
         return super().read(size)
 
 
-class _Tensor(NamedTuple):
+class _PickledTensor(NamedTuple):
     """`first` and `strides` count values."""
 
     kind: str  # Its storage's class, or its dtype.
@@ -147,7 +147,7 @@ class _Archive:
         extents = dict(zip(members, read_each(self._extent, members, self._file), strict=True))
         return {name: self._array(name, tensor, extents) for name, tensor in tensors.items()}
 
-    def _array(self, name: str, tensor: _Tensor, extents: dict[str, Extent]) -> StoredArray:
+    def _array(self, name: str, tensor: _PickledTensor, extents: dict[str, Extent]) -> StoredArray:
         dtype = _FLOATS.get(tensor.kind)
         if dtype is None or not tensor.is_readable:
             return StoredArray(self._file, tensor.shape, dtype.label if dtype else tensor.kind[:80], ())
@@ -171,7 +171,7 @@ class _Archive:
         return StoredArray(file, tensor.shape, dtype.label, (extent,), column_major)
 
 
-def _tensor(call: Any) -> _Tensor:
+def _tensor(call: Any) -> _PickledTensor:
     """Raises one of Python's own errors for anything but a plain tensor. Its attributes do not matter."""
     if call.function in _PARAMETERS:
         call = call.arguments[0]
@@ -187,7 +187,7 @@ def _tensor(call: Any) -> _Tensor:
     # The last argument holds flags, such as that the stored values are negated.
     if not (isinstance(key, str) and len(shape) == len(strides) <= 8 and are_counts) or any(more):
         raise TypeError
-    return _Tensor(kind, f"data/{key}", first, tuple(shape), tuple(strides))
+    return _PickledTensor(kind, f"data/{key}", first, tuple(shape), tuple(strides))
 
 
 def _why_no_tensor(name: str, state: dict[str, Any]) -> str:

@@ -88,11 +88,11 @@ def join(slices: Sequence[StoredArray], axis: int, file: AssembledFile) -> Store
     if slices[0].column_major:
         return join([each.transposed() for each in slices], 1 - axis, file).transposed()
     pieces = [each.piece() for each in slices]
-    bands = [pieces] if axis else [[piece] for piece in pieces]
+    tiers = [pieces] if axis else [[piece] for piece in pieces]
     shape = list(slices[0].shape)
     shape[axis] *= len(slices)
     return StoredArray(
-        file, tuple(shape), slices[0].dtype, tuple(Extent(*file.append(band)) for band in bands)
+        file, tuple(shape), slices[0].dtype, tuple(Extent(*file.append(tier)) for tier in tiers)
     )
 
 

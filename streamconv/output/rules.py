@@ -16,7 +16,7 @@ from streamconv.storage import Folder
 from streamconv.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES
 
 
-class Kind(NamedTuple):
+class FolderKind(NamedTuple):
     """What a folder holds."""
 
     noun: str
@@ -27,13 +27,13 @@ class Kind(NamedTuple):
 
 _ADAPTER_FILES = (hf_folder.ADAPTER_CONFIG, hf_folder.ADAPTER_WEIGHTS, "adapter_model.bin")
 
-MODEL = Kind("model", hf_folder.INDEX, hf_folder.ENTRY_POINTS, hf_folder.is_weight_file)
-ADAPTER = Kind(
+MODEL = FolderKind("model", hf_folder.INDEX, hf_folder.ENTRY_POINTS, hf_folder.is_weight_file)
+ADAPTER = FolderKind(
     "adapter", hf_folder.ADAPTER_CONFIG, (hf_folder.ADAPTER_CONFIG,), lambda name: name in _ADAPTER_FILES
 )
 
 
-def kind_of(output: Output) -> Kind:
+def kind_of(output: Output) -> FolderKind:
     return ADAPTER if ADAPTER.last_file in output.small_files else MODEL
 
 
@@ -91,7 +91,7 @@ def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Ch
     return Changes(to_remove, [name for name in small_files if name in to_write])
 
 
-def _refuse_other_kind(folder: Folder, present: Collection[str], kind: Kind) -> None:
+def _refuse_other_kind(folder: Folder, present: Collection[str], kind: FolderKind) -> None:
     """transformers applies a folder's adapter to that folder's model, whatever it was trained on."""
     if kind is MODEL:
         hf_folder.refuse_adapter(folder, present)

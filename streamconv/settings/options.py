@@ -18,7 +18,9 @@ from streamconv.storage.locations import Location
 
 DTYPES = {"keep": None, "bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
 
-Check = Callable[[Any, str], Any]  # Takes a value and its flag, and returns the value in its one proper form.
+OptionCheck = Callable[
+    [Any, str], Any
+]  # Takes a value and its flag, and returns the value in its one proper form.
 
 
 def expect(value: Any, kinds: type | tuple[type, ...], what: str, needed: str) -> Any:
@@ -50,7 +52,7 @@ def checked_location(location: object, what: str) -> str:
     return text
 
 
-def _choice(*choices: str, also: Mapping[str, str] | None = None) -> Check:
+def _choice(*choices: str, also: Mapping[str, str] | None = None) -> OptionCheck:
     def check(value: object, flag: str) -> str:
         word = str(expect(value, str, flag, "a text")).strip().lower()
         word = (also or {}).get(word, word)
@@ -85,10 +87,10 @@ class Flag(NamedTuple):
     group: Group
     help: str
     metavar: str | None  # None for a switch.
-    check: Check
+    check: OptionCheck
 
 
-def _flag(group: Group, help: str, metavar: str | None = None, check: Check = switch) -> Any:
+def _flag(group: Group, help: str, metavar: str | None = None, check: OptionCheck = switch) -> Any:
     """Declare an option, with the default that its kind has."""
     default = dict if check is _settings else bool if check is switch else lambda: None
     return field(default_factory=default, metadata={"flag": Flag(group, help, metavar, check)})

@@ -24,6 +24,7 @@ from streamconv.formats.json_file import read_object
 from streamconv.formats.small_reads import read_each
 from streamconv.formats.tensor_file import read_tensors
 from streamconv.formats.views import StoredArray, join
+from streamconv.sources.source import Arrays
 from streamconv.sources.twins import differ
 from streamconv.storage import File, locations, open_folder
 
@@ -35,8 +36,6 @@ _PART = re.compile(r"consolidated\.\d\d\.pth")
 _QUERY, _EMBEDDING = "layers.0.attention.wq.weight", "tok_embeddings.weight"
 _CUT_BETWEEN_COLUMNS = (".wo.weight", ".w2.weight")
 _ONE_MODEL = f"Put the consolidated files and the {PARAMS} of one model in a folder of their own"
-
-Arrays = dict[str, StoredArray]
 
 
 def part_name(number: int) -> str:

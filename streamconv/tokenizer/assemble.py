@@ -15,7 +15,13 @@ from streamconv.tokenizer import config as configs
 from streamconv.tokenizer import folder as names
 from streamconv.tokenizer import from_spm, memory_needs
 from streamconv.tokenizer.chat_template import Templates, templates_in
-from streamconv.tokenizer.config import GENERIC_ALIASES, GENERIC_CLASS, LLAMA_CLASSES, AddedTokens, Config
+from streamconv.tokenizer.config import (
+    GENERIC_ALIASES,
+    GENERIC_CLASS,
+    LLAMA_CLASSES,
+    AddedTokens,
+    TokenizerConfig,
+)
 from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import TokenizerFolder, UnsupportedTokenizerError, gather
 from streamconv.tokenizer.spm_model import is_tiktoken, load_processor, parse_spm_model
@@ -37,12 +43,12 @@ _SPM_CLASSES = (
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _Assembled:
     """What each form of vocabulary is turned into."""
 
     vocabulary: Vocabulary
     added: AddedTokens
-    config: Config
+    config: TokenizerConfig
     contents: dict[str, bytes]
 
 
@@ -72,13 +78,13 @@ def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
         ) from None
 
 
-def _wanted_tokens(config: Config) -> set[str]:
+def _wanted_tokens(config: TokenizerConfig) -> set[str]:
     """The tokens whose ids we may need."""
     usual = (text for texts in configs.USUAL_TOKENS.values() for text in texts)
     return {*configs.named_tokens(config), *usual, *END_TOKENS}
 
 
-def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Parts:
+def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Assembled:
     file = TokenizerJson(found.contents[names.TOKENIZER_JSON])
     spm_model = found.contents.get(names.SPM_MODEL)
     if spm_model and is_tiktoken(spm_model):
@@ -93,7 +99,7 @@ def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Parts:
     added = configs.checked({token["id"]: token for token in outline.get("added_tokens") or ()})
     added |= configs.stated_added_tokens(found, config)
     if stays and names.TOKENIZER_CONFIG in found.contents:
-        return _Parts(vocabulary, added, config, found.contents)
+        return _Assembled(vocabulary, added, config, found.contents)
 
     ids, contents = vocabulary.ids | configs.ids_of(added), dict(found.contents)
     has_llama_class = config.get("tokenizer_class") in LLAMA_CLASSES
@@ -103,13 +109,13 @@ def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Parts:
         step = configs.post_processor(config, ids)
         if step != outline.get("post_processor"):
             contents[names.TOKENIZER_JSON] = file.with_outline(outline | {"post_processor": step})
-    return _Parts(vocabulary, added, config, contents)
+    return _Assembled(vocabulary, added, config, contents)
 
 
-def _with_generic_class(config: Config, ids: dict[str, int]) -> Config:
+def _with_generic_class(config: TokenizerConfig, ids: dict[str, int]) -> TokenizerConfig:
     """Replace a class that some release cannot load, or loads wrongly, and write out what it implied."""
     stated_class = config.get("tokenizer_class")
-    implied: Config
+    implied: TokenizerConfig
     if stated_class in LLAMA_CLASSES:
         implied = {**configs.usual_roles(ids), "padding_side": "left"}
     elif stated_class is None:
@@ -122,7 +128,7 @@ def _with_generic_class(config: Config, ids: dict[str, int]) -> Config:
     return {**implied, **configs.GENERIC_OPTIONS, **kept, "tokenizer_class": GENERIC_CLASS}
 
 
-def _from_sentencepiece(found: TokenizerFolder) -> _Parts:
+def _from_sentencepiece(found: TokenizerFolder) -> _Assembled:
     content, name = found.contents[names.SPM_MODEL], found.describe(names.SPM_MODEL)
     if is_tiktoken(content):
         raise UnsupportedTokenizerError(
@@ -147,10 +153,10 @@ def _from_sentencepiece(found: TokenizerFolder) -> _Parts:
     added = configs.with_named_tokens(configs.stated_added_tokens(found, config), config, vocabulary)
     tokenizer_json, config, added = from_spm.convert(model, config, added, name, found.budget)
     contents = {file: data for file, data in found.contents.items() if file != names.ADDED_TOKENS}
-    return _Parts(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
+    return _Assembled(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
 
 
-def _from_vocab_and_merges(found: TokenizerFolder) -> _Parts:
+def _from_vocab_and_merges(found: TokenizerFolder) -> _Assembled:
     content = found.contents[names.VOCAB]
     if not content.lstrip().startswith(b"{"):
         raise ValueError(f"its {names.VOCAB} is not a JSON object")
@@ -159,10 +165,10 @@ def _from_vocab_and_merges(found: TokenizerFolder) -> _Parts:
     config = configs.for_transformers_4(configs.without_blank_roles(configs.stated_config(found)))
     vocabulary = Vocabulary.of(read_ids(pieces).items(), _wanted_tokens(config))
     added = configs.stated_added_tokens(found, config)
-    return _Parts(vocabulary, added, {"tokenizer_class": "GPT2Tokenizer", **config}, found.contents)
+    return _Assembled(vocabulary, added, {"tokenizer_class": "GPT2Tokenizer", **config}, found.contents)
 
 
-def _tokenizer_of(parts: _Parts, found: TokenizerFolder, stays: bool) -> Tokenizer:
+def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tokenizer:
     vocabulary, config = parts.vocabulary, parts.config
     added = configs.with_named_tokens(parts.added, config, vocabulary)
     ids = vocabulary.ids | configs.ids_of(added)
@@ -195,7 +201,7 @@ def _tokenizer_of(parts: _Parts, found: TokenizerFolder, stays: bool) -> Tokeniz
     return tokenizer if is_unchanged else tokenizer.with_config(config)
 
 
-def _templates(found: TokenizerFolder, config: Config) -> Templates:
+def _templates(found: TokenizerFolder, config: TokenizerConfig) -> Templates:
     """As in transformers, template files win over the config."""
     in_files = dict(found.named_templates)
     if names.TEMPLATE in found.contents:

@@ -17,7 +17,7 @@ from streamconv.tokenizer.folder import (
 )
 from streamconv.tokenizer.vocabulary import Vocabulary
 
-Config = dict[str, Any]
+TokenizerConfig = dict[str, Any]
 AddedTokens = dict[int, dict[str, Any]]  # By id. Each has its "content", and flags such as "special".
 
 # In the order in which transformers gives ids to those that the vocabulary lacks.
@@ -51,7 +51,7 @@ def text_of(token: Any) -> str | None:
     return text
 
 
-def stated_config(found: TokenizerFolder) -> Config:
+def stated_config(found: TokenizerFolder) -> TokenizerConfig:
     config, special_tokens = found.document(TOKENIZER_CONFIG), found.document(SPECIAL_TOKENS_MAP)
     # OLMo's tokenizer names code of its own too, but that code adds nothing to the generic class.
     needs_own_code = config.get("auto_map") and config.get("tokenizer_class") not in _OLMO_CLASSES
@@ -70,16 +70,16 @@ def stated_config(found: TokenizerFolder) -> Config:
     return with_roles_as_text(config | special_tokens)
 
 
-def with_roles_as_text(config: Config) -> Config:
+def with_roles_as_text(config: TokenizerConfig) -> TokenizerConfig:
     return config | {role: text_of(config[role]) for role in ROLES if role in config}
 
 
-def without_blank_roles(config: Config) -> Config:
+def without_blank_roles(config: TokenizerConfig) -> TokenizerConfig:
     """EasyLM's own script writes "" for BOS, EOS and the unknown token."""
     return {key: value for key, value in config.items() if key not in ROLES or text_of(value) != ""}
 
 
-def for_transformers_4(config: Config) -> Config:
+def for_transformers_4(config: TokenizerConfig) -> TokenizerConfig:
     """transformers 5 saves a list where 4 expects an object. Both read the list under its older key."""
     extra = config.get("extra_special_tokens")
     if not isinstance(extra, list):
@@ -88,7 +88,7 @@ def for_transformers_4(config: Config) -> Config:
     return others | {"additional_special_tokens": [*(config.get("additional_special_tokens") or ()), *extra]}
 
 
-def stated_added_tokens(found: TokenizerFolder, config: Config) -> AddedTokens:
+def stated_added_tokens(found: TokenizerFolder, config: TokenizerConfig) -> AddedTokens:
     if "added_tokens_decoder" in config:
         return checked({int(id): dict(token) for id, token in config["added_tokens_decoder"].items()})
     return checked({id: {"content": text} for text, id in found.document(ADDED_TOKENS).items()})
@@ -104,7 +104,7 @@ def ids_of(added: AddedTokens) -> dict[str, int]:
     return {token["content"]: id for id, token in added.items()}
 
 
-def named_tokens(config: Config) -> list[str]:
+def named_tokens(config: TokenizerConfig) -> list[str]:
     """Every token that the config calls special."""
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
     tokens = [*(config.get(role) for role in ROLES), *(extra.values() if isinstance(extra, dict) else extra)]
@@ -116,7 +116,7 @@ def usual_roles(known: Collection[str]) -> dict[str, str]:
     return {role: texts[0] for role, texts in present.items() if texts}
 
 
-def with_named_tokens(added: AddedTokens, config: Config, vocabulary: Vocabulary) -> AddedTokens:
+def with_named_tokens(added: AddedTokens, config: TokenizerConfig, vocabulary: Vocabulary) -> AddedTokens:
     """Mark the tokens that the config names as special, and append any that are new, as transformers does."""
     added, known = dict(added), vocabulary.ids | ids_of(added)
     next_id = max(vocabulary.size, max(added, default=0) + 1)
@@ -129,7 +129,7 @@ def with_named_tokens(added: AddedTokens, config: Config, vocabulary: Vocabulary
     return added
 
 
-def post_processor(config: Config, ids: Mapping[str, int]) -> dict[str, Any]:
+def post_processor(config: TokenizerConfig, ids: Mapping[str, int]) -> dict[str, Any]:
     """The step of a tokenizer.json that does what the config's add_bos_token and add_eos_token ask for."""
     bos = text_of(config.get("bos_token")) if config.get("add_bos_token", True) else None
     eos = text_of(config.get("eos_token")) if config.get("add_eos_token", False) else None

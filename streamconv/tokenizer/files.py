@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from streamconv.basics.memory import Budget
 from streamconv.formats import json_file
 from streamconv.tokenizer.chat_template import Templates
-from streamconv.tokenizer.config import Config
+from streamconv.tokenizer.config import TokenizerConfig
 from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
 from streamconv.tokenizer.turns import find_turn_ends
 from streamconv.tokenizer.vocabulary import Vocabulary
@@ -24,7 +24,7 @@ class Tokenizer:
     rows_of_own_model: object  # That model's vocab_size.
     templates: Templates
     contents: dict[str, bytes]  # By file name.
-    config: Config  # Written as tokenizer_config.json, unless `contents` has that file.
+    config: TokenizerConfig  # Written as tokenizer_config.json, unless `contents` has that file.
     inputs: list[str]  # The locations that it was read from.
     budget: Budget
 
@@ -33,7 +33,7 @@ class Tokenizer:
         """One more than its largest id."""
         return max(self.vocabulary.size, max(self.added, default=0) + 1)
 
-    def with_config(self, config: Config) -> Tokenizer:
+    def with_config(self, config: TokenizerConfig) -> Tokenizer:
         """Drops special_tokens_map.json, which would overrule `config`. What it said is already in there."""
         return replace(self._without_files(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP), config=config)
 

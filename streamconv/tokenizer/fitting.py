@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from streamconv.basics.errors import InputError
 from streamconv.formats import json_file
-from streamconv.tokenizer.config import ROLES, Config, text_of
+from streamconv.tokenizer.config import ROLES, TokenizerConfig, text_of
 from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import ADDED_TOKENS, TOKENIZER_JSON
 from streamconv.tokenizer.tokenizer_json import TokenizerJson
@@ -72,7 +72,7 @@ def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
     return smaller.with_padding(stand_in) if was_padding and stand_in is not None else smaller
 
 
-def _config_without(config: Config, text: str, id: int) -> Config:
+def _config_without(config: TokenizerConfig, text: str, id: int) -> TokenizerConfig:
     config = dict(config)
     if text_of(config.get("pad_token")) == text:
         config["pad_token"] = None

@@ -18,7 +18,7 @@ from streamconv.tokenizer.config import (
     GENERIC_CLASS,
     GENERIC_OPTIONS,
     AddedTokens,
-    Config,
+    TokenizerConfig,
     ids_of,
     post_processor,
 )
@@ -36,8 +36,8 @@ _PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normali
 
 
 def convert(
-    model: SpmModel, stated: Config, added: AddedTokens, name: str, budget: Budget
-) -> tuple[bytes, Config, AddedTokens]:
+    model: SpmModel, stated: TokenizerConfig, added: AddedTokens, name: str, budget: Budget
+) -> tuple[bytes, TokenizerConfig, AddedTokens]:
     """Gives tokenizer.json, its config and its added tokens. `stated` and `added` are the folder's own."""
     if stated.get("add_prefix_space") is False:
         model = dataclasses.replace(model, dummy_prefix=False)
@@ -98,7 +98,7 @@ def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> Adde
     return dict(sorted(added.items()))
 
 
-def _config(model: SpmModel, stated: Config, added: AddedTokens) -> dict[str, Any]:
+def _config(model: SpmModel, stated: TokenizerConfig, added: AddedTokens) -> dict[str, Any]:
     ids = {"bos_token": model.bos, "eos_token": model.eos, "pad_token": model.pad}
     config = {
         "tokenizer_class": GENERIC_CLASS,
@@ -160,7 +160,7 @@ def _write_items(out: io.BytesIO, items: Iterable[Any], kind: type) -> None:
         separator = b", "
 
 
-def _tokenizer_json(model: SpmModel, config: Config, added: AddedTokens, budget: Budget) -> bytes:
+def _tokenizer_json(model: SpmModel, config: TokenizerConfig, added: AddedTokens, budget: Budget) -> bytes:
     normalized_tokens = [token["content"] for token in added.values() if token["normalized"]]
     splitters = symbol_steps(model)
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]

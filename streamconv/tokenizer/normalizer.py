@@ -29,12 +29,12 @@ _COMPOSING = r"\p{M}\x{1160}-\x{11FF}"
 # Each is one more pass over every text that is tokenized.
 _MOST_EXCEPTIONS = 100
 
-Step = dict[str, Any]
+NormalizerStep = dict[str, Any]
 
 
 def normalizer_steps(
     model: SpmModel, normalized_tokens: Sequence[str], prefix_after_tokens: bool
-) -> list[Step]:
+) -> list[NormalizerStep]:
     """Raises ValueError, with the reason, if no steps are exact.
 
     The library cuts a text at each added token and normalizes the stretches one by one, so each gets the
@@ -61,7 +61,7 @@ def normalizer_steps(
 
 
 @lru_cache(maxsize=1)
-def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[Step]:
+def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[NormalizerStep]:
     root = read_charsmap(charsmap)
     mapped = {character: node.result for character, node in root.children.items() if node.result is not None}
     followers, exceptions = _check_rules(root, mapped)

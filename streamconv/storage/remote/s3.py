@@ -34,7 +34,7 @@ from streamconv.storage.remote.parts import LEAST_PART_BYTES, Part, equal_parts,
 from streamconv.storage.remote.retries import call, in_parallel, try_briefly
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 
-Reply = dict[str, Any]
+BotoReply = dict[str, Any]
 
 _READ_SIZE = 256 * KIB
 _MOST_PARTS = 10_000
@@ -60,7 +60,7 @@ def _filesystem() -> Any:
     return filesystem
 
 
-def _version(reply: Reply) -> str | None:
+def _version(reply: BotoReply) -> str | None:
     return str(reply.get("ETag", "")).removeprefix("W/") or None
 
 
@@ -72,7 +72,7 @@ class S3Object(BucketObject):
         self._in_directory_bucket = self._bucket.endswith(_DIRECTORY_BUCKET_ENDINGS)
         self._prefix = f"{self._key.rstrip('/')}/".lstrip("/")
 
-    async def _ask_bucket(self, method: str, **parameters: Any) -> Reply:
+    async def _ask_bucket(self, method: str, **parameters: Any) -> BotoReply:
         try:
             return dict(await self.filesystem._call_s3(method, Bucket=self._bucket, **parameters))
         except Exception as error:
@@ -84,17 +84,17 @@ class S3Object(BucketObject):
         words = () if str(said.get("Code")).isdecimal() else (said.get("Code"), said.get("Message"))
         raise Refusal(status, reply.get("HTTPHeaders", {}), ": ".join(filter(None, words)))
 
-    async def _ask(self, method: str, **parameters: Any) -> Reply:
+    async def _ask(self, method: str, **parameters: Any) -> BotoReply:
         if not self._key:
             raise Refusal(404, {}, "")  # The bucket itself is no file.
         chosen = {"VersionId": self._version_id} if self._version_id else {}
         return await self._ask_bucket(method, Key=self._key, **chosen, **parameters)
 
-    def _have_service_work(self, method: str, **parameters: Any) -> Reply:
+    def _have_service_work(self, method: str, **parameters: Any) -> BotoReply:
         request = partial(self._ask, method, **parameters)
         return call(self.location, request, silence=retries.COPY_SILENCE_SECONDS)
 
-    def _md5_in(self, reply: Reply) -> str | None:
+    def _md5_in(self, reply: BotoReply) -> str | None:
         if self._in_directory_bucket or "SSECustomerAlgorithm" in reply:
             return None
         return md5_in_etag(reply.get("ETag", ""), reply.get("ServerSideEncryption"))
@@ -120,7 +120,7 @@ class S3Object(BucketObject):
             while chunk := await body.read(_READ_SIZE):
                 yield chunk
 
-    def _pages(self, method: str, markers: Sequence[str], **parameters: Any) -> Iterator[Reply]:
+    def _pages(self, method: str, markers: Sequence[str], **parameters: Any) -> Iterator[BotoReply]:
         """A listing of this folder. `markers` are the parameters that say where the next page starts."""
         request = partial(self._ask_bucket, method, Prefix=self._prefix, **parameters)
         start: dict[str, str] = {}
@@ -163,10 +163,10 @@ class S3Object(BucketObject):
         md5 = part.digest("md5")
         return {"ContentMD5": in_base64(md5)}, md5.hex()
 
-    def _send(self, method: str, part: Part, **parameters: Any) -> Reply:
+    def _send(self, method: str, part: Part, **parameters: Any) -> BotoReply:
         checksum, md5 = self._checksum(part)
 
-        async def request(body: FileReader) -> Reply:
+        async def request(body: FileReader) -> BotoReply:
             reply = await self._ask(method, Body=body, ContentLength=part.size, **checksum, **parameters)
             if self._md5_in(reply) not in (None, md5):  # Not every service checks Content-MD5.
                 if method == "put_object":
@@ -204,7 +204,7 @@ class S3Object(BucketObject):
         bucket, key, _ = self.filesystem.split_path(file.location)
         return {"Bucket": bucket, "Key": key}
 
-    def _copy_part(self, sources: Sequence[File], span: range, **parameters: Any) -> Reply:
+    def _copy_part(self, sources: Sequence[File], span: range, **parameters: Any) -> BotoReply:
         """`span` counts the bytes of the sources end to end."""
         starts = accumulate((source.size for source in sources), initial=0)
         pieces = [
@@ -236,7 +236,7 @@ class S3Object(BucketObject):
             return call(self.location, self.stat).version
         return None
 
-    def _in_parts(self, parts: Sequence[Callable[..., Reply]], connections: Connections) -> None:
+    def _in_parts(self, parts: Sequence[Callable[..., BotoReply]], connections: Connections) -> None:
         """Each of `parts` is given a part number and the upload's id, and sends or copies that part."""
         algorithm = {"ChecksumAlgorithm": "CRC32"} if self._in_directory_bucket else {}
         kept = ("ETag", "ChecksumCRC32") if self._in_directory_bucket else ("ETag",)
