@@ -1,1 +1,1 @@
-"""Runs a plan inside fixed buffers."""
+"""The plan of every output byte. Writing it, and comparing stored values with it, in fixed buffers."""

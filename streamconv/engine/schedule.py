@@ -1,4 +1,4 @@
-"""Which tensors are made together, and in what order. Nothing here does I/O."""
+"""Which tensors are made together, and in what order. It reads no weights and writes nothing."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Checks of a converted model. They share no cast, transpose or reorder with the converter."""
+"""What `verify` compares besides the values: the tensors' names, the settings and the small files."""
