@@ -2,7 +2,7 @@
 
 transformers acts on some of them in any model. The others belong to relatives of our families, whose
 configs are sometimes passed off as LLaMA's. Every key that is not listed here is ignored, as transformers
-ignores it. tests/full/test_config_keys.py holds this list against the keys that transformers reads.
+ignores it. tests/full/settings/test_config_keys.py holds this list against the keys that transformers reads.
 """
 
 from __future__ import annotations

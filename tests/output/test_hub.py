@@ -5,9 +5,9 @@ import pytest
 
 import streamconv
 from streamconv import InputError
+from tests.output.test_adapter_folder import adapters, publish  # noqa: F401
+from tests.storage.test_hub import URL, holding, model_in, run  # noqa: F401
 from tests.support import DATA, contents
-from tests.test_adapter_folder import adapters, publish  # noqa: F401
-from tests.test_hub import URL, holding, model_in, run  # noqa: F401
 
 GQA = DATA / "gqa"
 

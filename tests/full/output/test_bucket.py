@@ -7,9 +7,9 @@ import pytest
 
 import streamconv
 from streamconv import InputError
-from tests.full.test_service_rules import is_copy, mocks, server, shown  # noqa: F401
+from tests.full.storage.test_service_rules import is_copy, mocks, server, shown  # noqa: F401
+from tests.output.test_adapter_folder import adapters, publish  # noqa: F401
 from tests.support import DATA, contents
-from tests.test_adapter_folder import adapters, publish  # noqa: F401
 
 GQA = DATA / "gqa"
 

@@ -13,6 +13,7 @@ import streamconv
 from streamconv import StorageError
 from streamconv.engine import plan
 from streamconv.formats import checkpoint_layout
+from tests.output.test_crashes import Faults
 from tests.support import DATA, contents, edit, expected
 from tests.support.checkpoints import (
     flip_bit,
@@ -22,7 +23,6 @@ from tests.support.checkpoints import (
     random_params,
     save_folder,
 )
-from tests.test_crashes import Faults
 
 GQA, TIED = DATA / "reverse_gqa", DATA / "reverse_tied"
 WANTED = (GQA / "model.easylm").read_bytes()

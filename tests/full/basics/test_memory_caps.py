@@ -1,14 +1,14 @@
-"""The slower half of tests/test_limits.py: large tokenizers, many layers, and disks without direct I/O."""
+"""The slower half of tests/basics/test_memory.py: large tokenizers, many layers, and disks without direct I/O."""
 
 # ruff: noqa: F811
 import re
 
 import pytest
 
+from tests.basics.test_memory import keep_to_64_mib, on_a_disk, peak_and_refusal, pytestmark  # noqa: F401
 from tests.support import fill
 from tests.support.checkpoints import FLAGS, random_params, save
 from tests.support.spm import many_pieces, model_of
-from tests.test_limits import keep_to_64_mib, on_a_disk, peak_and_refusal, pytestmark  # noqa: F401
 
 
 def test_64_mib_are_enough_without_direct_io(tmp_path, out, on_a_disk):

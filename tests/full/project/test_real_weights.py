@@ -14,9 +14,9 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import streamconv
+from tests.project.test_docs import block
 from tests.support import config_of, fill
 from tests.support.checkpoints import LAYER_NAMES, assert_same_tensors, load, load_tensors, save
-from tests.test_docs import block
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

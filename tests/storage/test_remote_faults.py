@@ -25,6 +25,7 @@ from streamconv.storage.connections import (
 )
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.file import RemoteFile
+from tests.engine.test_planning import REAL_WIDTHS, Above, model
 from tests.support import CASES, COMMAND, DATA, arguments, contents
 from tests.support.checkpoints import (
     FLAGS,
@@ -38,7 +39,6 @@ from tests.support.checkpoints import (
 )
 from tests.support.faulty_server import faulty_server
 from tests.support.servers import free_ports
-from tests.test_planning import REAL_WIDTHS, Above, model
 
 SECRET = "?X-Amz-Signature=SECRET%2Fa&b=c"
 

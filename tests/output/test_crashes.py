@@ -1,6 +1,6 @@
 """Fail writes, syncs and renames in turn, cut the power, and kill real processes.
 
-These try some of the moments. tests/full/test_every_crash.py tries them all.
+These try some of the moments. tests/full/output/test_every_crash.py tries them all.
 """
 
 import errno

@@ -13,7 +13,7 @@ from streamconv.settings.claims import checks_of
 from tests.support import ROOT, TOOLS, config_of, fill
 from tests.support.families import tiny_checkpoint
 
-# tests/test_settings.py and tests/test_trainers.py show how each of these is read.
+# tests/settings/test_settings.py and tests/conversion/test_trainers.py show how each of these is read.
 HONOURED_UNDER_ANOTHER_NAME = {"rope_parameters", "hidden_activation", "auto_map"}
 HARMLESS = {
     "they act only in training": "attention_dropout attn_pdrop embd_pdrop resid_pdrop gradient_checkpointing "

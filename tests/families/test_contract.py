@@ -1,4 +1,4 @@
-"""What every registered family must do. tests/full/test_family_contract.py asks transformers too."""
+"""What every registered family must do. tests/full/families/test_contract.py asks transformers too."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A tokenizer against made-up embeddings. tests/full/test_real_tokenizers.py has real ones."""
+"""A tokenizer against made-up embeddings. tests/full/tokenizer/test_real_tokenizers.py has real ones."""
 
 import itertools
 import string

@@ -2,9 +2,9 @@
 
 from benchmarks import measure
 from benchmarks.measure import MIB
+from tests.basics.test_memory import peak_and_refusal
 from tests.support import COMMAND
 from tests.support.checkpoints import FLAGS, random_params, save
-from tests.test_limits import peak_and_refusal
 
 
 def test_2000_layers_with_few_file_descriptors(tmp_path, out):

@@ -1,10 +1,10 @@
-"""The failures and kills of tests/test_crashes.py, at every moment. This needs no oracle, only time."""
+"""The failures and kills of tests/output/test_crashes.py, at every moment. This needs no oracle, only time."""
 
 # ruff: noqa: F811
 import pytest
 
-from tests.test_crashes import fail_calls_in_turn, kill_and_resume, new, old  # noqa: F401
-from tests.test_to_easylm import fail_import_in_turn
+from tests.commands.test_to_easylm import fail_import_in_turn
+from tests.output.test_crashes import fail_calls_in_turn, kill_and_resume, new, old  # noqa: F401
 
 
 @pytest.mark.parametrize(
