@@ -8,8 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-# A password may hold any character, so after a colon everything up to the last @ goes.
-_URL_USER = re.compile(r"(?<=://)(?:[^/\s]*:\S*|[^/\s]*)@")
+# What stands between "://" and an @ is a secret in these three cases. Any other @ is part of a path.
+_URL_USER = re.compile(
+    r"""(?<=://)(?:
+        (?!localhost:)[\w-]*:\S*(?=@(?:[\w-]+\.){2})  # A name, a colon, and a full host name after the @.
+        | [^/\s]*  # No slash comes before the @.
+        | [^/\s:\[]*:(?!\d+/)\S*  # A colon that starts no port, so the slashes are part of a password.
+    )@""",
+    re.VERBOSE,
+)
 _URL_QUERY = re.compile(r"(://[^\s?]*)\?\S*?(?=[.,:;)'\"]*(?:\s|$))")
 _PASSING_OS_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 

@@ -11,7 +11,7 @@ Location = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # What follows the colon is no port, so it is a password, which may hold the characters that end a host.
-_PASSWORD = re.compile(r"(?<=://)([^/?#@:\[]*:)(?!\d*(?:[/?#]|$))(.*)(?=@)")
+_PASSWORD = re.compile(r"(?<=://)([^/?#@:\[]*:)(?!\d*(?:[/?#]|$))(.*?)(?=@[^@/]+(?:/(?!@)|$))")
 
 
 def scheme_of(location: str) -> str | None:
