@@ -1,7 +1,7 @@
 """The README of a repository on the Hub. It states no licence, which is for the owner to choose.
 
 A card follows from the record alone. So a README that equals the card of the record beside it is ours
-and unedited, and may be rewritten. If you change the wording, teach `is_unedited_card` the old one.
+and unedited, and may be rewritten. One in any other wording is left as it is.
 """
 
 from __future__ import annotations
@@ -51,11 +51,3 @@ def model_card(record: Record, is_adapter: bool = False) -> bytes:
         *(f"| {_code(key)} | {_code(setting.value)} |" for key, setting in record.settings.items()),
     ]
     return "\n".join([*lines, ""]).encode(errors="replace")
-
-
-def is_unedited_card(readme: bytes, record: Record, is_adapter: bool) -> bool:
-    card = model_card(record, is_adapter)
-    # 0.2.0 could convert nothing but EasyLM checkpoints, and its cards said so in a tag and in the title.
-    as_in_0_2_0 = card.replace(b"- streamconv\n", b"- easylm\n- streamconv\n", 1)
-    as_in_0_2_0 = as_in_0_2_0.replace(b" model\n", b" model trained with EasyLM\n", 1)
-    return readme in (card, as_in_0_2_0)

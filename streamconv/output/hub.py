@@ -16,7 +16,7 @@ from streamconv.conversion.record import RECORD, parse_record
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.engine.plan import Shard
 from streamconv.formats.json_file import MAX_JSON_BYTES
-from streamconv.output.card import README, is_unedited_card, model_card
+from streamconv.output.card import README, model_card
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
@@ -98,5 +98,5 @@ class HubDestination(Destination):
         with suppress(NotFoundError, InputError, ValueError, RecursionError):  # There is no usable record.
             readme = self._folder.open(README).read_whole(MAX_JSON_BYTES, "a model card")
             record = self._folder.open(RECORD).read_whole(MAX_JSON_BYTES, "a record")
-            return is_unedited_card(readme, parse_record(json.loads(record)), is_adapter)
+            return readme == model_card(parse_record(json.loads(record)), is_adapter)
         return False

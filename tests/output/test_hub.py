@@ -7,7 +7,7 @@ import streamconv
 from streamconv import InputError
 from tests.output.test_adapter_folder import adapters, publish  # noqa: F401
 from tests.storage.test_hub import URL, holding, model_in, run  # noqa: F401
-from tests.support import DATA, contents
+from tests.support import DATA
 
 GQA = DATA / "gqa"
 
@@ -41,11 +41,9 @@ def test_a_repeat_downloads_shards_only_after_something_was_touched(hub, run, ru
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
-@pytest.mark.parametrize("writer", ["0.2.0", "this version"])
-def test_a_card_is_rewritten_with_the_model_unless_it_was_edited(hub, run, writer, is_edited):
-    repository = holding(hub, contents(DATA / "card_0.2.0") if writer == "0.2.0" else {})
-    if writer != "0.2.0":
-        streamconv.convert(DATA / "reward", URL)
+def test_a_card_is_rewritten_with_the_model_unless_it_was_edited(hub, run, is_edited):
+    repository = holding(hub, {})
+    streamconv.convert(DATA / "reward", URL)
     old = repository.files()["README.md"].replace(b"# A ", b"# Our " if is_edited else b"# A ")
     repository.commit("main", repository.files() | {"README.md": old})
     streamconv.convert(GQA, URL, settings={"rope_theta": 777}, overwrite=True)
