@@ -64,3 +64,19 @@ def test_a_checkpoint_from_0_2_0_verifies_in_either_order_and_converts(cli, tmp_
     for name in ("reverse_tied.easylm", "reverse_tied.easylm.json"):
         shutil.copy(OLD / name, tmp_path)
     assert streamconv.to_easylm(folder, tmp_path / "reverse_tied.easylm", dtype="fp16").already_done
+
+
+@pytest.mark.parametrize(
+    ("source", "written", "flags"),
+    [
+        ("tied", "tied", []),
+        ("tied", "tied", ["--tokenizer", DATA / "sample/tokenizer.model"]),
+        ("lora_adapter/checkpoint_40", "adapter", []),
+        ("reverse_tied/hf", "reverse_tied.easylm", []),
+        ("reverse_tied/hf", "from_folder", []),
+        ("diff/diff", "diff", ["--base", DATA / "diff/base"]),
+    ],
+)
+def test_what_0_3_0_wrote_verifies(cli, source, written, flags):
+    outcome = cli("verify", DATA / source, DATA / "released/0.3.0" / written, *flags)
+    assert outcome.code == 0, outcome.err
