@@ -117,7 +117,6 @@ def convert(
                 description,
                 budget,
                 overwrite=overwrite,
-                convert_anew=overwrite and step != ALL,
                 allow_nonfinite=checked.allow_nonfinite,
                 on_start=on_start,
                 on_progress=on_progress,

@@ -79,7 +79,6 @@ def to_easylm(
             description,
             budget,
             overwrite=overwrite,
-            convert_anew=overwrite,
             allow_nonfinite=checked.allow_nonfinite,
             on_start=on_start,
             on_progress=on_progress,

@@ -30,7 +30,6 @@ class Output:
     # Small files that only describe the others, such as the record. Each has a test of whether the
     # content that is already in OUTPUT says the same, though its bytes may differ.
     equivalents: Mapping[str, Callable[[bytes], bool]] = field(default_factory=dict)
-    convert_anew: bool = False  # With `overwrite`: replace even weights that are proven to be current.
 
     def is_in(self, folder: Folder, name: str) -> bool:
         """Whether the folder's small file of this name is the one that we would write."""

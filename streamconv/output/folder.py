@@ -27,18 +27,12 @@ class FolderDestination(JournalDestination):
     def __init__(self, folder: WritableFolder, output: Output) -> None:
         super().__init__(folder, STAGING, output)
         self._kind = kind_of(output)
-        # This is in the journal from just before OUTPUT first changes until it is complete.
-        self._staged_last_file = self._staged_path(self._kind.last_file)
 
     def _publishes(self, name: str) -> bool:
         return self._kind.is_weight_file(name)
 
-    def _paths_to_keep(self, keeping: Collection[str]) -> list[str]:
-        return [*self._shard_paths(keeping), self._staged_last_file]
-
     def published(self) -> list[Found]:
-        was_publishing = self._staged_last_file in self._files(self._path)
-        return shards_in_place(self._folder, self.output, was_publishing)
+        return shards_in_place(self._folder, self.output)
 
     def refuse_losses(self, staying: Collection[str]) -> None:
         plan_changes(self._folder, self.output, staying)

@@ -24,7 +24,6 @@ def publish(
     budget: Budget,
     *,
     overwrite: bool,
-    convert_anew: bool,
     allow_nonfinite: bool,
     on_start: OnStart | None,
     on_progress: OnProgress | None,
@@ -58,7 +57,6 @@ def publish(
         equivalents=dict.fromkeys(conversion.small_files, has_the_same_settings)
         if is_checkpoint
         else {RECORD: conversion.record.says_the_same},
-        convert_anew=convert_anew,
     )
     destination = (file_destination if is_checkpoint else folder_destination)(
         conversion.target.location, output

@@ -37,19 +37,16 @@ def kind_of(output: Output) -> FolderKind:
     return ADAPTER if ADAPTER.last_file in output.small_files else MODEL
 
 
-def shards_in_place(folder: Folder, output: Output, was_publishing: bool = False) -> list[Found]:
+def shards_in_place(folder: Folder, output: Output) -> list[Found]:
     """The folder's shards that can stay if their content is right.
 
-    `was_publishing` says that this conversion was interrupted while it moved its shards in, so that they are
-    worth comparing even with --overwrite.
+    --overwrite trusts no proof, so that it repairs a shard that went bad without getting a new version.
     """
     present = folder.files()
     shards = [shard for shard in output.plan.shards if present.get(shard.name) == shard.size]
     files = {shard.name: folder.open(shard.name) for shard in shards}
     proof = proof_of(output, {name: file.version for name, file in files.items()})
-    is_proven = proof is not None and not output.convert_anew and holds_proof(folder, proof)
-    if output.overwrite and not (is_proven or was_publishing):
-        return []  # They are probably another model's, and converting costs no more than comparing.
+    is_proven = proof is not None and not output.overwrite and holds_proof(folder, proof)
     return [Found(shard, files[shard.name], is_proven=is_proven) for shard in shards]
 
 

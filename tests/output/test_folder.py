@@ -62,7 +62,7 @@ def test_an_old_model_needs_overwrite_and_then_leaves_nothing_stale(cli, out, fr
 
 
 def test_a_failed_conversion_leaves_the_old_model(run_folder, out):
-    streamconv.convert(GQA, out)
+    streamconv.convert(GQA, out, dtype="fp16")
     before = contents(out)
     with (run_folder / "streaming_params").open("r+b") as file:
         file.seek(-2, os.SEEK_END)
@@ -266,8 +266,8 @@ def test_repeating_a_finished_run_checks_it_and_changes_nothing(cli, run_folder,
     before, kept = inodes(), shutil.copytree(out, out.with_name("kept"), copy_function=os.link)
     assert "already holds this conversion" in cli("convert", run_folder, out).out
     assert inodes() == before
-    assert not streamconv.convert(run_folder, out, overwrite=True).already_done
-    assert all(inodes()[name] != before[name] for name in before if name.startswith("model"))
+    assert streamconv.convert(run_folder, out, overwrite=True).already_done
+    assert inodes() == before
     rewrite_in_place(run_folder / "streaming_params")
     cli("convert", run_folder, out).refused("another model", "--overwrite")
     assert contents(out) == contents(kept)

@@ -26,7 +26,7 @@ def test_a_repeat_downloads_shards_only_after_something_was_touched(hub, run, ru
     assert not is_done()
     repository = hub.repositories["org/model"]
     commits, files = len(repository.commits), model_in(repository, "step-2")
-    assert (is_done(), is_done(overwrite=True), downloaded(hub)) == (True, True, 0)
+    assert (is_done(), downloaded(hub)) == (True, 0)
     assert len(repository.commits) == commits
 
     (run_folder / "streaming_params").chmod(0o600)

@@ -97,9 +97,8 @@ def test_no_change_is_taken_for_done(run, base, out, change):
 
 
 def test_unchanged_steps_are_hardly_read(run, base, out, bytes_read):
-    for overwrite in (False, True):
-        assert streamconv.convert(run, out, base=base, step="all", overwrite=overwrite).steps[7].already_done
-        assert bytes_read() < base.stat().st_size / 3  # The checks of the source read some of it.
+    assert streamconv.convert(run, out, base=base, step="all").steps[7].already_done
+    assert bytes_read() < base.stat().st_size / 3  # The checks of the source read some of it.
     assert streamconv.convert(run, out / "step-7", base=base).already_done
     assert bytes_read() < base.stat().st_size / 3
 
@@ -113,10 +112,15 @@ def test_after_a_touch_everything_is_compared_once(run, base, out, tmp_path, byt
         assert at_least < bytes_read() / everything < at_most
 
 
-def test_overwrite_with_one_step_always_converts_anew(out):
-    """This is how a folder is repaired whose disk has gone bad, which changes no file's version."""
+def test_overwrite_repairs_a_shard_that_went_bad_without_a_new_version(out, monkeypatch):
+    monkeypatch.setattr(LocalFile, "current_version", lambda file: file.version)
+    monkeypatch.setattr(LocalFile, "version", property(lambda _: "the same", lambda *_: None))
     streamconv.convert(GQA, out)
-    assert streamconv.convert(GQA, out, overwrite=True).resumed_shards == 0
+    wanted = contents(out)
+    flip_bit(out, "model.layers.1.self_attn.v_proj.weight", (3, 3))
+    assert streamconv.convert(GQA, out).already_done
+    assert streamconv.convert(GQA, out, overwrite=True).resumed_shards == 3
+    assert contents(out) == wanted
 
 
 def test_a_disk_without_extended_attributes_keeps_the_proof_in_a_file(tmp_path, out, monkeypatch):

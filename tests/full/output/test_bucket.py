@@ -32,7 +32,7 @@ def test_a_repeat_reads_shards_only_after_something_has_changed(server, url):
     server.files |= {f"bucket/run/{name}": content for name, content in contents(GQA).items()}
     assert not is_done()
     shard_bytes_read(server)
-    assert (is_done(), is_done(overwrite=True), shard_bytes_read(server)) == (True, True, 0)
+    assert (is_done(), shard_bytes_read(server)) == (True, 0)
 
     del server.files["bucket/hf/step-2/.streamconv-proof"]
     assert (is_done(), shard_bytes_read(server) > 50_000) == (True, True)
