@@ -28,7 +28,7 @@ from streamconv.families.llama import Llama
 from streamconv.families.matching import EASYLM
 
 HEAD_DIM = 128
-_RULES = {rule.hf: rule for rule in Llama.rules}
+_RULES = {rule.hf: rule for rule in Llama.anatomy.rules}
 _WITH_A_LARGE_DISK = """
 import shutil, sys, types
 from streamconv.cli.main import main

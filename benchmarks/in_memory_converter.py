@@ -37,7 +37,7 @@ def to_hf(checkpoint: str, output: str, preset: str) -> None:
         name: torch.tensor(value.astype(np.float32), dtype=torch.float16) for name, value in params.items()
     }
 
-    config, state = transformers.LlamaConfig(**Llama.presets[preset]), {}
+    config, state = transformers.LlamaConfig(**Llama.training.presets[preset]), {}
     for rule, layer in _weights(config):
         weight = params.pop(EASYLM.name_of(rule, layer))
         weight = weight.T if rule.transposed else weight

@@ -34,7 +34,7 @@ PIECE_BYTES = 2**21
 
 
 def preset_sizes(name: str, layers: int | None = None, family: Family = Llama) -> Sizes:
-    preset = family.presets[name]
+    preset = family.training.presets[name]
     sizes = Sizes(
         vocab=preset["vocab_size"],
         hidden=preset["hidden_size"],
@@ -147,8 +147,8 @@ class Checkpoint:
     ) -> None:
         """With `lora_rank`, it is an adapter for a model of these sizes."""
         shapes = {}
-        unused = (SCORE_HEAD, LM_HEAD) if family.tied_unless_stored else (SCORE_HEAD,)
-        for rule in (rule for rule in family.rules if rule.role not in unused):
+        unused = (SCORE_HEAD, LM_HEAD) if family.anatomy.tied_unless_stored else (SCORE_HEAD,)
+        for rule in (rule for rule in family.anatomy.rules if rule.role not in unused):
             shape = sizes.shape(rule)
             if not rule.in_layers:
                 shapes[rule.easylm] = shape

@@ -242,17 +242,16 @@ def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
         return changes
     if reason := model.why_unloadable():
         raise InputError(f"no trainer could load this model: {reason}")
-    if model.tie_word_embeddings and family.unties_for_training and not is_chosen(decisions[TIED]):
+    if model.tie_word_embeddings and family.training.unties and not is_chosen(decisions[TIED]):
         changes[TIED] = Decision(False, Origin(Party.DEFAULT, "default, with the embedding again as lm_head"))
-    if model.longest_training_context() < model.max_position_embeddings and not is_chosen(
-        decisions[_CONTEXT]
-    ):
-        changes[_CONTEXT] = Decision(model.longest_training_context(), CUT_TO_WINDOW)
+    window = model.computation().window
+    if window and window < model.max_position_embeddings and not is_chosen(decisions[_CONTEXT]):
+        changes[_CONTEXT] = Decision(window, CUT_TO_WINDOW)
     return changes
 
 
 def _refuse_what_transformers_cannot_do(weights: Weights, decisions: Decisions) -> None:
-    for key, fixed in weights.family.fixed_in_transformers.items():
+    for key, fixed in weights.family.config_keys.fixed.items():
         value, origin = decisions[key]
         if value != fixed:
             raise SettingError(

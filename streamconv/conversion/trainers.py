@@ -43,7 +43,7 @@ class TrainerFiles:
 
 
 def _scripts_for(model: Model) -> list[TrainScript]:
-    scripts = [script for script in model.scripts if script.module and script.head == model.head]
+    scripts = [script for script in model.training.scripts if script.module and script.head == model.head]
     return sorted(scripts, key=lambda script: script.name)
 
 

@@ -1,8 +1,8 @@
 """What a model family is made of. docs/development.md shows how to add one.
 
-A family is a subclass of `Model`. Its class variables say how its weights are named and who trains it.
-Its fields are its settings, so an instance is one model with every setting settled. Nothing in a family
-reads or writes a file.
+A family is a subclass of `Model`. Three values hold its facts: `anatomy` for its weights, `config_keys` for
+its config.json, and `training` for its trainers. Its fields are its settings, so an instance is one model
+with every setting settled. Nothing in a family reads or writes a file.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Computation:
     """The options of the one forward pass that serves every family."""
 
     eps: float
-    theta: float
+    theta: float | None  # None if it has no rotary embedding.
     activation: str = "silu"
     rope_scaling: Values | None = None
     rotary_width: int | None = None  # The part of each head that turns, if not all of it.
@@ -60,34 +60,49 @@ class Computation:
     parallel_block: bool = False  # The feed-forward part reads the attention's input, not its result.
 
 
+class Rotary(Enum):
+    """Which two values of a head turn together in transformers."""
+
+    HALVES = auto()  # They are half a head apart.
+    NEIGHBOURS = auto()
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    rules: tuple[Rule, ...]  # In the order in which EasyLM's import script writes the weights.
+    rotary: Rotary | None = Rotary.HALVES  # None if it has no rotary embedding.
+    # The endings of tensors that transformers works out for itself, and that some folders still hold.
+    buffers: tuple[str, ...] = (".inv_freq",)
+    vision: tuple[str, ...] = ()  # What --text-only drops.
+    norm_starts_at_one: bool = True  # If so, a final norm near 0 marks a diff.
+    tied_unless_stored: bool = False  # In other families a missing head may mean a cut file.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigKeys:
+    # Where config.json has another name for a setting, or None if it has no place for it.
+    names: Mapping[str, str | None] = field(default_factory=dict)
+    constants: Values = field(default_factory=dict)  # The keys for which this family has only one value.
+    defaults: Values = field(default_factory=dict)  # What transformers assumes of a config that lacks these.
+    fixed: Values = field(default_factory=dict)  # What it always uses for settings that it has no key for.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    scripts: tuple[TrainScript, ...] = ()  # Metadata with no script's mark is taken for the last one's.
+    presets: Mapping[str, Values] = field(default_factory=dict)
+    preset_prefix: str = ""  # Sets its presets apart, as every family has a "7b".
+    unties: bool = False  # Whether an import gives a tied model a head of its own.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
     title: ClassVar[str]
     model_type: ClassVar[str]
     class_prefix: ClassVar[str]  # Of its classes in transformers.
-    rules: ClassVar[tuple[Rule, ...]]  # In the order in which EasyLM's import script writes the weights.
-    scripts: ClassVar[tuple[TrainScript, ...]]  # Metadata with no script's mark is taken for the last one's.
-    presets: ClassVar[Mapping[str, Values]] = {}
-    preset_prefix: ClassVar[str] = ""  # Sets its presets apart, as every family has a "7b".
-
-    # Where config.json has another name for a setting, or None if it has no place for it.
-    config_names: ClassVar[Mapping[str, str | None]] = {}
-    # The keys of config.json for which this family has only one value.
-    constants: ClassVar[Values] = {}
-    # What transformers assumes of a config that lacks these.
-    config_defaults: ClassVar[Values] = {}
-    # Settings that transformers has no key for, with the value that it always uses.
-    fixed_in_transformers: ClassVar[Values] = {}
-    # The endings of tensors that transformers works out for itself, and that old folders still hold.
-    hf_buffers: ClassVar[tuple[str, ...]] = (".inv_freq",)
-
-    norm_starts_at_one: ClassVar[bool] = True  # If so, a final norm near 0 marks a diff.
-    rotary_pairs_neighbours: ClassVar[bool] = False  # In transformers, which otherwise pairs a head's halves.
-    tied_unless_stored: ClassVar[bool] = False  # In other families a missing head may mean a cut file.
-    unties_for_training: ClassVar[bool] = False  # Whether an import gives a tied model a head of its own.
-    vision_weights: ClassVar[tuple[str, ...]] = ()  # What --text-only drops.
-    # Settings that no trainer reads, so that they pass from the base model to the trained one.
-    inherited: ClassVar[tuple[str, ...]] = ()
+    anatomy: ClassVar[Anatomy]
+    config_keys: ClassVar[ConfigKeys] = ConfigKeys()
+    training: ClassVar[Training]
 
     vocab_size: int = setting(values.count)
     hidden_size: int = setting(values.count)
@@ -103,6 +118,10 @@ class Model(ABC):
     architectures: list[str] = setting(values.class_names, topic=Topic.OTHER)
     tie_word_embeddings: bool = setting(values.flag, topic=Topic.OTHER)
 
+    def __init_subclass__(cls) -> None:
+        """A family may share another's mathematics, but that one's trainers and presets are not its own."""
+        cls.training = vars(cls).get("training", Training())
+
     @classmethod
     def specs(cls) -> dict[str, Spec]:
         return {declared.name: declared.metadata["spec"] for declared in fields(cls)}
@@ -110,17 +129,17 @@ class Model(ABC):
     @classmethod
     def config_name(cls, key: str) -> str:
         """The name under which users see and type a setting."""
-        return cls.config_names.get(key) or key
+        return cls.config_keys.names.get(key) or key
 
     @classmethod
     def is_in_config(cls, key: str) -> bool:
-        return cls.config_names.get(key, key) is not None
+        return cls.config_keys.names.get(key, key) is not None
 
     @classmethod
     def heads(cls) -> dict[str, Role]:
         """Each class of transformers that this family can become, with the head that it needs."""
         endings = {LM_HEAD: "ForCausalLM", SCORE_HEAD: "ForSequenceClassification"}
-        roles = {LM_HEAD, *(rule.role for rule in cls.rules)}
+        roles = {LM_HEAD, *(rule.role for rule in cls.anatomy.rules)}
         return {cls.class_prefix + ending: role for role, ending in endings.items() if role in roles}
 
     @classmethod
@@ -166,11 +185,6 @@ class Model(ABC):
         keys["max_position_embeddings"] = "max_sequence_length"
         return {name: config[key] for name, key in keys.items() if config.get(key) is not None}
 
-    @classmethod
-    def after_training(cls, base: Values, context: int) -> Values:
-        """What becomes of a base model's settings when it is trained with this context."""
-        return base
-
     @property
     def head(self) -> Role:
         return self.heads()[self.architectures[0]]
@@ -182,7 +196,7 @@ class Model(ABC):
 
     def config(self) -> dict[str, Any]:
         """config.json, less what depends on the output's dtype."""
-        config = {"model_type": self.model_type, **self.constants}
+        config = {"model_type": self.model_type, **self.config_keys.constants}
         for name, spec in self.specs().items():
             value = getattr(self, name)
             if self.is_in_config(name) and not (value is None and spec.default is NoDefault.LEFT_OUT):
@@ -191,14 +205,6 @@ class Model(ABC):
 
     @abstractmethod
     def computation(self) -> Computation: ...
-
-    def without_idle_settings(self) -> Model:
-        """The same model, with None for each setting that has no effect within its context."""
-        return self
-
-    def longest_training_context(self) -> int:
-        """The context up to which its trainers compute this very model."""
-        return self.max_position_embeddings
 
     def why_unloadable(self) -> str | None:
         """Why no trainer could even load it, if none could."""

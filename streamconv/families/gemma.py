@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from streamconv.families import family, llama, values
-from streamconv.families.family import Computation, Model, Topic, setting
+from streamconv.families.family import (
+    Anatomy,
+    Computation,
+    ConfigKeys,
+    Model,
+    Topic,
+    Training,
+    setting,
+)
 from streamconv.families.rules import EMBEDDING, SCORE_HEAD, Rule, Sizes
 from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values, keys_named_alike
 
@@ -47,6 +54,9 @@ def _preset(hidden: int, ffn: int, layers: int, heads: int, kv_heads: int) -> Va
     return family.preset(_VOCAB, hidden, ffn, layers, heads, num_key_value_heads=kv_heads, **other)
 
 
+_7B = _preset(3072, 24576, 28, 16, 16)
+
+
 def _under_flax_name(rule: Rule) -> Rule:
     last = "embedding" if rule.role == EMBEDDING else "kernel" if rule.transposed else "weight"
     return replace(rule, easylm=rule.hf.removesuffix("weight").replace(".", "/") + last)
@@ -57,22 +67,25 @@ class Gemma(Model):
     title = "Gemma"
     model_type = "gemma"
     class_prefix = "Gemma"
-    rules = tuple(_under_flax_name(rule) for rule in llama.RULES if rule.role != SCORE_HEAD)
-    scripts = (_GEMMA_EASYLM,)
-    preset_prefix = "gemma_"
-    presets: ClassVar[Mapping[str, Values]] = {
-        "2b": _preset(2048, 16384, 18, 8, 1),
-        "7b": _preset(3072, 24576, 28, 16, 16),
-    }
-    constants: ClassVar[Values] = {"attention_bias": False, "rope_scaling": None}
-    config_defaults: ClassVar[Values] = {
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10_000.0,
-        "hidden_act": _TANH_GELU,
-        "tie_word_embeddings": True,
-    }
-    tied_unless_stored = True
-    norm_starts_at_one = False  # Its norms are stored as offsets from 1.
+    anatomy = Anatomy(
+        tuple(_under_flax_name(rule) for rule in llama.RULES if rule.role != SCORE_HEAD),
+        norm_starts_at_one=False,  # Its norms are stored as offsets from 1.
+        tied_unless_stored=True,
+    )
+    config_keys = ConfigKeys(
+        constants={"attention_bias": False, "rope_scaling": None},
+        defaults={
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10_000.0,
+            "hidden_act": _TANH_GELU,
+            "tie_word_embeddings": True,
+        },
+    )
+    training = Training(
+        scripts=(_GEMMA_EASYLM,),
+        presets={"2b": _preset(2048, 16384, 18, 8, 1), "7b": _7B},
+        preset_prefix="gemma_",
+    )
 
     rms_norm_eps: float = setting(values.positive)
     rope_theta: float = setting(values.positive)
@@ -110,10 +123,13 @@ class Gemma(Model):
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaUnderLlamaNames(Gemma):
-    rules = tuple(rule for rule in llama.RULES if not rule.optional)
-    # This fork has no shared kv heads; its importer repeats 2B's.
-    presets: ClassVar[Mapping[str, Values]] = {**Gemma.presets, "2b": _preset(2048, 16384, 18, 8, 8)}
-    scripts = (_OPEN_CABRITA,)
+    anatomy = replace(Gemma.anatomy, rules=tuple(rule for rule in llama.RULES if not rule.optional))
+    training = Training(
+        scripts=(_OPEN_CABRITA,),
+        # This fork has no shared kv heads; its importer repeats 2B's.
+        presets={"2b": _preset(2048, 16384, 18, 8, 8), "7b": _7B},
+        preset_prefix="gemma_",
+    )
 
     @classmethod
     def why_shapes_suggest_it(cls, sizes: Sizes) -> str | None:

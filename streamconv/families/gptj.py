@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from streamconv.basics.errors import InputError
 from streamconv.families import values
-from streamconv.families.family import Computation, Model, preset, setting
+from streamconv.families.family import (
+    Anatomy,
+    Computation,
+    ConfigKeys,
+    Model,
+    Rotary,
+    Training,
+    preset,
+    setting,
+)
 from streamconv.families.rules import (
     ATTENTION_NORM,
     ATTENTION_OUT,
@@ -40,53 +48,54 @@ def _with_bias(role: str, easylm: str, *axes: str) -> tuple[Rule, Rule]:
     return weight, weight.bias()
 
 
+_RULES = (
+    _rule(EMBEDDING, "transformer/wte/embedding", "vocab", "hidden"),
+    *_with_bias(FINAL_NORM, "transformer/ln_f/scale", "hidden"),
+    *_with_bias(ATTENTION_NORM, f"{_LAYER}/ln_1/scale", "hidden"),
+    _rule(QUERY, f"{_LAYER}/attn/q_proj/kernel", "hidden", "hidden"),
+    _rule(KEY, f"{_LAYER}/attn/k_proj/kernel", "hidden", "hidden"),
+    _rule(VALUE, f"{_LAYER}/attn/v_proj/kernel", "hidden", "hidden"),
+    _rule(ATTENTION_OUT, f"{_LAYER}/attn/out_proj/kernel", "hidden", "hidden"),
+    *_with_bias(UP, f"{_LAYER}/mlp/fc_in/kernel", "hidden", "ffn"),
+    *_with_bias(DOWN, f"{_LAYER}/mlp/fc_out/kernel", "ffn", "hidden"),
+    *_with_bias(LM_HEAD, "lm_head/kernel", "hidden", "vocab"),  # The Flax model cannot run tied.
+)
+_DEFAULTS = {"rotary_dim": 64, "layer_norm_epsilon": 1e-5, "activation_function": "gelu_new"}
+_EASYLM = TrainScript(
+    name="EasyLM 2023",
+    model_type="gptj",
+    reads={},
+    decode=lambda config, flags: GptJ.read_config(config),  # It has transformers' own keys.
+    module="EasyLM.models.gptj.gptj_train",
+    flags=(LOAD_CHECKPOINT, "--load_gptj_config=json::{config}"),
+    tokenizer_flag="--tokenizer.name",
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class GptJ(Model):
     title = "GPT-J"
     model_type = "gptj"
     class_prefix = "GPTJ"
-    scripts = (
-        TrainScript(
-            name="EasyLM 2023",
-            model_type="gptj",
-            reads={},
-            decode=lambda config, flags: GptJ.read_config(config),  # It has transformers' own keys.
-            module="EasyLM.models.gptj.gptj_train",
-            flags=(LOAD_CHECKPOINT, "--load_gptj_config=json::{config}"),
-            tokenizer_flag="--tokenizer.name",
-        ),
+    anatomy = Anatomy(_RULES, Rotary.NEIGHBOURS, buffers=(".attn.bias", ".attn.masked_bias"))  # Causal masks.
+    config_keys = ConfigKeys(
+        names={
+            "hidden_size": "n_embd",
+            "intermediate_size": "n_inner",
+            "num_hidden_layers": "n_layer",
+            "num_attention_heads": "n_head",
+            "max_position_embeddings": "n_positions",
+            "num_key_value_heads": None,
+            "head_dim": None,
+        },
+        constants={"scale_attn_weights": True},
+        defaults=_DEFAULTS,
     )
-    preset_prefix = "gptj_"
-    rules = (
-        _rule(EMBEDDING, "transformer/wte/embedding", "vocab", "hidden"),
-        *_with_bias(FINAL_NORM, "transformer/ln_f/scale", "hidden"),
-        *_with_bias(ATTENTION_NORM, f"{_LAYER}/ln_1/scale", "hidden"),
-        _rule(QUERY, f"{_LAYER}/attn/q_proj/kernel", "hidden", "hidden"),
-        _rule(KEY, f"{_LAYER}/attn/k_proj/kernel", "hidden", "hidden"),
-        _rule(VALUE, f"{_LAYER}/attn/v_proj/kernel", "hidden", "hidden"),
-        _rule(ATTENTION_OUT, f"{_LAYER}/attn/out_proj/kernel", "hidden", "hidden"),
-        *_with_bias(UP, f"{_LAYER}/mlp/fc_in/kernel", "hidden", "ffn"),
-        *_with_bias(DOWN, f"{_LAYER}/mlp/fc_out/kernel", "ffn", "hidden"),
-        *_with_bias(LM_HEAD, "lm_head/kernel", "hidden", "vocab"),  # The Flax model cannot run tied.
+    training = Training(
+        scripts=(_EASYLM,),
+        presets={"6b": preset(50_400, 4096, 16384, 28, 16, **_DEFAULTS)},
+        preset_prefix="gptj_",
     )
-    config_names: ClassVar[Mapping[str, str | None]] = {
-        "hidden_size": "n_embd",
-        "intermediate_size": "n_inner",
-        "num_hidden_layers": "n_layer",
-        "num_attention_heads": "n_head",
-        "max_position_embeddings": "n_positions",
-        "num_key_value_heads": None,
-        "head_dim": None,
-    }
-    config_defaults: ClassVar[Values] = {
-        "rotary_dim": 64,
-        "layer_norm_epsilon": 1e-5,
-        "activation_function": "gelu_new",
-    }
-    presets: ClassVar[Mapping[str, Values]] = {"6b": preset(50_400, 4096, 16384, 28, 16, **config_defaults)}
-    constants: ClassVar[Values] = {"scale_attn_weights": True}
-    rotary_pairs_neighbours = True
-    hf_buffers = (".attn.bias", ".attn.masked_bias")  # The causal mask.
 
     rotary_dim: int = setting(values.count)
     layer_norm_epsilon: float = setting(values.positive)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from streamconv.families import family, llama_scripts, values
-from streamconv.families.family import Computation, Model, setting
+from streamconv.families.family import Anatomy, Computation, ConfigKeys, Model, Training, setting
 from streamconv.families.llama_scripts import EASYLM_THETA, LLAMA31, LLAMA31_SCALING
 from streamconv.families.rules import (
     ATTENTION_NORM,
@@ -28,7 +28,7 @@ from streamconv.families.rules import (
     Rule,
     Sizes,
 )
-from streamconv.families.train_script import TrainScript, Values
+from streamconv.families.train_script import Values
 
 _LLAMA3_VOCAB = 128_256
 # Fine-tuning adds tokens and pads the embedding, and Tulu's import script cuts the last 8 tokens off.
@@ -132,25 +132,43 @@ _TULU_NAMES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama(Model):
-    title = "LLaMA"
-    model_type = "llama"
-    class_prefix = "Llama"
-    rules = RULES
-    scripts: ClassVar[tuple[TrainScript, ...]] = llama_scripts.SCRIPTS
-    presets: ClassVar[Mapping[str, Values]] = _PRESETS | {
-        tulu: _PRESETS[name] for tulu, name in _TULU_NAMES.items()
-    }
-    config_names: ClassVar[Mapping[str, str | None]] = {"rope_layout": None}
-    constants: ClassVar[Values] = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-    config_defaults: ClassVar[Values] = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "rope_scaling": None}
-    unties_for_training = True  # Upstream's model cannot run tied.
-    vision_weights: ClassVar[tuple[str, ...]] = ("transformer/vte/embedding", "vision_head/kernel")
+class LlamaLike(Model):
+    """LLaMA's mathematics, for the families that share it. It holds no facts about any one of them."""
+
+    anatomy = Anatomy(RULES)
+    config_keys = ConfigKeys(
+        names={"rope_layout": None},
+        constants={"hidden_act": "silu"},
+        defaults={"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "rope_scaling": None},
+    )
 
     rms_norm_eps: float = setting(values.positive)
     rope_theta: float = setting(values.positive)
     rope_scaling: Values | None = setting(values.rope_scaling, None)
     rope_layout: str = setting(values.one_of("interleaved", "half"), "interleaved")
+
+    @property
+    def interleaved(self) -> bool:
+        return self.rope_layout == "interleaved"
+
+    def computation(self) -> Computation:
+        return Computation(self.rms_norm_eps, self.rope_theta, rope_scaling=self.rope_scaling)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llama(LlamaLike):
+    title = "LLaMA"
+    model_type = "llama"
+    class_prefix = "Llama"
+    anatomy = Anatomy(RULES, vision=("transformer/vte/embedding", "vision_head/kernel"))
+    config_keys = replace(
+        LlamaLike.config_keys, constants={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+    )
+    training = Training(
+        scripts=llama_scripts.SCRIPTS,
+        presets=_PRESETS | {tulu: _PRESETS[name] for tulu, name in _TULU_NAMES.items()},
+        unties=True,  # Upstream's model cannot run tied.
+    )
 
     @classmethod
     def defaults_for(cls, sizes: Sizes) -> Values:
@@ -173,13 +191,6 @@ class Llama(Model):
     def read_trainer_keys(cls, config: Values) -> dict[str, Any]:
         found = super().read_trainer_keys(config) | dict(llama_scripts.tulu_rope(config))
         return found | ({} if config.get("theta") is None else {"rope_theta": config["theta"]})
-
-    @property
-    def interleaved(self) -> bool:
-        return self.rope_layout == "interleaved"
-
-    def computation(self) -> Computation:
-        return Computation(self.rms_norm_eps, self.rope_theta, rope_scaling=self.rope_scaling)
 
     def why_unloadable(self) -> str | None:
         if self.num_attention_heads * self.head_dim == self.hidden_size:

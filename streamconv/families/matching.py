@@ -66,13 +66,15 @@ class Weights:
 
     def name_of(self, role: Role) -> str:
         """Of a weight outside the layers, whether it is stored or not."""
-        return next(self.naming.name_of(rule, None) for rule in self.family.rules if rule.role == role)
+        return next(
+            self.naming.name_of(rule, None) for rule in self.family.anatomy.rules if rule.role == role
+        )
 
     def with_tied_weights(self) -> Weights:
         """With the embedding in place of a head that is not stored."""
         stand_ins: dict[Place, Weight] = {
             (rule.role, None): self.stored[rule.tied_to, None]
-            for rule in self.family.rules
+            for rule in self.family.anatomy.rules
             if rule.tied_to and self.has(rule.tied_to)
         }
         return replace(self, stored=stand_ins | self.stored)
@@ -98,9 +100,9 @@ class Weights:
 
 def places(family: Family, layers: int) -> list[tuple[Rule, int | None]]:
     """Every weight that a model may have, in the order of the family's rules, layer by layer."""
-    per_layer = [rule for rule in family.rules if rule.in_layers]
+    per_layer = [rule for rule in family.anatomy.rules if rule.in_layers]
     found: list[tuple[Rule, int | None]] = []
-    for rule in family.rules:
+    for rule in family.anatomy.rules:
         if not rule.in_layers:
             found.append((rule, None))
         elif rule is per_layer[0]:
@@ -120,7 +122,9 @@ class Fit:
 
 
 def fit_names(family: Family, naming: Naming, names: Collection[str], source: str) -> Fit:
-    prefix = next(naming.name_of(rule, LAYER).partition(LAYER)[0] for rule in family.rules if rule.in_layers)
+    prefix = next(
+        naming.name_of(rule, LAYER).partition(LAYER)[0] for rule in family.anatomy.rules if rule.in_layers
+    )
     numbers = (re.match(re.escape(prefix) + r"(0|[1-9][0-9]{0,8})\W", name) for name in names)
     layers = 1 + max((int(match[1]) for match in numbers if match), default=0)
     check_layer_count(layers, source)

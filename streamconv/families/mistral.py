@@ -1,18 +1,13 @@
-"""Mistral: LLaMA's tensors, with attention that may be limited to a sliding window.
-
-No trainer has a window. Within the window's length that makes no difference, so a model that was trained
-on texts that fit keeps its base's window, and one that was trained on longer texts has lost it.
-"""
+"""Mistral: a LLaMA with attention that may be limited to a sliding window. LLaMA's trainers train it too."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from streamconv.families import values
-from streamconv.families.family import Computation, Model, setting
-from streamconv.families.llama import Llama, preset
+from streamconv.families.family import Computation, Training, setting
+from streamconv.families.llama import Llama, LlamaLike, preset
 from streamconv.families.llama_scripts import EASYLM_2023, PLAIN_ROPE
 from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values
 
@@ -35,13 +30,16 @@ class Mistral(Llama):
     title = "Mistral"
     model_type = "mistral"
     class_prefix = "Mistral"
-    scripts = (_HXSSGAA, *Llama.scripts)
-    presets: ClassVar[Mapping[str, Values]] = {"7b": _7B, "7b_54592": {**_7B, "vocab_size": 54_592}}
-    preset_prefix = "mistral_"
-    constants: ClassVar[Values] = {"hidden_act": "silu"}
-    config_defaults: ClassVar[Values] = {**Llama.config_defaults, "sliding_window": 4096}
-    vision_weights = ()
-    inherited = ("sliding_window",)
+    anatomy = LlamaLike.anatomy
+    config_keys = replace(
+        LlamaLike.config_keys, defaults={**LlamaLike.config_keys.defaults, "sliding_window": 4096}
+    )
+    training = Training(
+        scripts=(_HXSSGAA, *Llama.training.scripts),
+        presets={"7b": _7B, "7b_54592": {**_7B, "vocab_size": 54_592}},
+        preset_prefix="mistral_",
+        unties=True,
+    )
 
     sliding_window: int | None = setting(values.optional(values.count), None)
 
@@ -52,17 +50,5 @@ class Mistral(Llama):
             found["sliding_window"] = None  # transformers 5 then applies the window to no layer.
         return found
 
-    @classmethod
-    def after_training(cls, base: Values, context: int) -> Values:
-        window = base.get("sliding_window")
-        return {**base, "sliding_window": None} if window and context > window else base
-
     def computation(self) -> Computation:
         return replace(super().computation(), window=self.sliding_window)
-
-    def without_idle_settings(self) -> Model:
-        is_idle = self.longest_training_context() == self.max_position_embeddings
-        return replace(self, sliding_window=None) if is_idle else self
-
-    def longest_training_context(self) -> int:
-        return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 from streamconv.families import llama, values
-from streamconv.families.family import Computation, Model, preset, setting
+from streamconv.families.family import (
+    Anatomy,
+    Computation,
+    ConfigKeys,
+    Model,
+    Training,
+    preset,
+    setting,
+)
 from streamconv.families.rules import ATTENTION_OUT, GATE, QUERY, SCORE_HEAD, UP, Rule, Sizes
 from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values, keys_named_alike
 
@@ -45,17 +51,20 @@ class Olmo(Model):
     title = "OLMo"
     model_type = "olmo"
     class_prefix = "Olmo"
-    rules = tuple(_own(rule) for rule in llama.RULES if len(rule.axes) == 2 and rule.role != SCORE_HEAD)
-    scripts = (_TULU,)
-    preset_prefix = "olmo_"
-    presets: ClassVar[Mapping[str, Values]] = {
-        "7b": _7B,
-        "17_7b": _7B | {"max_position_embeddings": 4096, "clip_qkv": 8.0},
-    }
-    config_names: ClassVar[Mapping[str, str | None]] = {"head_dim": None, "rms_norm_eps": None}
-    constants: ClassVar[Values] = {"hidden_act": "silu", "attention_bias": False, "rope_scaling": None}
-    config_defaults: ClassVar[Values] = {"rope_theta": 10_000.0, "clip_qkv": None}
-    fixed_in_transformers: ClassVar[Values] = {"rms_norm_eps": _TRANSFORMERS_EPS}
+    anatomy = Anatomy(
+        tuple(_own(rule) for rule in llama.RULES if len(rule.axes) == 2 and rule.role != SCORE_HEAD)
+    )
+    config_keys = ConfigKeys(
+        names={"head_dim": None, "rms_norm_eps": None},
+        constants={"hidden_act": "silu", "attention_bias": False, "rope_scaling": None},
+        defaults={"rope_theta": 10_000.0, "clip_qkv": None},
+        fixed={"rms_norm_eps": _TRANSFORMERS_EPS},
+    )
+    training = Training(
+        scripts=(_TULU,),
+        presets={"7b": _7B, "17_7b": _7B | {"max_position_embeddings": 4096, "clip_qkv": 8.0}},
+        preset_prefix="olmo_",
+    )
 
     rope_theta: float = setting(values.positive)
     clip_qkv: float | None = setting(values.optional(values.positive))

@@ -42,7 +42,7 @@ class Rule:
     def bias(self) -> Rule:
         """The rule for this weight's bias, which both formats keep beside the weight."""
         easylm, hf = self.easylm.rpartition("/")[0], self.hf.rpartition(".")[0]
-        return Rule(self.role + BIAS, f"{easylm}/bias", f"{hf}.bias", self.axes[-1:])
+        return Rule(self.role + BIAS, f"{easylm}/bias", f"{hf}.bias", self.axes[-1:], optional=self.optional)
 
 
 @dataclass(frozen=True)

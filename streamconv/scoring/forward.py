@@ -17,7 +17,7 @@ from streamconv.basics.errors import InputError, some_of
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.basics.sizes import MIB
-from streamconv.families.family import Model
+from streamconv.families.family import Model, Rotary
 from streamconv.families.matching import Place, Weights
 from streamconv.families.rules import (
     ATTENTION_NORM,
@@ -247,7 +247,7 @@ class ForwardPass:
         """Queries and keys come out in the same order, which is all that their product needs."""
         cos, sin = rotation
         turning, rest = np.split(head, [2 * cos.shape[1]], axis=1)
-        neighbours = self._model.rotary_pairs_neighbours
+        neighbours = self._model.anatomy.rotary is Rotary.NEIGHBOURS
         first, second = (turning[:, ::2], turning[:, 1::2]) if neighbours else np.split(turning, 2, axis=1)
         return np.concatenate((first * cos - second * sin, second * cos + first * sin, rest), axis=1)
 

@@ -24,7 +24,9 @@ from streamconv.families.values import Check, one_of
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 DERIVED_HEAD_KEYS = HEAD_KEYS[1:]  # Users are asked only for the head count, and these follow from it.
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+CONTEXT, WINDOW = "max_position_embeddings", "sliding_window"
 ALPHA = "lora_alpha"  # The one setting that belongs to an adapter, and to no family.
+_LARGEST_HEAD = 512  # Of the sizes that we suggest.
 # In these, null asks for the usual value.
 _NULL_MEANS_UNSET = ("architectures", "num_key_value_heads", "head_dim")
 
@@ -120,7 +122,7 @@ def as_typed(value: object) -> str:
 
 def checks_of(family: Family) -> dict[str, tuple[str, Check]]:
     """Each name that may be typed, with the setting that it means and the check of its value."""
-    checks = {key: (key, one_of(value)) for key, value in family.constants.items()}
+    checks = {key: (key, one_of(value)) for key, value in family.config_keys.constants.items()}
     checks["model_type"] = "model_type", one_of(family.model_type)
     for key, spec in family.specs().items():
         checks[key] = checks[family.config_name(key)] = key, spec.check
@@ -158,10 +160,12 @@ def check_settings(family: Family, given: Values) -> dict[str, Any]:
 
 
 def check_constants(family: Family, config: Values) -> None:
-    check_settings(family, {key: config[key] for key in family.constants if config.get(key) is not None})
+    check_settings(
+        family, {key: config[key] for key in family.config_keys.constants if config.get(key) is not None}
+    )
 
 
-def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
+def head_settings(family: Family, values: Values, sizes: Sizes) -> dict[str, int]:
     """Any one of the three head settings fixes the others. Raises ValueError if they do not fit."""
     given = {key: values[key] for key in HEAD_KEYS if isinstance(values.get(key), int)}
     if not given:
@@ -169,16 +173,17 @@ def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
     widths = {"num_attention_heads": sizes.query_width, "num_key_value_heads": sizes.kv_width}
     first, count = next(iter(given.items()))
     head_dim = widths[first] // count if first in widths else count
-    # Rotary embedding needs an even head size.
-    if head_dim and head_dim % 2 == 0 and sizes.kv_width % head_dim == 0:
+    unit = 2 if family.anatomy.rotary else 1  # A rotary embedding turns pairs of values.
+    possible = [size for size in range(unit, sizes.kv_width + 1, unit) if sizes.kv_width % size == 0]
+    if head_dim in possible:
         derived = {key: width // head_dim for key, width in widths.items()} | {"head_dim": head_dim}
         if given.items() <= derived.items():
             return derived
     stated = ", ".join(f"{key} {value}" for key, value in given.items())
-    counts = [sizes.query_width // size for size in range(2, 513, 2) if sizes.kv_width % size == 0]
+    counts = sorted(sizes.query_width // size for size in possible if size <= _LARGEST_HEAD)
     raise ValueError(
         f"it has {stated}, which does not cut queries of width {sizes.query_width} and keys of width "
-        f"{sizes.kv_width} into heads of one even size. The head counts that do are {sorted(counts)}"
+        f"{sizes.kv_width} into heads of one {'even ' * (unit == 2)}size. The head counts that do are {counts}"
     )
 
 
@@ -188,7 +193,7 @@ def contradiction(family: Family, values: Values, sizes: Sizes) -> str | None:
         if isinstance(values.get(key), int) and values[key] != actual:
             return f"it has {family.config_name(key)} {values[key]}, but the tensors have {actual}"
     try:
-        head_settings(values, sizes)
+        head_settings(family, values, sizes)
     except ValueError as error:
         return str(error)
     return None

@@ -59,9 +59,11 @@ class Config:
             raise InputError(f"{self.name}: {error}") from None
         # A few keys written by hand describe no whole model, and their silence means nothing.
         is_whole = {"hidden_size", "num_hidden_layers", "num_attention_heads"} <= stated.keys()
-        implied = {key: value for key, value in own.config_defaults.items() if is_whole and key not in stated}
+        implied = {
+            key: value for key, value in own.config_keys.defaults.items() if is_whole and key not in stated
+        }
         if not self.may_be_a_trainers:
-            implied |= own.fixed_in_transformers
+            implied |= own.config_keys.fixed
         by_default = Origin(self.origin.party, f"transformers' default for {self.origin.label}")
         return [
             Claim(self.origin, stated).only(family.specs()),

@@ -17,7 +17,16 @@ from streamconv.families.family import Topic
 from streamconv.families.train_script import TrainScript, Values
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
-from streamconv.settings.claims import Claim, Doubt, Origin, Party, as_typed, check_constants, check_settings
+from streamconv.settings.claims import (
+    WINDOW,
+    Claim,
+    Doubt,
+    Origin,
+    Party,
+    as_typed,
+    check_constants,
+    check_settings,
+)
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
 
@@ -63,12 +72,17 @@ class Metadata:
             (other for other in (family, *FAMILIES) if other.model_type == self.model_type), family
         )
         script = self._writer(trained)
+        if script is None:
+            raise InputError(
+                f"no trainer of {family.title} is known, so {self.name} cannot be read. {_IGNORE_IT}"
+            )
         try:
             check_constants(trained, self.config)
             read = check_settings(trained, script.read(self.config, self.flags))
             doubts = self._doubts(trained, script, read) if script.has_unknown_forks else {}
             inherited = check_settings(
-                family, {k: self.config[k] for k in family.inherited if k in self.config}
+                family,
+                {key: self.config[key] for key in {WINDOW} & self.config.keys() & family.specs().keys()},
             )
         except ValueError as error:
             raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
@@ -89,17 +103,17 @@ class Metadata:
         }
         return Claim(Origin(Party.DEFAULT, self.name), unusual)
 
-    def _writer(self, family: Family) -> TrainScript:
+    def _writer(self, family: Family) -> TrainScript | None:
         keys = set(self.config)
         if keys >= _KEYS_OF_OUR_JSON:
             keys -= _KEYS_OF_OUR_JSON
-        scripts = [script for script in family.scripts if script.model_type == family.model_type]
+        scripts = [script for script in family.training.scripts if script.model_type == family.model_type]
         # Flags are the surer sign, as no JSON can add to them.
         for names in (set(self.flags), keys):
             for script in scripts:
                 if names.intersection(script.marks):
                     return script
-        return scripts[-1]
+        return scripts[-1] if scripts else None
 
     def _doubts(self, family: Family, script: TrainScript, read: Values) -> dict[str, Any]:
         """Settings that the script ignores, and that an unknown fork of it may have read."""

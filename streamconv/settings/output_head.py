@@ -48,7 +48,7 @@ def decide_tying(weights: Weights, claims: Sequence[Claim]) -> Decision:
         return first
     # A tied model may be untied on purpose, and then gets its embedding again as the head.
     stated = next((opinion for opinion in opinions if not is_chosen(opinion)), None)
-    if stated.value if stated else weights.family.tied_unless_stored:
+    if stated.value if stated else weights.family.anatomy.tied_unless_stored:
         return first or Decision(True, FROM_SHAPES)
     cause = "the file may be cut short" if weights.is_checkpoint else "it was saved without its head"
     raise SettingError(

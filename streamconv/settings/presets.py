@@ -34,17 +34,19 @@ class Preset:
         )
 
     def claims(self, family: Family) -> list[Claim]:
-        values = family.presets.get(self.name.removeprefix(family.preset_prefix))
+        values = family.training.presets.get(self.name.removeprefix(family.training.preset_prefix))
         if not values:
-            names = ", ".join(family.preset_prefix + own for own in family.presets)
-            raise InputError(f"--preset {self.name} is not one of {family.title}'s, which are {names}")
+            names = ", ".join(family.training.preset_prefix + own for own in family.training.presets)
+            raise InputError(f"--preset {self.name} is not one of {family.title}'s: {names or 'it has none'}")
         return [Claim(self.origin, values)]
 
 
 def preset_name(typed: str) -> str:
     name = typed.strip().lower().replace("-", "_").replace(".", "")
-    full_names = dict.fromkeys(family.preset_prefix + own for family in FAMILIES for own in family.presets)
-    if name not in full_names and not any(name in family.presets for family in FAMILIES):
+    full_names = dict.fromkeys(
+        family.training.preset_prefix + own for family in FAMILIES for own in family.training.presets
+    )
+    if name not in full_names and not any(name in family.training.presets for family in FAMILIES):
         raise UsageError(f"there is no preset {typed!r}; choose from {', '.join(full_names)}")
     return name
 
@@ -54,9 +56,9 @@ def _matching(weights: Weights) -> dict[str, Values]:
     family, matching = weights.family, dict[str, Values]()
     if weights.stack_axis is not None:  # Only LWM stacks its layers, and no preset describes LWM.
         return {}
-    for name, values in family.presets.items():
+    for name, values in family.training.presets.items():
         if not contradiction(family, values, weights.sizes) and values not in matching.values():
-            matching[family.preset_prefix + name] = values
+            matching[family.training.preset_prefix + name] = values
     return matching
 
 

@@ -12,11 +12,13 @@ from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.claims import (
+    CONTEXT,
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
     HEAD_KEYS,
     OUTPUTS_WORD,
     TOKEN_KEYS,
+    WINDOW,
     Claim,
     Decision,
     Doubt,
@@ -48,7 +50,7 @@ def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
             # These describe a related model. What the user says differs from it need not fit the shapes.
             claim = _inherited(claim.without(typed), weights)
         if party in (Party.BASE, Party.RECORD, Party.OUTPUT):
-            claim = _after_training(claim, of_source, weights.family)
+            claim = _after_training(claim, of_source)
         if party in (Party.SOURCE, Party.BASE, Party.BESIDE_WEIGHTS):
             claim = _without_mistaken_tokens(claim, weights)
         _refuse_misfit(claim, weights)
@@ -56,13 +58,11 @@ def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
     return [*prepared, *_defaults(weights)]
 
 
-def _after_training(claim: Claim, of_source: Sequence[Claim], family: Family) -> Claim:
-    """Where the source is silent on an inherited setting, its context decides whether that survives."""
-    context = ranked(of_source, "max_position_embeddings", Topic.OTHER)
-    is_stated = any(key in own.values for own in of_source for key in family.inherited)
-    if is_stated or not context:
-        return claim
-    return replace(claim, values=family.after_training(claim.values, context[0].value))
+def _after_training(claim: Claim, of_source: Sequence[Claim]) -> Claim:
+    """No trainer has a sliding window, so a run on longer texts has lost its base's."""
+    context, window = ranked(of_source, CONTEXT, Topic.OTHER), claim.values.get(WINDOW)
+    is_lost = window and context and context[0].value > window and not ranked(of_source, WINDOW, Topic.OTHER)
+    return replace(claim, values={**claim.values, WINDOW: None}) if is_lost else claim
 
 
 def _inherited(claim: Claim, weights: Weights) -> Claim:
@@ -93,7 +93,7 @@ def _refuse_misfit(claim: Claim, weights: Weights) -> None:
 
 
 def _derived_head_settings(claim: Claim, weights: Weights) -> list[Claim]:
-    derived = head_settings(claim.values, weights.sizes)
+    derived = head_settings(weights.family, claim.values, weights.sizes)
     stated = [weights.family.config_name(key) for key in derived if key in claim.values]
     if not stated:
         return []
@@ -101,12 +101,12 @@ def _derived_head_settings(claim: Claim, weights: Weights) -> list[Claim]:
 
 
 def _defaults(weights: Weights) -> list[Claim]:
-    family, sizes = weights.family, weights.sizes
+    family, sizes, scripts = weights.family, weights.sizes, weights.family.training.scripts
     # A value that is the usual default anyway is shown as that.
     fixed_by_all = {
         key: value
-        for key, value in family.scripts[0].fixes.items()
-        if all(script.fixes.get(key) == value and key not in script.reads for script in family.scripts)
+        for key, value in (scripts[0].fixes if scripts else {}).items()
+        if all(script.fixes.get(key) == value and key not in script.reads for script in scripts)
         and family.specs()[key].default != value
     }
     usual = {

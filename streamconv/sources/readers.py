@@ -90,7 +90,7 @@ def read_hf_folder(location: str, budget: Budget) -> Source:
     if config.model_type is None:  # The first LLaMA folders name none.
         config = replace(config, document={**config.document, "model_type": Llama.model_type})
     family = families_called(str(config.model_type), f"{config.name} has that model_type")[0]
-    buffers = {name: array for name, array in found.arrays.items() if name.endswith(family.hf_buffers)}
+    buffers = {name: array for name, array in found.arrays.items() if name.endswith(family.anatomy.buffers)}
     arrays = _with_prefix(
         {name: array for name, array in found.arrays.items() if name not in buffers}, family
     )
@@ -115,20 +115,20 @@ def read_hf_folder(location: str, budget: Budget) -> Source:
 
 def _with_prefix(arrays: Arrays, family: Family) -> Arrays:
     """A model that was saved without its head class, such as a LlamaModel, lacks the prefix `model.`."""
-    embedding = next(rule.hf for rule in family.rules if rule.role == EMBEDDING)
+    embedding = next(rule.hf for rule in family.anatomy.rules if rule.role == EMBEDDING)
     prefix = embedding.partition(".")[0] + "."
     if any(name.startswith(prefix) for name in arrays):
         return arrays
-    heads = {rule.hf for rule in family.rules if not rule.hf.startswith(prefix)}
+    heads = {rule.hf for rule in family.anatomy.rules if not rule.hf.startswith(prefix)}
     return {name if name in heads else prefix + name: array for name, array in arrays.items()}
 
 
 def _with_embedding_under_its_own_name(arrays: Arrays, family: Family) -> Arrays:
     """Of two tied weights, a library that stores each tensor once may have kept either name."""
-    names = {rule.role: rule.hf for rule in family.rules}
+    names = {rule.role: rule.hf for rule in family.anatomy.rules}
     renamed = {
         rule.hf: names[rule.tied_to]
-        for rule in family.rules
+        for rule in family.anatomy.rules
         if rule.tied_to and names[rule.tied_to] not in arrays
     }
     return {renamed.get(name, name): array for name, array in arrays.items()}

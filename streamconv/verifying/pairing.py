@@ -33,7 +33,7 @@ def pair_tensors(conversion: Conversion, output: StoredOutput, dtype_is_known: b
         pairs.append(Pair(replace(tensor, entry=replace(entry, dtype=dtype)), found))
     if output.model and output.model.tie_word_embeddings:
         # Reading the output has shown that a head which is stored as well equals the embedding.
-        for rule in output.model.rules:
+        for rule in output.model.anatomy.rules:
             if rule.tied_to:
                 arrays.pop(output.contents.naming.name_of(rule, None), None)
     if arrays:

@@ -135,7 +135,6 @@ def _compare_settings(expected: Model, found: Model, name: str, is_folder: bool)
     """Another tool may have written this config, so it need only mean the same."""
     if not (isinstance(expected, type(found)) or isinstance(found, type(expected))):
         raise MismatchError(f"{name} holds a {found.title} model, and SOURCE a {expected.title} model")
-    expected, found = expected.without_idle_settings(), found.without_idle_settings()
     for key in {**expected.specs(), **found.specs()}:
         if key == "architectures" or (is_folder and not expected.is_in_config(key)):
             continue  # The tensors show the head, and a config.json has no place for the others.

@@ -45,7 +45,7 @@ def _corner(weight: Weight, rows: int, columns: int) -> Array:
 
 def _has_norm_near_zero(weights: Weights) -> bool | None:
     """None for a family whose norms cannot tell: Gemma's start at 0, and OLMo's have no weights."""
-    if not (weights.family.norm_starts_at_one and weights.has(FINAL_NORM)):
+    if not (weights.family.anatomy.norm_starts_at_one and weights.has(FINAL_NORM)):
         return None
     with np.errstate(all="ignore"):
         norm = _corner(weights.stored[FINAL_NORM, None], 1, _NORM_SAMPLE)

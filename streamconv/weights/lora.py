@@ -210,6 +210,8 @@ def peft_config(adapter: Adapter, model: Model, base: str | None) -> dict[str, A
         "lora_dropout": 0.0,
         "peft_type": "LORA",
         "r": adapter.factors.rank,
-        "target_modules": sorted(rule.hf.split(".")[-2] for rule in model.rules if rule.role in roles),
+        "target_modules": sorted(
+            rule.hf.split(".")[-2] for rule in model.anatomy.rules if rule.role in roles
+        ),
         "task_type": "CAUSAL_LM",
     }

@@ -39,11 +39,15 @@ def _refuse_unsupported(names: Collection[str]) -> None:
 
 
 def vision_weights(names: Collection[str]) -> list[str]:
-    return [name for name in names if any(name in family.vision_weights for family in FAMILIES)]
+    return [name for name in names if any(name in family.anatomy.vision for family in FAMILIES)]
 
 
 def _other_run(origin: Origin) -> str:
     return " (if that is another run's, pass --no-metadata)" if origin.party is Party.SOURCE else ""
+
+
+def _is_trained_as(family: Family, other: Family) -> bool:
+    return other.model_type in (family.model_type, *(script.model_type for script in family.training.scripts))
 
 
 def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
@@ -60,9 +64,9 @@ def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
 
     decided = opinions[0]
     for other in opinions[1:]:
-        if issubclass(family_of(decided), family_of(other)):
+        if _is_trained_as(family_of(decided), family_of(other)):
             continue
-        if issubclass(family_of(other), family_of(decided)):
+        if _is_trained_as(family_of(other), family_of(decided)):
             decided = other
         elif other.origin.party in PRECEDENCE[Topic.COMPUTATION].must_agree_with_source:
             told = " or ".join(f"{side.value} ({side.origin.label})" for side in (decided, other))
@@ -110,8 +114,10 @@ def recognize(
             f"{exact[0].title}{_other_run(model_type.origin)}"
         )
     if not fitting:
-        _refuse_unsupported(arrays)
-        fitting = [min(fits, key=lambda fit: len(fit.unknown)).family]  # Matching it says what is wrong.
+        nearest = min(fits, key=lambda fit: len(fit.unknown))
+        if len(nearest.unknown) > len(arrays) / 2:
+            _refuse_unsupported(arrays)
+        fitting = [nearest.family]  # Matching it says what is wrong.
     weights = match_weights(fitting[0], naming, arrays, source, scan_axis)
     for other in fitting[1:]:
         reason = other.why_shapes_suggest_it(weights.sizes)

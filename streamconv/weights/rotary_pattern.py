@@ -16,7 +16,7 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import to_float
 from streamconv.basics.errors import Remedy, SettingError
 from streamconv.basics.sizes import MIB
-from streamconv.families.family import Model, Topic
+from streamconv.families.family import Model, Rotary, Topic
 from streamconv.families.matching import META, Weights
 from streamconv.families.rules import QUERY
 from streamconv.settings.claims import Claim, Origin, Party
@@ -80,7 +80,7 @@ def _is_certain(stretches: Array) -> bool:
 
 
 def read_rotary_pattern(weights: Weights) -> RotaryPattern | None:
-    if not weights.stored:
+    if not (weights.stored and weights.family.anatomy.rotary):
         return None
     with np.errstate(all="ignore"):
         profile = _log_norms(weights)
@@ -123,7 +123,7 @@ def _readings(weights: Weights, pattern: RotaryPattern, stated_head_dim: int | N
     """The settings that fit. Interleaved heads have the period of half-layout heads twice their size."""
     family, has_choice = weights.family, _has_choice_of_layout(weights)
     is_interleaved = weights.naming is META or weights.own_layout == "interleaved"
-    layouts = [True, False] if has_choice else [family.rotary_pairs_neighbours or is_interleaved]
+    layouts = [True, False] if has_choice else [family.anatomy.rotary is Rotary.NEIGHBOURS or is_interleaved]
     readings: list[Remedy] = []
     for neighbours in layouts:
         head_dim = pattern.period * (1 if neighbours else 2)
@@ -146,7 +146,7 @@ def describe_pattern(weights: Weights, pattern: RotaryPattern | None) -> str:
 
 
 def refuse_contradiction(weights: Weights, model: Model, pattern: RotaryPattern | None) -> None:
-    neighbours = model.rotary_pairs_neighbours or weights.is_interleaved(model)
+    neighbours = model.anatomy.rotary is Rotary.NEIGHBOURS or weights.is_interleaved(model)
     expected = model.head_dim if neighbours else model.head_dim // 2
     if pattern and pattern.contradict(expected):
         raise SettingError(

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import streamconv
-from streamconv.families.llama import Llama
+from streamconv.families.family import Anatomy
+from streamconv.families.llama import RULES, Llama, LlamaLike
 from streamconv.families.rules import Rule
 from tests.support import config_of
 from tests.support.checkpoints import assert_same_tensors, load, load_tensors, save_folder
@@ -43,14 +44,19 @@ def test_the_forward_pass_uses_every_weight(family, tmp_path, out):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WithPositions(Llama):
+class WithPositions(LlamaLike):
     """It has an axis and a role of its own, a table that is not transposed, and a setting in its shapes."""
 
     title = model_type = "positions"
-    rules = (
-        *Llama.rules,
-        Rule("positions", "transformer/wpe/embedding", "model.wpe.weight", ("places", "hidden")),
+    anatomy = Anatomy(
+        (*RULES, Rule("positions", "transformer/wpe/embedding", "model.wpe.weight", ("places", "hidden"))),
+        rotary=None,
     )
+    class_prefix = "Positions"
+
+    @property
+    def interleaved(self):
+        return False
 
     @classmethod
     def settings_in_shapes(cls, sizes):
@@ -66,3 +72,27 @@ def test_a_new_axis_and_a_new_role_convert_and_are_not_scored(cli, tmp_path, out
         cli("score", out, "--ids", 1, 2).refused("no use for model.wpe.weight")
         with pytest.raises(streamconv.InputError, match="the tensors have 38"):
             streamconv.convert(tmp_path / "model", out, settings=settings | {"max_position_embeddings": 99})
+
+
+def test_without_a_rotary_embedding_a_head_may_have_an_odd_size(tmp_path):
+    with registered(WithPositions):
+        _, settings = tiny_checkpoint(WithPositions, tmp_path / "model")
+        heads = {"num_attention_heads": 128, "num_key_value_heads": 128, "head_dim": 1}
+        assert streamconv.inspect(tmp_path / "model", settings=settings | heads).problem is None
+
+
+def test_a_family_inherits_no_presets_and_no_trainers(cli, tmp_path, out):
+    @dataclass(frozen=True, kw_only=True)
+    class Relative(Llama):
+        title = model_type = "relative"
+
+    with registered(Relative):
+        _, settings = tiny_checkpoint(Relative, tmp_path / "model")
+        result = streamconv.to_easylm(tmp_path / "model", out, settings=settings)
+        assert result.trainers == []
+        assert "does not know how to start the trainer" in result.notes[0]
+        cli("convert", out, tmp_path / "hf", "--preset=7b").refused("it has none")
+
+
+def test_the_bias_of_an_optional_weight_is_optional():
+    assert [rule.bias().optional for rule in RULES] == [rule.optional for rule in RULES]
