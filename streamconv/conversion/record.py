@@ -21,7 +21,6 @@ from streamconv.sources.parts import Parts
 from streamconv.tokenizer import TOKENIZER_FILES
 
 RECORD = "streamconv.json"
-RECORD_KEY = "streamconv"
 FORMAT_VERSION = 1
 
 # The format fixes these two origins. The wording of all others may change.
@@ -93,7 +92,7 @@ def make_record(
         sha256={
             name: digest(content)
             for name, content in sorted(small_files.items())
-            if name in (hf_folder.GENERATION_CONFIG, *TOKENIZER_FILES)
+            if name in (hf_folder.CONFIG, hf_folder.GENERATION_CONFIG, *TOKENIZER_FILES)
         },
     )
 

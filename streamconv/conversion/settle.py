@@ -17,7 +17,7 @@ from typing import Any
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import InputError, Remedy, SettingError, UsageError
 from streamconv.basics.memory import Budget
-from streamconv.conversion.record import RECORD, RECORD_KEY, Record, make_record
+from streamconv.conversion.record import RECORD, Record, make_record
 from streamconv.engine.compare import Pair, differences
 from streamconv.engine.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkpoint, plan_folder
 from streamconv.families.family import Model, Topic
@@ -27,6 +27,7 @@ from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
 from streamconv.settings import hf_config, tokens
 from streamconv.settings.claims import ALPHA, Claim, Decision, Origin, Party, as_typed
+from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
 from streamconv.settings.output_head import TIED
 from streamconv.settings.precedence import is_chosen, ranked
@@ -55,6 +56,7 @@ class Target:
     location: str
     streaming: bool = True  # A checkpoint may have flax's plain layout instead.
     has_tokenizer: bool = False  # Whether the folder already holds one, which then stays.
+    takes_tokenizer: bool = True  # Whether one that comes with the source or its base is wanted.
     verified_record: Record | None = None  # The record of the conversion that is being verified.
 
 
@@ -88,7 +90,7 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
     companions = Companions()
     if target.format is Format.FOLDER:
         staying = target.location if target.has_tokenizer else None
-        companions = read_companions(parts, options, staying, budget)
+        companions = read_companions(parts, options, staying, budget, target.takes_tokenizer)
 
     claims = prepare_claims(parts.weights, parts.claims)
     claims = [*companions.token_claims(claims), *claims]
@@ -149,7 +151,7 @@ def _refuse_misfits(
     """Settings, or a tokenizer from elsewhere, that do not go with these weights."""
     if not options.no_weight_check:
         rotary_pattern.refuse_contradiction(parts.trained_weights, model, parts.pattern)
-    if companions.tokenizer and not companions.tokenizer_is_the_sources:
+    if companions.tokenizer and not companions.tokenizer_came_along:
         tokens.refuse_endless_generation(companions.tokenizer, decisions[tokens.EOS])
         if not options.no_weight_check:
             refuse_foreign_tokenizer(parts.trained_weights.stored[EMBEDDING, None], companions.tokenizer)

@@ -45,8 +45,10 @@ def mismatch(tensor: Tensor, found: Weight, row: int) -> MismatchError:
     position: tuple[int, ...] = (column, stored_row) if named.transposed else (stored_row, column)
     if len(tensor.entry.shape) < 2:
         position = (stored_row + column,)  # One of the two is 0.
-    if names_source:
-        name, told = tensor.terms[0].name, f"it gives {wanted!r}, where {found.name} holds {got!r}"
-    else:
-        name, told = found.name, f"it holds {got!r}, where {tensor.terms[0].name} gives {wanted!r}"
-    return MismatchError(f"{name} differs at {list(position)}: {told}", name, position)
+    in_source = tensor.terms[0]
+    return MismatchError(
+        f"{named.name} differs at {list(position)}: {found.name} in {found.view.file.name} holds {got!r}, "
+        f"where {in_source.name} in {in_source.view.file.name} gives {wanted!r}",
+        named.name,
+        position,
+    )

@@ -127,6 +127,12 @@ class Model(ABC):
         return {declared.name: declared.metadata["spec"] for declared in fields(cls)}
 
     @classmethod
+    def topic_of(cls, key: str) -> Topic:
+        """Also for what is no field, such as the model_type or an adapter's alpha."""
+        spec = cls.specs().get(key)
+        return spec.topic if spec else Topic.COMPUTATION
+
+    @classmethod
     def config_name(cls, key: str) -> str:
         """The name under which users see and type a setting."""
         return cls.config_keys.names.get(key) or key

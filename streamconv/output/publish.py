@@ -9,11 +9,12 @@ from concurrent.futures import Executor
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import Description
-from streamconv.conversion.record import RECORD, RECORD_KEY
+from streamconv.conversion.record import RECORD
 from streamconv.conversion.settle import Conversion, Format
 from streamconv.output import Output, folder_destination
 from streamconv.output.single_file import file_destination
 from streamconv.output.writing import Written, write
+from streamconv.settings.hf_config import RECORD_KEY
 
 OnStart = Callable[[Description], None]
 

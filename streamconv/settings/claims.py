@@ -43,19 +43,11 @@ class Party(Enum):
     BESIDE_WEIGHTS = auto()  # What lies beside the weights: the JSON of `to-easylm`, or a folder's tokenizer.
     WEIGHTS = auto()  # What trained values show.
     DEFAULT = auto()
-    # Only `verify` hears these, so that nothing has to be typed twice.
-    EARLIER_CHOICE = auto()  # What was chosen over the source's word when OUTPUT was written.
-    RECORD = auto()  # The rest of OUTPUT's record, which may have come from a --config or a --preset.
-    OUTPUT = auto()  # The config of an OUTPUT that has no record.
-
-
-# The parties that only repeat what the output says of itself.
-OUTPUTS_WORD = (Party.EARLIER_CHOICE, Party.RECORD, Party.OUTPUT)
 
 
 class Origin(NamedTuple):
     party: Party
-    label: str  # For people. Only the record's format fixes two of these.
+    label: str  # For people. If it names a flag, the value came from that option.
 
 
 FROM_SHAPES = Origin(Party.SHAPES, "tensor shapes")
@@ -85,6 +77,9 @@ class Doubt:
     # The values that it may be, each with when to choose it. Empty if it may be anything.
     candidates: tuple[tuple[Any, str], ...] = ()
     hint: str = ""
+
+    def allows(self, value: object) -> bool:
+        return not self.candidates or any(value == candidate for candidate, _ in self.candidates)
 
     def remedies(self, name: str) -> list[Remedy]:
         return [Remedy({name: as_typed(value)}, when) for value, when in self.candidates]

@@ -19,12 +19,15 @@ from streamconv.settings.claims import (
     Claim,
     Doubt,
     Origin,
+    Party,
     as_typed,
     check_constants,
     check_settings,
 )
 from streamconv.settings.foreign_keys import refuse_foreign_keys
 from streamconv.storage import File
+
+RECORD_KEY = "streamconv"  # Holds the record in the JSON beside a checkpoint.
 
 # Without this key, transformers 4.57 tells users of a large tokenizer to set an option that changes its ids.
 _TRANSFORMERS_VERSION = "4.43.0"
@@ -42,12 +45,6 @@ class Config:
     def model_type(self) -> str | None:
         stated = self.document.get("model_type")
         return None if stated in (None, "") else str(stated).strip().lower()
-
-    @property
-    def is_from_to_easylm(self) -> bool:
-        """Published configs have a transformers_version, and hand-written ones no architectures."""
-        keys = self.document.keys()
-        return {"max_sequence_length", "architectures"} <= keys and "transformers_version" not in keys
 
     def claims(self, family: Family) -> list[Claim]:
         """What it states, and then what it means by saying nothing."""
@@ -96,7 +93,8 @@ class Config:
         is_lossy = (key, trainers_value) == ("rope_scaling", None) or (
             key == "max_position_embeddings" and self.document.get("use_scaled_rope")
         )
-        return self.is_from_to_easylm and not is_lossy
+        is_ours = self.origin.party is Party.BESIDE_WEIGHTS or RECORD_KEY in self.document
+        return is_ours and not is_lossy
 
 
 def read_config(file: File, origin: Origin, budget: Budget, may_be_a_trainers: bool = True) -> Config:

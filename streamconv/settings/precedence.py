@@ -18,8 +18,8 @@ class Precedence(NamedTuple):
     must_agree_with_source: tuple[Party, ...] = ()
 
 
-_CHOSEN = (Party.USER, Party.EARLIER_CHOICE)
-_LAST_RESORTS = (Party.RECORD, Party.BESIDE_WEIGHTS, Party.OUTPUT, Party.WEIGHTS, Party.DEFAULT)
+_CHOSEN = (Party.USER,)
+_LAST_RESORTS = (Party.BESIDE_WEIGHTS, Party.WEIGHTS, Party.DEFAULT)
 _USUAL_ORDER = (*_CHOSEN, Party.SOURCE, Party.BASE, Party.PRESET, *_LAST_RESORTS)
 
 PRECEDENCE = {

@@ -16,7 +16,6 @@ from streamconv.settings.claims import (
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
     HEAD_KEYS,
-    OUTPUTS_WORD,
     TOKEN_KEYS,
     WINDOW,
     Claim,
@@ -49,7 +48,7 @@ def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
         if party in (Party.BASE, Party.PRESET):
             # These describe a related model. What the user says differs from it need not fit the shapes.
             claim = _inherited(claim.without(typed), weights)
-        if party in (Party.BASE, Party.RECORD, Party.OUTPUT):
+        if party in (Party.BASE, Party.DEFAULT):
             claim = _after_training(claim, of_source)
         if party in (Party.SOURCE, Party.BASE, Party.BESIDE_WEIGHTS):
             claim = _without_mistaken_tokens(claim, weights)
@@ -130,7 +129,7 @@ def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: st
         if key in (*shapes, ARCHITECTURES, TIED):
             continue
         opinions = ranked(claims, key, spec.topic)
-        winner = _answered(opinions) if opinions else None
+        winner = opinions[0] if opinions else None
         if winner is None or isinstance(winner.value, Doubt):
             if winner or spec.default is not NoDefault.LEFT_OUT:
                 unsettled[key] = winner.value if winner else None
@@ -150,17 +149,6 @@ def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: st
     is_language_model = family.heads()[decisions[ARCHITECTURES].value[0]] == LM_HEAD
     decisions[TIED] = decide_tying(weights, claims) if is_language_model else Decision(False, FROM_SHAPES)
     return decisions
-
-
-def _answered(opinions: Sequence[Decision]) -> Decision:
-    """The first opinion. If that is a doubt, the folder that is being verified may show the answer."""
-    first = opinions[0]
-    if isinstance(first.value, Doubt):
-        candidates = [value for value, _ in first.value.candidates]
-        for other in opinions[1:]:
-            if other.origin.party in OUTPUTS_WORD and other.value in candidates:
-                return other
-    return first
 
 
 def _dissent(winner: Decision, opinions: Sequence[Decision], topic: Topic) -> Decision | None:
@@ -207,9 +195,3 @@ def _unsettled_error(
         Remedy(blanks),
         hint=". ".join(filter(None, hints)),
     )
-
-
-def is_taken_on_trust(key: str, decision: Decision, topic: Topic, claims: Sequence[Claim]) -> bool:
-    """Whether only the output that is being verified vouches for this value."""
-    others = [opinion for opinion in ranked(claims, key, topic) if opinion.origin.party not in OUTPUTS_WORD]
-    return decision.origin.party in OUTPUTS_WORD and not (others and others[0].value == decision.value)

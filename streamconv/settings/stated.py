@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from streamconv.basics.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family, values
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import ALPHA, Claim, Origin, Party, check_settings, checks_of
+from streamconv.settings.claims import (
+    ALPHA,
+    FROM_ROPE_LAYOUT,
+    FROM_SET,
+    Claim,
+    Origin,
+    check_settings,
+    checks_of,
+)
+
+_TYPED = (FROM_SET, FROM_ROPE_LAYOUT)
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class StatedSettings:
 
     def claims(self, family: Family) -> list[Claim]:
         given = {key: value for key, value in self.given.items() if key not in (ALPHA, "model_type")}
-        if self.origin.party is not Party.USER:  # The record may be of a relative with more settings.
+        if self.origin not in _TYPED:  # The record may be of a relative with more settings.
             given = {key: value for key, value in given.items() if key in checks_of(family)}
         try:
             checked = check_settings(family, given)
@@ -41,8 +51,4 @@ class StatedSettings:
         return [Claim(self.origin, checked)]
 
     def _error(self, message: str) -> Exception:
-        return (
-            UsageError(message)
-            if self.origin.party is Party.USER
-            else InputError(f"{self.origin.label}: {message}")
-        )
+        return UsageError(message) if self.origin in _TYPED else InputError(f"{self.origin.label}: {message}")

@@ -28,7 +28,7 @@ from streamconv.tokenizer.chat_template import read_templates
 @dataclass(frozen=True)
 class Companions:
     tokenizer: Tokenizer | None = None
-    tokenizer_is_the_sources: bool = False
+    tokenizer_came_along: bool = False
     generation_config: Values = field(default_factory=dict)
     generation_origin: Origin = FROM_CONFIG  # That of the config.json beside it.
     inputs: tuple[str, ...] = ()
@@ -40,11 +40,13 @@ class Companions:
             claim = tokens.tokenizer_claim(self.tokenizer, [*added, *claims])
             # A folder is to behave as its source did, so its own tokenizer only fills gaps in its config.
             own = Origin(Party.BESIDE_WEIGHTS, claim.origin.label)
-            added.append(replace(claim, origin=own) if self.tokenizer_is_the_sources else claim)
+            added.append(replace(claim, origin=own) if self.tokenizer_came_along else claim)
         return added
 
 
-def read_companions(parts: Parts, options: CheckedOptions, staying: str | None, budget: Budget) -> Companions:
+def read_companions(
+    parts: Parts, options: CheckedOptions, staying: str | None, budget: Budget, takes_tokenizer: bool
+) -> Companions:
     """`staying` is OUTPUT, if that already holds a tokenizer."""
     vocab, folder, notes = parts.weights.sizes.vocab, parts.source.folder, []
     tokenizer, is_own = None, False
@@ -53,7 +55,7 @@ def read_companions(parts: Parts, options: CheckedOptions, staying: str | None, 
         tokenizer = fit_to_embedding(
             load_tokenizer(options.tokenizer, budget, stays), vocab, options.allow_small_tokenizer
         )
-    elif folder and has_tokenizer(hf_folder.file_names(folder, also=VOCABULARY_FILES)):
+    elif takes_tokenizer and folder and has_tokenizer(hf_folder.file_names(folder, also=VOCABULARY_FILES)):
         try:
             tokenizer, is_own = fit_to_embedding(load_tokenizer(folder.location, budget), vocab, True), True
         except UnsupportedTokenizerError as error:
@@ -97,8 +99,8 @@ def _generation_config(parts: Parts, options: CheckedOptions) -> tuple[File | No
         places.append((parts.source.location, parts.source.config.origin))
     if options.config:
         places += [(options.config, FROM_CONFIG)] if is_folder(options.config) else []
-    elif parts.base and parts.base.folder and (config := config_of_base(parts.base)):
-        places.append((parts.base.location, config.origin))
+    elif parts.described and parts.described.folder and (config := config_of_base(parts.described)):
+        places.append((parts.described.location, config.origin))
     for folder, origin in places:
         if file := open_if_present(locations.child(folder, hf_folder.GENERATION_CONFIG)):
             return file, origin

@@ -44,6 +44,7 @@ FROM_CONFIG = Origin(Party.BASE, "--config")
 class Parts:
     source: Source
     base: Source | None
+    described: Source | None  # The base, unless --config takes the place of its settings.
     metadata: Metadata | None
     step: int | None
     model_type: Decision
@@ -66,9 +67,15 @@ class Parts:
 
 
 def read_parts(
-    source: Source, options: CheckedOptions, budget: Budget, recalled: Sequence[Claimant] = ()
+    source: Source,
+    options: CheckedOptions,
+    budget: Budget,
+    recalled: Sequence[Claimant] = (),
+    base_describes: bool = True,
 ) -> Parts:
-    """`recalled` is what an output that is being verified says of itself."""
+    """For `verify`, `recalled` is what OUTPUT says of itself, and `base_describes` is false if the
+    conversion took the base model's settings from a --config.
+    """
     with _naming_a_save_in_progress(source, budget):
         arrays = _usable_arrays(source, options)
         factors = {name: array for name, array in arrays.items() if lora.is_factor(name)}
@@ -78,7 +85,8 @@ def read_parts(
         metadata = _metadata(source, options)
         base = _base(source, options, budget, metadata, holds_factors=bool(factors), is_adapter=is_adapter)
         config = _config_location(options)
-        claimants = [*_claimants(source, base, metadata, config, options, budget), *recalled]
+        described = base if base_describes and not config else None
+        claimants = [*_claimants(source, described, metadata, config, options, budget), *recalled]
 
         model_type = recognize.decide_model_type(claimants)
         scan_axis = metadata and metadata.config.get("param_scan_axis")
@@ -113,6 +121,7 @@ def read_parts(
     return Parts(
         source=source,
         base=base,
+        described=described,
         metadata=metadata,
         step=saves.step_of(source.files[0], source.catalog.step, metadata) if source.catalog else None,
         model_type=model_type or Decision(weights.family.model_type, recognize.FROM_NAMES),
@@ -158,7 +167,9 @@ def _metadata(source: Source, options: CheckedOptions) -> Metadata | None:
     if options.metadata:
         return saves.load_metadata(options.metadata)
     # A checkpoint that `to-easylm` wrote into a run's folder is not one of that run's saves.
-    is_ours = source.config and not saves.TRAINER_NAME.fullmatch(source.published_name)
+    is_ours = (
+        source.config and source.config.model_type and not saves.TRAINER_NAME.fullmatch(source.published_name)
+    )
     if options.no_metadata or is_ours or not source.is_checkpoint:
         return None
     return saves.find_metadata(source.location)

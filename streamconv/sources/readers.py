@@ -38,13 +38,12 @@ def _read_json_beside(checkpoint: str, budget: Budget) -> Config | None:
     if file is None:
         return None
     try:
-        config = read_config(
+        return read_config(
             file, Origin(Party.BESIDE_WEIGHTS, safe_text(locations.base_name(location))), budget
         )
     except InputError as error:
         error.add("It may hold the checkpoint's settings, so mend it, or else move it away")
         raise
-    return config if config.is_from_to_easylm else None
 
 
 def read_checkpoint(location: str, budget: Budget) -> Source:

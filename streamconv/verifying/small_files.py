@@ -1,34 +1,28 @@
-"""What `verify` compares besides the tensors."""
+"""What `verify` compares besides the tensors: the settings, the JSON files, and which files there are."""
 
 from __future__ import annotations
 
 import json
-import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from streamconv.basics.errors import MismatchError, some_of
+from streamconv.basics.errors import MismatchError, Remedy, some_of
 from streamconv.basics.memory import Budget
-from streamconv.conversion.record import RECORD, RECORD_KEY, Record, digest
-from streamconv.conversion.settle import Conversion, Format
+from streamconv.conversion.record import RECORD, digest
+from streamconv.conversion.settle import Conversion
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
-from streamconv.formats import hf_folder, safetensors_file
-from streamconv.formats.json_file import read_object
-from streamconv.settings.claims import OUTPUTS_WORD, TOKEN_KEYS
-from streamconv.settings.tokens import as_list
+from streamconv.formats import hf_folder, json_file, safetensors_file
+from streamconv.settings.claims import TOKEN_KEYS, as_typed, every_setting_name
+from streamconv.settings.hf_config import RECORD_KEY
+from streamconv.settings.options import CheckedOptions
 from streamconv.sources.readers import json_beside
-from streamconv.storage import Folder, locations, open_file, open_if_present
-from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
-from streamconv.tokenizer.folder import MAX_TOKENIZER_BYTES, MERGES, SPM_MODEL, TOKENIZER_JSON
+from streamconv.storage import File, Folder, locations, open_file, open_if_present
 from streamconv.verifying.stored_output import StoredOutput, faults_are_mismatches
+from streamconv.verifying.tokenizer_files import compare_tokenizer
 
-_SAME_OPTIONS = (
-    "If OUTPUT was written with other options, give verify the same ones, or none. Otherwise convert again "
-    "with --overwrite"
-)
+_BASE_NAME_KEYS = ("base_model_name_or_path", "revision")  # In an adapter's config. Users may fill them in.
 
 
 @dataclass
@@ -37,38 +31,133 @@ class Coverage:
     left_out: list[str] = field(default_factory=list)
 
 
-def compare_small_files(conversion: Conversion, output: StoredOutput, budget: Budget) -> Coverage:
+def compare_small_files(
+    conversion: Conversion, output: StoredOutput, options: CheckedOptions, budget: Budget
+) -> Coverage:
     coverage, folder = Coverage(), output.contents.folder
-    if output.record or output.format is Format.ADAPTER:
-        _compare_documents(conversion, output, budget)
-        coverage.compared += conversion.documents
-    elif output.model:
-        _compare_settings(conversion.model, output.model, output.contents.name, is_folder=folder is not None)
-        coverage.compared.append("the settings")
-    else:
-        coverage.left_out.append("the settings, as no JSON from `to-easylm` lies beside the checkpoint")
-    if folder is None:
-        return coverage
+    if output.model:
+        _compare_settings(conversion, output, output.model)
+    elif folder is None:
+        return Coverage(left_out=["the settings, as no JSON from `to-easylm` lies beside the checkpoint"])
+    for name in conversion.documents:
+        if name != hf_folder.INDEX or output.record:  # Another tool cuts its shards in its own way.
+            _compare_document(name, conversion, output, bool(options.settings), budget, coverage)
+    if folder:
+        _refuse_stale_weights(output, folder)
+        if output.record:
+            _refuse_other_headers(conversion, output, budget)
+    compared, left_out = compare_tokenizer(conversion, output, budget)
+    return Coverage(coverage.compared + compared, coverage.left_out + left_out)
 
-    _refuse_stale_weights(output, folder)
-    if output.record:
-        _refuse_other_headers(conversion, output, budget)
-        coverage.compared += _compare_checksums(output.record, folder, budget)
-    elif output.contents.config:
-        _refuse_another_head(conversion.model, output.contents.config.document)
-        coverage.left_out += _compare_end_tokens(conversion, folder, budget)
 
-    # The source's own tokenizer may have been replaced or left behind. A record's checksums settle that.
-    tokenizer, is_given = conversion.companions.tokenizer, not conversion.companions.tokenizer_is_the_sources
-    has_checksums = output.record and not TOKENIZER_FILES.isdisjoint(output.record.sha256)
-    if tokenizer and (is_given or (output.has_tokenizer and not output.record)):
-        coverage.left_out += _compare_tokenizer(tokenizer, output, folder, budget)
-        coverage.compared.append("the tokenizer's vocabulary, special tokens and chat template")
-    elif output.has_tokenizer and not has_checksums:
-        coverage.left_out.append("the tokenizer; give --tokenizer to compare it")
-    elif tokenizer and not output.has_tokenizer:
-        coverage.left_out.append("SOURCE's tokenizer, which OUTPUT lacks")
-    return coverage
+def _contradiction(file: str, key: str, found: object, giver: str, expected: object) -> MismatchError:
+    error = MismatchError(
+        f"OUTPUT's {file} has {_shown(found)} for {key[:200]}, where {giver} gives {_shown(expected)}"
+    )
+    if key in every_setting_name():
+        error.add(f"If OUTPUT's value is the one you want, pass {Remedy({key: as_typed(found)}).spelled({})}")
+    return error
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value)[:200]
+
+
+def _are_equal(key: str, one: object, other: object) -> bool:
+    if key in TOKEN_KEYS:  # The order of the end tokens does not matter, nor whether one stands in a list.
+        one, other = (sorted(map(str, ids if isinstance(ids, list) else [ids])) for ids in (one, other))
+    return one == other
+
+
+def _compare_settings(conversion: Conversion, output: StoredOutput, found: Model) -> None:
+    """By what the config means, since another tool may have written it."""
+    expected, config = conversion.model, output.contents.config
+    assert config is not None
+    keys = [key for key in expected.specs() if expected.is_in_config(key) or output.contents.is_checkpoint]
+    for key in ("model_type", *keys):
+        ours, theirs = getattr(expected, key), getattr(found, key)
+        if not _are_equal(key, ours, theirs):
+            origin = conversion.decisions.get(key, conversion.decisions["model_type"]).origin
+            giver = origin.label if origin.label.startswith("--") else f"SOURCE ({origin.label})"
+            raise _contradiction(config.origin.label, expected.config_name(key), theirs, giver, ours)
+    if output.contents.folder:
+        _refuse_another_head(expected, config.document)
+
+
+def _refuse_another_head(model: Model, config: Values) -> None:
+    """Loaders build the head from these keys, whatever the tensors are."""
+    stated, labels = config.get("architectures") or [], config.get("id2label")
+    if stated != model.architectures and stated in [[name] for name in model.heads()]:
+        raise MismatchError(
+            f"OUTPUT's config.json names a {stated[0]}, where {model.architectures[0]} is expected"
+        )
+    count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
+    if model.head == SCORE_HEAD and count != 1:
+        raise MismatchError("OUTPUT's config.json lacks the one label in id2label that a score head needs")
+
+
+def _open_document(name: str, output: StoredOutput) -> File | None:
+    folder, location = output.contents.folder, output.contents.location
+    if name == hf_folder.GENERATION_CONFIG and not output.record:
+        return open_if_present(locations.child(location, name))
+    return folder.open(name) if folder else open_file(json_beside(location))
+
+
+def _compare_document(
+    name: str,
+    conversion: Conversion,
+    output: StoredOutput,
+    has_typed_settings: bool,
+    budget: Budget,
+    coverage: Coverage,
+) -> None:
+    """A key that differs is a mismatch if SOURCE settles it or the file was edited. Otherwise it is listed."""
+    with faults_are_mismatches():
+        file = _open_document(name, output)
+        if file is None:
+            coverage.left_out.append(f"{name}, which OUTPUT lacks")
+            return
+        found, expected = json_file.read_object(file, budget), conversion.documents[name]
+    checksum = output.record and output.record.sha256.get(name)
+    is_edited = checksum and checksum != digest(json_file.serialize(found))
+    found.pop(RECORD_KEY, None)
+
+    listed = []
+    for key, ours, theirs in _differences(expected, found):
+        is_in_both = key in expected and key in found
+        if name == hf_folder.GENERATION_CONFIG:
+            is_as_decided = key in TOKEN_KEYS and _are_equal(key, getattr(conversion.model, key), theirs)
+            is_settled = (is_in_both or key == "eos_token_id") and ours is not None and not is_as_decided
+            is_settled = is_settled and key != "transformers_version"
+        elif name == hf_folder.CONFIG:
+            is_settled = False  # Its settings have been compared.
+        else:
+            is_settled = key not in _BASE_NAME_KEYS and (is_in_both or bool(output.record))
+        if is_settled or (is_edited and is_in_both):
+            raise _contradiction(name, key, theirs, "SOURCE", ours)
+        if not checksum or key not in found or is_edited:
+            listed.append(key[:80])
+    if is_edited and (listed or not has_typed_settings):
+        keys = f", and differs from what SOURCE gives in {some_of(listed)}" if listed else ""
+        raise MismatchError(
+            f"OUTPUT's {name} no longer has the checksum in {RECORD}{keys}. "
+            "Make the change by repeating `convert` with --set and --overwrite, which keeps the shards"
+        )
+    coverage.compared.append(name)
+    if listed:
+        coverage.left_out.append(
+            f"{', '.join(listed)} in {name}, where OUTPUT differs from what we would write"
+        )
+
+
+def _differences(expected: Values, found: Values) -> Iterator[tuple[str, object, object]]:
+    for key in {**expected, **found}:
+        ours, theirs = expected.get(key), found.get(key)
+        is_no_integer = type(ours) is int and type(theirs) is float  # transformers refuses 256.0 for 256.
+        if key == "weight_map" and isinstance(ours, dict) and isinstance(theirs, dict):
+            yield from _differences(ours, theirs)
+        elif ours != theirs or is_no_integer or (key in expected) != (key in found):
+            yield key, ours, theirs
 
 
 def _refuse_stale_weights(output: StoredOutput, folder: Folder) -> None:
@@ -97,146 +186,3 @@ def _refuse_other_headers(conversion: Conversion, output: StoredOutput, budget: 
                 raise MismatchError(f"{shard.name} lacks {name}, which the index places there", name)
         if header.metadata != safetensors_file.METADATA:
             raise MismatchError(f"{shard.name} lacks the metadata in its header that transformers needs")
-
-
-def _compare_documents(conversion: Conversion, output: StoredOutput, budget: Budget) -> None:
-    """We wrote this output from this source, so its JSON files must be as we would write them."""
-    folder = output.contents.folder
-    for name, expected in conversion.documents.items():
-        with faults_are_mismatches():
-            file = folder.open(name) if folder else open_file(json_beside(output.contents.location))
-            found = read_object(file, budget)
-        found.pop(RECORD_KEY, None)
-        if name == hf_folder.GENERATION_CONFIG and expected.keys() <= set(TOKEN_KEYS):
-            # The rest came from a base model that was not given again. The file's checksum covers that.
-            found = {key: found[key] for key in TOKEN_KEYS if key in found}
-        if name == hf_folder.ADAPTER_CONFIG:
-            found["base_model_name_or_path"] = expected["base_model_name_or_path"]  # Users fill this in.
-        for key, ours, theirs in _differences(expected, found):
-            advice = "" if name == hf_folder.INDEX else f". {_SAME_OPTIONS}"
-            raise MismatchError(f"{name} has {theirs} for {key[:200]}, where {ours} is expected{advice}")
-
-
-def _differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    def shown(document: Mapping[str, Any], key: str) -> str:
-        return reprlib.repr(document[key]) if key in document else "nothing"
-
-    for key in {**expected, **found}:
-        ours, theirs = expected.get(key), found.get(key)
-        # transformers refuses 256.0 where it needs 256.
-        is_no_integer = type(ours) is int and type(theirs) is not int
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from _differences(ours, theirs)
-        elif ours != theirs or is_no_integer or (key in expected) != (key in found):
-            yield key, shown(expected, key), shown(found, key)
-
-
-def _compare_settings(expected: Model, found: Model, name: str, is_folder: bool) -> None:
-    """Another tool may have written this config, so it need only mean the same."""
-    if not (isinstance(expected, type(found)) or isinstance(found, type(expected))):
-        raise MismatchError(f"{name} holds a {found.title} model, and SOURCE a {expected.title} model")
-    for key in {**expected.specs(), **found.specs()}:
-        if key == "architectures" or (is_folder and not expected.is_in_config(key)):
-            continue  # The tensors show the head, and a config.json has no place for the others.
-        ours, theirs = getattr(expected, key, None), getattr(found, key, None)
-        if ours != theirs and not (key in TOKEN_KEYS and set(as_list(ours)) == set(as_list(theirs))):
-            raise MismatchError(
-                f"the config of {name} has {json.dumps(theirs)} for {expected.config_name(key)}, where "
-                f"{json.dumps(ours)} is expected. {_SAME_OPTIONS}"
-            )
-
-
-def _refuse_another_head(model: Model, config: Values) -> None:
-    """Loaders build the head from these keys, whatever the tensors are."""
-    stated, labels = config.get("architectures") or [], config.get("id2label")
-    if stated != model.architectures and stated in [[name] for name in model.heads()]:
-        raise MismatchError(
-            f"{hf_folder.CONFIG} names a {stated[0]}, where {model.architectures[0]} is expected"
-        )
-    if (
-        model.head == SCORE_HEAD
-        and (len(labels) if isinstance(labels, dict) else config.get("num_labels")) != 1
-    ):
-        raise MismatchError(
-            f"{hf_folder.CONFIG} does not have the one label in id2label that a score head needs"
-        )
-
-
-def _compare_end_tokens(conversion: Conversion, folder: Folder, budget: Budget) -> list[str]:
-    """Generation goes by the generation config, and not by config.json. Returns what was left out."""
-    file = open_if_present(locations.child(folder.location, hf_folder.GENERATION_CONFIG))
-    if file is None:
-        return []
-    with faults_are_mismatches():
-        found = read_object(file, budget).get("eos_token_id")
-    expected, origin = conversion.decisions["eos_token_id"]
-    if all(id in (found if isinstance(found, list) else [found]) for id in as_list(expected)):
-        return [f"{hf_folder.GENERATION_CONFIG}, but for its end tokens"]
-    problem = f"{hf_folder.GENERATION_CONFIG} has {reprlib.repr(found)} for eos_token_id"
-    if origin.party in OUTPUTS_WORD:  # Published folders often differ in this from their own config.json.
-        return [f"the end tokens: {problem}, and config.json {expected}"]
-    raise MismatchError(f"{problem}, where {expected} is expected")
-
-
-def _read(folder: Folder, name: str, budget: Budget) -> bytes:
-    with faults_are_mismatches():
-        file = folder.open(name)
-        file.refuse_over(MAX_TOKENIZER_BYTES, "such a file")
-        budget.require(2 * file.size, f"reading {file.name}")
-        return file.read(0, file.size)
-
-
-def _compare_checksums(record: Record, folder: Folder, budget: Budget) -> list[str]:
-    for name, checksum in record.sha256.items():
-        if digest(_read(folder, name, budget)) != checksum:
-            raise MismatchError(
-                f"{name} has changed since it was written: it no longer has the checksum in {RECORD}"
-            )
-    recorded = TOKENIZER_FILES.intersection(record.sha256)
-    added = sorted(TOKENIZER_FILES.intersection(hf_folder.file_names(folder)) - recorded)
-    if recorded and added:
-        raise MismatchError(
-            f"{folder.name} has gained {some_of(added)}, which transformers would load with its tokenizer"
-        )
-    return ["the tokenizer's recorded checksums"] if recorded else []
-
-
-def _compare_tokenizer(
-    expected: Tokenizer, output: StoredOutput, folder: Folder, budget: Budget
-) -> list[str]:
-    """Each tool and release writes a tokenizer's config differently, so that is compared by what it means."""
-    names = hf_folder.file_names(folder, also=TOKENIZER_FILES)
-    vocabulary = [name for name in sorted({*VOCABULARY_FILES, MERGES}) if name in names]
-    if not vocabulary:
-        raise MismatchError(f"{folder.name} holds no tokenizer. {_SAME_OPTIONS}")
-    lacking = sorted(VOCABULARY_FILES.intersection(expected.contents).difference(names))
-    left_out = [f"{name}, which OUTPUT lacks" for name in lacking]
-    # transformers prefers tokenizer.json, so where that can be compared, the other files are optional.
-    both_have_json = TOKENIZER_JSON in vocabulary and TOKENIZER_JSON in expected.contents
-    for name in vocabulary:
-        if _read(folder, name, budget) == expected.contents.get(name):
-            continue
-        if both_have_json and name not in expected.contents:
-            left_out.append(f"{name}, which the given tokenizer lacks")
-        elif name == TOKENIZER_JSON and SPM_MODEL in vocabulary and output.is_from_an_earlier_release:
-            left_out.append(f"{name}, which an earlier streamconv made from {SPM_MODEL} in its own way")
-        else:
-            raise MismatchError(
-                f"{name} is not the one that the tokenizer {expected.name} gives. {_SAME_OPTIONS}"
-            )
-    with faults_are_mismatches():
-        found = load_tokenizer(folder.location, budget, stays=True)
-    aspects: dict[str, list[object]] = {
-        "BOS token": [side.roles.get("bos_token") for side in (expected, found)],
-        "EOS token": [side.roles.get("eos_token") for side in (expected, found)],
-        "set of added tokens": [side.added for side in (expected, found)],
-        "chat template": [side.templates for side in (expected, found)],
-        "add_bos_token": [side.config.get("add_bos_token") for side in (expected, found)],
-        "add_eos_token": [bool(side.config.get("add_eos_token")) for side in (expected, found)],
-    }
-    for aspect, (ours, theirs) in aspects.items():
-        if ours != theirs:
-            raise MismatchError(
-                f"the tokenizer in {folder.name} has another {aspect} than {expected.name}. {_SAME_OPTIONS}"
-            )
-    return left_out

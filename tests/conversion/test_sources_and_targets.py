@@ -149,7 +149,7 @@ def test_a_tied_model_as_transformers_also_loads_it(tmp_path, out, saved):
     assert out.read_bytes() == (DATA / "reverse_tied/model.easylm").read_bytes()
     streamconv.convert(tmp_path / "hf", tmp_path / "again")
     assert_same_tensors(load_tensors(tmp_path / "again"), tensors)
-    streamconv.verify(out, tmp_path / "hf")
+    streamconv.verify(tmp_path / "hf", out)
 
 
 def test_a_folder_of_differences_is_added_to_its_base(tmp_path, out):

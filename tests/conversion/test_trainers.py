@@ -102,7 +102,7 @@ def test_a_mistrals_window_passes_through_import_and_training(folder, tmp_path):
     run = tmp_path / "run"
     streamconv.to_easylm(folder, run / "streaming_params")
     config = json.loads((run / "streaming_params.json").read_text())
-    streamconv.verify(run / "streaming_params", folder)
+    streamconv.verify(folder, run / "streaming_params")
     (run / "streaming_params.json").unlink()
     for context, window in ((32, 32), (64, None)):
         metadata = {"mistral_config": config | {"max_sequence_length": context}}

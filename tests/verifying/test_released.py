@@ -21,7 +21,7 @@ def test_a_folder_from_0_1_0_verifies_scores_and_is_overwritten(cli, out, fixtur
     assert np.abs(logits - flax["logits"][0]).max() < 1e-3
     if fixture == "tied":
         result = streamconv.verify(DATA / fixture, out, dtype="fp16", tokenizer=DATA / "sample")
-        assert "tokenizer.json, which an earlier streamconv made" in result.unchecked_files[-1]
+        assert "the tokenizer's vocabulary" in result.compared[-1]
     (out / "model.safetensors").write_text("old")
     cli("verify", DATA / fixture, out).refused("model.safetensors")
     before = load_tensors(DATA / "released/0.1.0" / fixture)
@@ -57,9 +57,9 @@ def test_a_folder_that_0_2_0_wrote_with_a_stale_theta_fails(cli):
     )
 
 
-def test_a_checkpoint_from_0_2_0_verifies_in_either_order_and_converts(cli, tmp_path, out):
+def test_a_checkpoint_from_0_2_0_verifies_and_converts(cli, tmp_path, out):
     folder, checkpoint = DATA / "reverse_tied/hf", OLD / "reverse_tied.easylm"
-    assert streamconv.verify(checkpoint, folder).output == streamconv.verify(folder, checkpoint).output
+    assert streamconv.verify(folder, checkpoint).unchecked_settings == []
     assert streamconv.convert(checkpoint, out).settings["rope_theta"].origin == "reverse_tied.easylm.json"
     for name in ("reverse_tied.easylm", "reverse_tied.easylm.json"):
         shutil.copy(OLD / name, tmp_path)

@@ -1,7 +1,8 @@
-"""What the two checks of a converted folder catch."""
+"""What `verify` catches, and what it says that it could not check."""
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
@@ -86,12 +87,15 @@ DAMAGE = {
     "do not fill it exactly": lambda folder: os.truncate(folder / LAST, 10**6),
     "500000.0 for rope_theta": lambda folder: edit(folder / "config.json", rope_theta=5e5),
     "256.0 for max_position": lambda folder: edit(folder / "config.json", max_position_embeddings=256.0),
-    "for rope_parameters": lambda folder: edit(folder / "config.json", rope_parameters={}),
+    "in rope_parameters": lambda folder: edit(folder / "config.json", rope_parameters={}),
     "7 for eos_token_id": lambda folder: edit(folder / "generation_config.json", eos_token_id=7),
-    "nothing for total_parameters": lambda folder: edit(folder / "model.safetensors.index.json", metadata={}),
+    "has {} for metadata": lambda folder: edit(folder / "model.safetensors.index.json", metadata={}),
     "adapter_config.json": lambda folder: fill(folder, {"adapter_config.json": {}}),
     "tokenizer.json has changed": lambda folder: edit(folder / "tokenizer.json", normalizer=None),
     "gained chat_template.jinja": lambda folder: fill(folder, {"chat_template.jinja": "x"}),
+    "gained additional_chat_templates/default.jinja": lambda folder: fill(
+        folder, {"additional_chat_templates/default.jinja": "x"}
+    ),
     "not have the fields of a record": lambda folder: edit(folder / "streamconv.json", settings=3),
     "from a later streamconv": lambda folder: edit(folder / "streamconv.json", format_version=2),
     "config.json is empty": lambda folder: os.truncate(folder / "config.json", 0),
@@ -101,12 +105,12 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_to_the_folder(converted, message):
     DAMAGE[message](converted)
-    with pytest.raises(MismatchError, match=message):
+    with pytest.raises(MismatchError, match=re.escape(message)):
         streamconv.verify(SAMPLE, converted)
 
 
 def test_a_stated_dtype_and_tokenizer_are_checked(cli, converted):
-    cli("verify", SAMPLE, converted, "--dtype", "fp16").refused("'bfloat16'", "'float16' is expected")
+    cli("verify", SAMPLE, converted, "--dtype", "fp16").refused("is bfloat16", "where float16")
     edit(converted / "tokenizer_config.json", add_bos_token=False)
     cli("verify", SAMPLE, converted, "--tokenizer", SAMPLE / "tokenizer.model").refused(
         "tokenizer_config.json"
@@ -225,7 +229,6 @@ def test_a_config_that_computes_something_else_without_a_record(cli, unrecorded,
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("tokenizer.json", {"normalizer": None}, "tokenizer.json is not the one"),
         ("tokenizer_config.json", {"eos_token": "<unk>"}, "another EOS token"),
         ("tokenizer_config.json", {"chat_template": "</s>"}, "another chat template"),
         ("config.json", {"eos_token_id": 7}, "7 for eos_token_id"),
@@ -243,14 +246,63 @@ def test_a_file_that_the_given_tokenizer_lacks_is_named_as_not_compared(cli, unr
     names = ("tokenizer.json", "tokenizer_config.json")
     given = fill(tmp_path / "given", {name: (unrecorded / name).read_bytes() for name in names})
     told = cli("verify", SAMPLE, unrecorded, "--tokenizer", given).out
-    assert "tokenizer.model, which the given tokenizer lacks" in told
+    assert "Not compared: the tokenizer's tokenizer.model" in told
+    edit(unrecorded / "tokenizer.json", normalizer=None)
+    cli("verify", SAMPLE, unrecorded, "--tokenizer", given).refused("tokenizer.json is not the one")
 
 
-def test_it_says_what_it_could_not_compare(cli, unrecorded):
-    edit(unrecorded / "config.json", eos_token_id=7)
-    told = cli("verify", SAMPLE, unrecorded).out
-    assert "does not give these values: eos_token_id." in told
-    assert "Not compared: the tokenizer" in told
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize(("key", "stated"), [("max_position_embeddings", 256), ("eos_token_id", 2)])
+def test_a_contradiction_shows_both_values_and_the_flag_that_accepts_it(cli, out, is_recorded, key, stated):
+    streamconv.convert(SAMPLE, out)
+    if not is_recorded:
+        (out / "streamconv.json").unlink()
+    for name in ("config.json", "generation_config.json"):
+        if key in config_of(out, name):
+            edit(out / name, **{key: 7})
+    cli("verify", SAMPLE, out).refused(
+        f"OUTPUT's config.json has 7 for {key}", f"SOURCE (metadata.pkl) gives {stated}", f"--set {key}=7"
+    )
+    assert cli("verify", SAMPLE, out, f"--set={key}=7").code == 0
+
+
+def test_only_what_the_source_leaves_open_is_taken_on_trust(unrecorded):
+    assert streamconv.verify(SAMPLE, unrecorded).unchecked_settings == []
+    result = streamconv.verify(SAMPLE, unrecorded, no_metadata=True)
+    assert {"max_position_embeddings", "rms_norm_eps", "eos_token_id"} < set(result.unchecked_settings)
+    assert result.unchecked_files == ["the tokenizer; give --tokenizer to compare it"]
+
+
+def test_a_wrong_theta_in_a_checkpoints_json_fails_whatever_other_keys_it_has(cli, tmp_path, out):
+    streamconv.to_easylm(DATA / "reverse_gqa/hf", out)
+    config = config_of(tmp_path, "out.json") | {"rope_theta": 7, "theta": 7}
+    for removed in ("architectures", "streamconv", "max_sequence_length"):
+        del config[removed]
+        fill(tmp_path, {"out.json": config})
+        cli("verify", DATA / "reverse_gqa/hf", out).refused("out.json has 7.0 for rope_theta")
+
+
+def test_step_0_is_a_step(run_folder, tmp_path, out):
+    (run_folder / "streaming_params").rename(run_folder / "streaming_params_0")
+    streamconv.convert(DATA / "tied", tmp_path / "other")
+    for path in (tmp_path / "other").iterdir():
+        path.rename(run_folder / path.name)
+    streamconv.to_easylm(run_folder, out, step=0)
+    assert streamconv.verify(run_folder, out).source.endswith("streaming_params_0")
+
+
+def test_a_base_that_the_sums_cannot_confirm_is_mentioned(tmp_path, out):
+    base = random_params(dtype="f4")
+    diff = save(
+        tmp_path / "diff", {name: value / 100 for name, value in random_params(1, dtype="f4").items()}
+    )
+    streamconv.convert(diff, out, base=save(tmp_path / "base", base), settings=SETTINGS)
+    assert (
+        "whether --base is the model"
+        in streamconv.verify(diff, out, base=tmp_path / "base").unchecked_files[0]
+    )
+    with pytest.raises(streamconv.InputError, match="on top of base; give that with --base"):
+        streamconv.verify(diff, out)
 
 
 def test_a_tokenizer_that_a_second_convert_added_is_in_the_record(cli, out):
@@ -295,7 +347,7 @@ def test_the_record_stands_in_for_a_config_that_replaced_the_bases(tmp_path, out
     ("fixture", "change", "message"),
     [
         ("olmo", {"rms_norm_eps": 0.5}, "rms_norm_eps"),
-        ("tied", {"use_hf_rotary_emb": True}, "use_hf_rotary_emb"),
+        ("tied", {"use_hf_rotary_emb": True}, '"half" for rope_layout'),
         ("tied", {"scan_layers": True}, "scan_layers"),
     ],
 )
