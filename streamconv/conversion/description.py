@@ -141,11 +141,6 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
             for value, origin in ranked(conversion.claims, key, spec.topic):
                 if origin.party is Party.PRESET and value != decisions[key].value:
                     yield f"{key} is taken from SOURCE and not from {origin.label}; --set overrides both"
-    if any(origin.party is Party.WEIGHTS for _, origin in decisions.values()):
-        yield (
-            f"with {model.num_attention_heads} heads, the weights show the half rotary layout, which only "
-            "Tulu trains. If this model is not from Tulu, the head count is wrong, and it has twice as many"
-        )
     if decisions["max_position_embeddings"].origin == CUT_TO_WINDOW:
         yield (
             "no trainer has a sliding window, so the context is cut to the window's "

@@ -26,11 +26,21 @@ from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
 from streamconv.settings import hf_config, tokens
-from streamconv.settings.claims import ALPHA, Claim, Decision, Origin, Party, as_typed
+from streamconv.settings.claims import (
+    ALPHA,
+    CONTEXT,
+    EOS,
+    PAD,
+    TIED,
+    Claim,
+    Decision,
+    Origin,
+    Party,
+    as_typed,
+)
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.output_head import TIED
-from streamconv.settings.precedence import is_chosen, ranked
+from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.sources.companions import Companions, read_companions
 from streamconv.sources.parts import Parts
@@ -41,7 +51,6 @@ from streamconv.weights import lora, rotary_pattern
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 
 CUT_TO_WINDOW = Origin(Party.DEFAULT, "cut to the sliding window")
-_CONTEXT = "max_position_embeddings"
 
 
 class Format(Enum):
@@ -92,10 +101,7 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
         staying = target.location if target.has_tokenizer else None
         companions = read_companions(parts, options, staying, budget, target.takes_tokenizer)
 
-    claims = prepare_claims(parts.weights, parts.claims)
-    claims = [*companions.token_claims(claims), *claims]
-    if not options.no_weight_check:
-        claims += rotary_pattern.layout_claims(parts.trained_weights, parts.pattern, claims)
+    claims = companions.with_token_claims(prepare_claims(parts.weights, parts.claims))
     decisions = _decide(parts, target, claims, companions.tokenizer, budget)
     model = model_of(parts.weights, decisions)
     if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
@@ -130,11 +136,15 @@ def _decide(
     )
     _refuse_untied_head(weights, decisions[TIED], budget)
     if parts.source.is_checkpoint:
-        _refuse_relabelled_layout(claims, target)
+        # Metadata may be from a fork that we do not know, but the JSON of `to-easylm` is our own word.
+        in_json = [
+            claim for claim in claims if parts.source.config and claim.origin == parts.source.config.origin
+        ]
+        refuse_relabelled_layout(claims, claims if target.format is Format.CHECKPOINT else in_json)
     if model_of(weights, decisions).head == SCORE_HEAD:
-        decisions.pop(tokens.PAD, None)
+        decisions.pop(PAD, None)
         if padding := tokens.reward_padding(decisions, claims, tokenizer):
-            decisions[tokens.PAD] = padding
+            decisions[PAD] = padding
     tokens.refuse_ids_outside(decisions, weights.sizes.vocab)
     if target.format is Format.CHECKPOINT:
         decisions |= _changes_for_training(parts, decisions)
@@ -152,7 +162,7 @@ def _refuse_misfits(
     if not options.no_weight_check:
         rotary_pattern.refuse_contradiction(parts.trained_weights, model, parts.pattern)
     if companions.tokenizer and not companions.tokenizer_came_along:
-        tokens.refuse_endless_generation(companions.tokenizer, decisions[tokens.EOS])
+        tokens.refuse_endless_generation(companions.tokenizer, decisions[EOS])
         if not options.no_weight_check:
             refuse_foreign_tokenizer(parts.trained_weights.stored[EMBEDDING, None], companions.tokenizer)
 
@@ -223,21 +233,6 @@ def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> No
             )
 
 
-def _refuse_relabelled_layout(claims: list[Claim], target: Target) -> None:
-    """From a folder, --rope-layout chooses the layout, so users may expect that from a checkpoint too."""
-    opinions = ranked(claims, "rope_layout", Topic.COMPUTATION)
-    if not opinions or opinions[0].origin.party is not Party.USER:
-        return
-    sure = [Party.BESIDE_WEIGHTS, *([Party.SOURCE] if target.format is Format.CHECKPOINT else [])]
-    for value, origin in opinions:
-        if origin.party in sure and value != opinions[0].value and isinstance(value, str):
-            raise InputError(
-                f"SOURCE is stored in the {value} layout ({origin.label}). {opinions[0].origin.label} says "
-                "how a checkpoint is stored, and does not reorder it. To change the layout, convert to a "
-                "folder and import that. If SOURCE's files are wrong, move them away"
-            )
-
-
 def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
     family, model, changes = parts.weights.family, model_of(parts.weights, decisions), Decisions()
     if parts.source.is_checkpoint:  # A trainer has already run this model as it is.
@@ -247,8 +242,8 @@ def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
     if model.tie_word_embeddings and family.training.unties and not is_chosen(decisions[TIED]):
         changes[TIED] = Decision(False, Origin(Party.DEFAULT, "default, with the embedding again as lm_head"))
     window = model.computation().window
-    if window and window < model.max_position_embeddings and not is_chosen(decisions[_CONTEXT]):
-        changes[_CONTEXT] = Decision(window, CUT_TO_WINDOW)
+    if window and window < model.max_position_embeddings and not is_chosen(decisions[CONTEXT]):
+        changes[CONTEXT] = Decision(window, CUT_TO_WINDOW)
     return changes
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from streamconv.basics.errors import Remedy, safe_text
 from streamconv.families.family import Model, Topic
 from streamconv.families.train_script import TrainScript
-from streamconv.settings.claims import as_typed
-from streamconv.settings.output_head import TIED
+from streamconv.settings.claims import TIED, as_typed
 from streamconv.storage import locations
 from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_CONFIG, TOKENIZER_JSON, has_tokenizer
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import difflib
 import json
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -23,7 +23,9 @@ from streamconv.families.values import Check, one_of
 
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 DERIVED_HEAD_KEYS = HEAD_KEYS[1:]  # Users are asked only for the head count, and these follow from it.
-TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+BOS, EOS, PAD = TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+ARCHITECTURES, TIED = "architectures", "tie_word_embeddings"
+LAYOUT, LAYOUT_OF_BASE = "rope_layout", "the base's rope_layout"
 CONTEXT, WINDOW = "max_position_embeddings", "sliding_window"
 ALPHA = "lora_alpha"  # The one setting that belongs to an adapter, and to no family.
 _LARGEST_HEAD = 512  # Of the sizes that we suggest.
@@ -37,11 +39,9 @@ class Party(Enum):
     SHAPES = auto()
     USER = auto()  # --set and --rope-layout.
     TOKENIZER = auto()
-    SOURCE = auto()  # The source's own metadata.pkl, config.json or params.json.
+    SOURCE = auto()  # Its metadata.pkl, config.json or params.json, or the JSON beside a checkpoint.
     BASE = auto()  # --config, or the config of --base.
     PRESET = auto()
-    BESIDE_WEIGHTS = auto()  # What lies beside the weights: the JSON of `to-easylm`, or a folder's tokenizer.
-    WEIGHTS = auto()  # What trained values show.
     DEFAULT = auto()
 
 
@@ -107,6 +107,10 @@ class Claimant(Protocol):
     def model_type(self) -> str | None: ...
 
     def claims(self, family: Family) -> list[Claim]: ...
+
+
+def as_list(ids: int | Sequence[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def as_typed(value: object) -> str:

@@ -93,7 +93,7 @@ class Config:
         is_lossy = (key, trainers_value) == ("rope_scaling", None) or (
             key == "max_position_embeddings" and self.document.get("use_scaled_rope")
         )
-        is_ours = self.origin.party is Party.BESIDE_WEIGHTS or RECORD_KEY in self.document
+        is_ours = self.origin.party is Party.SOURCE or RECORD_KEY in self.document
         return is_ours and not is_lossy
 
 

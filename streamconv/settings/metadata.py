@@ -88,7 +88,9 @@ class Metadata:
             raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
         return [
             Claim(self.origin, read | doubts).without(["architectures"]).only(family.specs()),
-            Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes).only(family.specs()),
+            Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes)
+            .without(read | doubts)
+            .only(family.specs()),
             Claim(Origin(Party.BASE, self.name), inherited),
         ]
 

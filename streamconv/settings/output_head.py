@@ -8,10 +8,8 @@ from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families.family import Topic
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
-from streamconv.settings.claims import FROM_SHAPES, Claim, Decision, Party
+from streamconv.settings.claims import ARCHITECTURES, FROM_SHAPES, TIED, Claim, Decision
 from streamconv.settings.precedence import is_chosen, ranked
-
-ARCHITECTURES, TIED = "architectures", "tie_word_embeddings"
 
 
 def decide_architecture(weights: Weights, claims: Sequence[Claim]) -> Decision:
@@ -40,10 +38,7 @@ def decide_tying(weights: Weights, claims: Sequence[Claim]) -> Decision:
     opinions = ranked(claims, TIED, Topic.OTHER)
     first = opinions[0] if opinions else None
     if weights.has(LM_HEAD) or not weights.stored:
-        # Training may have untied the base model, so a base's word does not count here.
-        if first and (is_chosen(first) or (first.origin.party is Party.SOURCE and first.value)):
-            return first
-        return Decision(False, FROM_SHAPES)
+        return first or Decision(False, FROM_SHAPES)
     if first and first.value:
         return first
     # A tied model may be untied on purpose, and then gets its embedding again as the head.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import Family
@@ -12,12 +11,11 @@ from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.claims import (
-    CONTEXT,
+    ARCHITECTURES,
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
     HEAD_KEYS,
-    TOKEN_KEYS,
-    WINDOW,
+    TIED,
     Claim,
     Decision,
     Doubt,
@@ -27,8 +25,8 @@ from streamconv.settings.claims import (
     contradiction,
     head_settings,
 )
-from streamconv.settings.output_head import ARCHITECTURES, TIED, decide_architecture, decide_tying
-from streamconv.settings.precedence import PRECEDENCE, ranked
+from streamconv.settings.output_head import decide_architecture, decide_tying
+from streamconv.settings.precedence import admitted, must_agree, ranked
 
 Decisions = dict[str, Decision]  # Under the names of the family's fields.
 
@@ -38,45 +36,11 @@ _HEAD_COUNT = HEAD_KEYS[0]
 
 def prepare_claims(weights: Weights, claims: Sequence[Claim]) -> list[Claim]:
     """Hold each claim against the shapes, drop what does not apply to these weights, and add the defaults."""
-    typed = {key for claim in claims if claim.origin.party is Party.USER for key in claim.values}
-    if typed.intersection(HEAD_KEYS):
-        typed.update(HEAD_KEYS)
-    of_source = [claim for claim in claims if claim.origin.party is Party.SOURCE]
     prepared = []
-    for claim in claims:
-        party = claim.origin.party
-        if party in (Party.BASE, Party.PRESET):
-            # These describe a related model. What the user says differs from it need not fit the shapes.
-            claim = _inherited(claim.without(typed), weights)
-        if party in (Party.BASE, Party.DEFAULT):
-            claim = _after_training(claim, of_source)
-        if party in (Party.SOURCE, Party.BASE, Party.BESIDE_WEIGHTS):
-            claim = _without_mistaken_tokens(claim, weights)
+    for claim in admitted(claims, weights):
         _refuse_misfit(claim, weights)
         prepared += [claim, *_derived_head_settings(claim, weights)]
     return [*prepared, *_defaults(weights)]
-
-
-def _after_training(claim: Claim, of_source: Sequence[Claim]) -> Claim:
-    """No trainer has a sliding window, so a run on longer texts has lost its base's."""
-    context, window = ranked(of_source, CONTEXT, Topic.OTHER), claim.values.get(WINDOW)
-    is_lost = window and context and context[0].value > window and not ranked(of_source, WINDOW, Topic.OTHER)
-    return replace(claim, values={**claim.values, WINDOW: None}) if is_lost else claim
-
-
-def _inherited(claim: Claim, weights: Weights) -> Claim:
-    """Training may have added tokens to a base model's, and put another head on it."""
-    may_differ = claim.origin.party is Party.PRESET or claim.values.get("vocab_size", 0) < weights.sizes.vocab
-    return claim.without([ARCHITECTURES, "vocab_size"] if may_differ else [ARCHITECTURES])
-
-
-def _without_mistaken_tokens(claim: Claim, weights: Weights) -> Claim:
-    """Files often hold ids that nobody chose, such as the defaults of the trainer's config class."""
-    bos, eos, pad = (claim.values.get(key) for key in TOKEN_KEYS)
-    if (bos, eos) in weights.family.unlikely_tokens(weights.sizes.vocab):
-        claim = claim.without(["bos_token_id", "eos_token_id"])
-    # Some configs name a padding token that was never given a row.
-    return claim.without(["pad_token_id"]) if isinstance(pad, int) and pad >= weights.sizes.vocab else claim
 
 
 def _refuse_misfit(claim: Claim, weights: Weights) -> None:
@@ -86,7 +50,7 @@ def _refuse_misfit(claim: Claim, weights: Weights) -> None:
     error = InputError(f"{claim.origin.label} does not fit these weights: {reason}")
     if claim.origin.party is Party.PRESET:
         error.add(presets.suggestion(weights) or "Use --config or --set")
-    elif claim.origin.party is Party.SOURCE and weights.is_checkpoint:
+    elif claim.origin.party is Party.SOURCE and not claim.origin.label.endswith(".json"):
         error.add("It seems to be from another model; pass --no-metadata to ignore it")
     raise error
 
@@ -152,13 +116,10 @@ def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: st
 
 
 def _dissent(winner: Decision, opinions: Sequence[Decision], topic: Topic) -> Decision | None:
-    if winner.origin.party is not Party.SOURCE:
-        return None
-    for party in PRECEDENCE[topic].must_agree_with_source:
-        theirs = next((opinion for opinion in opinions if opinion.origin.party is party), None)
-        if theirs and theirs.value != winner.value and not isinstance(theirs.value, Doubt):
-            return theirs
-    return None
+    bound = (other for other in opinions if topic is Topic.COMPUTATION and must_agree(winner, other))
+    return next(
+        (other for other in bound if other.value != winner.value and not isinstance(other.value, Doubt)), None
+    )
 
 
 def _dispute_error(family: Family, disputes: dict[str, tuple[Decision, Decision]]) -> SettingError:

@@ -9,19 +9,13 @@ from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import values
 from streamconv.families.family import Topic
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import TOKEN_KEYS, Claim, Decision, Origin, Party
-from streamconv.settings.precedence import is_chosen, ranked
+from streamconv.settings.claims import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, Party, as_list
+from streamconv.settings.precedence import ends_with, is_chosen, ranked
 from streamconv.settings.resolve import Decisions
 from streamconv.tokenizer import Tokenizer
 
-BOS, EOS, PAD = TOKEN_KEYS
-
 _MEANT_FOR_PADDING = re.compile(r"(?i)(?<![a-z])pad(?![a-z])")
 _FROM_TOKENIZER = Origin(Party.TOKENIZER, "tokenizer")
-
-
-def as_list(value: int | Sequence[int] | None) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else list(value)
 
 
 def _as_setting(ids: Sequence[int]) -> int | list[int] | None:
@@ -39,30 +33,14 @@ def generation_claim(generation_config: Values, origin: Origin, claims: Sequence
     return Claim(origin, {EOS: _as_setting([*in_config, *listed])} if listed else {})
 
 
-def tokenizer_claim(tokenizer: Tokenizer, claims: Sequence[Claim]) -> Claim:
-    """Generation must stop at every token that ended a text in training, so EOS may become a list."""
-    roles, special = tokenizer.roles, tokenizer.special.values()
-
-    def special_ends_of(*parties: Party) -> list[int]:
-        """An id that is no special token here comes from another vocabulary."""
-        stated = (claim.values.get(EOS) for claim in claims if claim.origin.party in parties)
-        return [id for value in stated for id in as_list(value) if id in special]
-
-    # Early configs list these two as ends by mistake. But <|endoftext|> is an end, whatever else it is.
-    mistaken = {roles.get("bos_token"), roles.get("unk_token")} - {tokenizer.special.get("<|endoftext|>")}
-    listed = [*tokenizer.listed_ends, *special_ends_of(Party.BASE, Party.BESIDE_WEIGHTS)]
-    ends = [
-        *as_list(roles.get("eos_token")),
-        *(id for id in listed if id not in mistaken and 0 <= id < tokenizer.size),
-        *special_ends_of(Party.SOURCE),
-        *tokenizer.turn_ends,
-    ]
+def tokenizer_claim(tokenizer: Tokenizer, origin: Origin, claims: Sequence[Claim]) -> Claim:
+    roles, ends = tokenizer.roles, ends_with(tokenizer, claims)
     stated: dict[str, object] = {BOS: roles["bos_token"]} if "bos_token" in roles else {}
     if ends or "eos_token" in roles:
         stated[EOS] = _as_setting(ends)
     if any(claim.values.get(PAD) is not None for claim in claims) and roles.get("pad_token") is not None:
         stated[PAD] = roles["pad_token"]
-    return Claim(_FROM_TOKENIZER, stated)
+    return Claim(origin, stated)
 
 
 def refuse_endless_generation(tokenizer: Tokenizer, eos: Decision) -> None:

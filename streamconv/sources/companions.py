@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from streamconv.basics.errors import InputError, UsageError
 from streamconv.basics.memory import Budget
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file
 from streamconv.settings import tokens
-from streamconv.settings.claims import Claim, Origin, Party
+from streamconv.settings.claims import Claim, Origin
+from streamconv.settings.of_base import as_the_bases
 from streamconv.settings.options import CheckedOptions
-from streamconv.sources.parts import FROM_CONFIG, Parts, config_of_base
+from streamconv.settings.precedence import tokenizer_origin
+from streamconv.sources.parts import FROM_CONFIG, Parts
 from streamconv.storage import File, is_folder, locations, open_if_present
 from streamconv.tokenizer import (
     VOCABULARY_FILES,
@@ -34,14 +36,13 @@ class Companions:
     inputs: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def token_claims(self, claims: Sequence[Claim]) -> list[Claim]:
-        added = [tokens.generation_claim(self.generation_config, self.generation_origin, claims)]
+    def with_token_claims(self, claims: Sequence[Claim]) -> list[Claim]:
+        claims = [tokens.generation_claim(self.generation_config, self.generation_origin, claims), *claims]
         if self.tokenizer:
-            claim = tokens.tokenizer_claim(self.tokenizer, [*added, *claims])
-            # A folder is to behave as its source did, so its own tokenizer only fills gaps in its config.
-            own = Origin(Party.BESIDE_WEIGHTS, claim.origin.label)
-            added.append(replace(claim, origin=own) if self.tokenizer_came_along else claim)
-        return added
+            claims.append(
+                tokens.tokenizer_claim(self.tokenizer, tokenizer_origin(self.tokenizer_came_along), claims)
+            )
+        return claims
 
 
 def read_companions(
@@ -99,8 +100,8 @@ def _generation_config(parts: Parts, options: CheckedOptions) -> tuple[File | No
         places.append((parts.source.location, parts.source.config.origin))
     if options.config:
         places += [(options.config, FROM_CONFIG)] if is_folder(options.config) else []
-    elif parts.described and parts.described.folder and (config := config_of_base(parts.described)):
-        places.append((parts.described.location, config.origin))
+    elif parts.described and parts.described.folder and parts.described.config:
+        places.append((parts.described.location, as_the_bases(parts.described.config.origin)))
     for folder, origin in places:
         if file := open_if_present(locations.child(folder, hf_folder.GENERATION_CONFIG)):
             return file, origin

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.basics.memory import Budget
-from streamconv.families import Family
 from streamconv.families.family import Topic
 from streamconv.families.matching import Weights, match_weights
 from streamconv.families.rules import SCORE_HEAD
@@ -16,15 +15,16 @@ from streamconv.formats import hf_folder
 from streamconv.settings.claims import (
     FROM_ROPE_LAYOUT,
     FROM_SET,
+    LAYOUT_OF_BASE,
     Claim,
     Claimant,
     Decision,
-    Doubt,
     Origin,
     Party,
 )
 from streamconv.settings.hf_config import read_config
 from streamconv.settings.metadata import Metadata
+from streamconv.settings.of_base import OfBase
 from streamconv.settings.options import CheckedOptions
 from streamconv.settings.precedence import ranked
 from streamconv.settings.presets import Preset
@@ -86,7 +86,7 @@ def read_parts(
         base = _base(source, options, budget, metadata, holds_factors=bool(factors), is_adapter=is_adapter)
         config = _config_location(options)
         described = base if base_describes and not config else None
-        claimants = [*_claimants(source, described, metadata, config, options, budget), *recalled]
+        claimants = [*_claimants(source, base, bool(described), metadata, config, options, budget), *recalled]
 
         model_type = recognize.decide_model_type(claimants)
         scan_axis = metadata and metadata.config.get("param_scan_axis")
@@ -112,12 +112,11 @@ def read_parts(
             claims.append(metadata.doubts_about_value_model(weights.family))
         else:
             claims += claimant.claims(weights.family)
-    if base and base.is_checkpoint and (of_base := config_of_base(base)):
-        claims, layout = _with_layout_of_base(claims, of_base, weights.family)
+    if layouts := ranked(claims, LAYOUT_OF_BASE, Topic.COMPUTATION):
         if diff_base:
-            diff_base = replace(diff_base, own_layout=layout)
+            diff_base = replace(diff_base, own_layout=layouts[0].value)
         else:
-            weights = replace(weights, own_layout=layout)
+            weights = replace(weights, own_layout=layouts[0].value)
     return Parts(
         source=source,
         base=base,
@@ -212,50 +211,22 @@ def _config_location(options: CheckedOptions) -> str | None:
     return options.config
 
 
-def _with_layout_of_base(
-    claims: list[Claim], of_base: Claimant, family: Family
-) -> tuple[list[Claim], str | None]:
-    """The layout in a base's JSON says how that file is stored. It does not say how the source is."""
-    stated = ranked(of_base.claims(family), "rope_layout", Topic.COMPUTATION)
-    layout = stated[0].value if stated else None
-    claims = [claim.without(["rope_layout"]) if claim.origin == of_base.origin else claim for claim in claims]
-    if layout == "half":
-        doubt = Doubt(
-            "the base has the half rotary layout, and nothing states that of SOURCE",
-            (
-                ("half", "if SOURCE was made from this very file"),
-                ("interleaved", "if from another copy of the model"),
-            ),
-        )
-        claims.append(Claim(Origin(Party.DEFAULT, of_base.origin.label), {"rope_layout": doubt}))
-    return claims, layout
-
-
-def config_of_base(base: Source) -> Claimant | None:
-    if base.config is None:
-        return None
-    return replace(base.config, origin=Origin(Party.BASE, f"--base's {base.config.origin.label}"))
-
-
 def _claimants(
     source: Source,
     base: Source | None,
+    describes: bool,
     metadata: Metadata | None,
     config: str | None,
     options: CheckedOptions,
     budget: Budget,
 ) -> list[Claimant]:
-    of_base: Claimant | None = None
-    if config:
-        of_base = read_config(open_file(config), FROM_CONFIG, budget)
-    elif base:
-        of_base = config_of_base(base)
     claimants: list[Claimant | None] = [
         StatedSettings(FROM_SET, options.settings),
         StatedSettings(FROM_ROPE_LAYOUT, {"rope_layout": options.rope_layout})
         if options.rope_layout
         else None,
-        of_base,
+        read_config(open_file(config), FROM_CONFIG, budget) if config else None,
+        OfBase(base.config, describes) if base and base.config else None,
         metadata,
         source.config,
         Preset(options.preset) if options.preset else None,

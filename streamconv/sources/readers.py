@@ -12,10 +12,9 @@ from streamconv.families.matching import EASYLM, HF, META
 from streamconv.families.rules import EMBEDDING
 from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import read_catalog
-from streamconv.settings.claims import Origin, Party
+from streamconv.settings.claims import TIED, Origin, Party
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
-from streamconv.settings.output_head import TIED
 from streamconv.sources import meta_folder
 from streamconv.sources.model_folder import ModelFolder
 from streamconv.sources.runs import unless_unusable
@@ -38,9 +37,7 @@ def _read_json_beside(checkpoint: str, budget: Budget) -> Config | None:
     if file is None:
         return None
     try:
-        return read_config(
-            file, Origin(Party.BESIDE_WEIGHTS, safe_text(locations.base_name(location))), budget
-        )
+        return read_config(file, Origin(Party.SOURCE, safe_text(locations.base_name(location))), budget)
     except InputError as error:
         error.add("It may hold the checkpoint's settings, so mend it, or else move it away")
         raise

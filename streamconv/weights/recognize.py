@@ -11,7 +11,7 @@ from streamconv.families.family import Topic
 from streamconv.families.matching import EASYLM, Naming, Weights, fit_names, match_weights
 from streamconv.formats.views import StoredArray
 from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party
-from streamconv.settings.precedence import PRECEDENCE, is_chosen, ranked
+from streamconv.settings.precedence import is_chosen, must_agree, ranked
 
 FROM_NAMES = Origin(Party.SHAPES, "tensor names")
 
@@ -68,7 +68,7 @@ def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
             continue
         if _is_trained_as(family_of(other), family_of(decided)):
             decided = other
-        elif other.origin.party in PRECEDENCE[Topic.COMPUTATION].must_agree_with_source:
+        elif must_agree(decided, other):
             told = " or ".join(f"{side.value} ({side.origin.label})" for side in (decided, other))
             remedies = (Remedy({"model_type": side.value}) for side in (decided, other))
             raise SettingError(f"the files disagree about the model: model_type is {told}", *remedies)

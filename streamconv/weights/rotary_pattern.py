@@ -7,7 +7,6 @@ are half a head apart. Random weights show no period.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +15,9 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import to_float
 from streamconv.basics.errors import Remedy, SettingError
 from streamconv.basics.sizes import MIB
-from streamconv.families.family import Model, Rotary, Topic
+from streamconv.families.family import Model, Rotary
 from streamconv.families.matching import META, Weights
 from streamconv.families.rules import QUERY
-from streamconv.settings.claims import Claim, Origin, Party
-from streamconv.settings.precedence import ranked
 
 _MOST_LAYERS, _MOST_INPUTS, _MOST_BYTES = 8, 64, 4 * MIB
 _LONGEST_PERIOD = 512
@@ -108,15 +105,6 @@ def read_rotary_pattern(weights: Weights) -> RotaryPattern | None:
 
 def _has_choice_of_layout(weights: Weights) -> bool:
     return weights.is_checkpoint and not weights.own_layout and "rope_layout" in weights.family.specs()
-
-
-def layout_claims(weights: Weights, pattern: RotaryPattern | None, claims: Sequence[Claim]) -> list[Claim]:
-    """Once the head size is known, a period of half of it shows the half layout."""
-    head_size = ranked(claims, "head_dim", Topic.COMPUTATION)
-    if not (pattern and head_size and _has_choice_of_layout(weights)):
-        return []
-    is_half = head_size[0].value == 2 * pattern.period
-    return [Claim(Origin(Party.WEIGHTS, "shown by the weights"), {"rope_layout": "half"})] if is_half else []
 
 
 def _readings(weights: Weights, pattern: RotaryPattern, stated_head_dim: int | None = None) -> list[Remedy]:

@@ -59,14 +59,11 @@ def test_stripping_keeps_every_bit_and_a_cast_is_numpys(tmp_path):
     assert_same_tensors(load(tmp_path / "cast"), {name: value.astype("f2") for name, value in params.items()})
 
 
-def test_the_json_beside_a_checkpoint_fills_gaps_and_is_no_match_for_the_user(cli, tmp_path, out):
+def test_the_json_beside_a_checkpoint_is_the_sources_own_word(cli, tmp_path, out):
     model = tmp_path / "model.easylm"
     streamconv.to_easylm(DATA / "reverse_gqa/hf", model)
     other = fill(tmp_path / "other", {"config.json": {"rope_theta": 7}})
-    found = streamconv.inspect(model, config=other).settings
-    assert (found["rope_theta"].value, found["rms_norm_eps"].origin) == (7, "model.easylm.json")
-    streamconv.convert(model, tmp_path / "with_config", config=other)
-    assert streamconv.verify(model, tmp_path / "with_config").unchecked_settings == ["rope_theta"]
+    cli("convert", model, out, "--config", other).refused("10000 (model.easylm.json) or 7 (--config)")
     edit(tmp_path / "model.easylm.json", theta=5e6)
     cli("convert", model, out).refused(
         "gives rope_theta as 10000", "--set rope_theta=5000000 for the trainer's"

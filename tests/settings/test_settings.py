@@ -307,14 +307,21 @@ def test_trained_weights_suggest_the_head_count(cli, out):
     )
 
 
-def test_with_a_stated_head_count_the_weights_give_the_layout(cli, half_layout_sample, tmp_path, out):
-    result = streamconv.convert(half_layout_sample, out, settings=SETTINGS)
-    assert result.settings["rope_layout"] == Setting("half", "shown by the weights")
+def test_a_head_count_that_fits_only_the_half_layout_is_asked_about(cli, half_layout_sample, tmp_path, out):
+    cli("convert", half_layout_sample, out, *FLAGS).refused(
+        "Pass --set num_attention_heads=4 --rope-layout half",
+        "or --set num_attention_heads=8 --rope-layout interleaved",
+    )
+    streamconv.convert(half_layout_sample, out, settings=SETTINGS, rope_layout="half")
     streamconv.convert(DATA / "sample", tmp_path / "wanted")
     assert_same_tensors(load_tensors(out), load_tensors(tmp_path / "wanted"))
-    assert "rope_layout" not in streamconv.verify(half_layout_sample, out).unchecked_settings
-    cli("convert", half_layout_sample, out, *FLAGS, "--rope-layout=interleaved").refused(
-        "Pass --set num_attention_heads=4 --rope-layout half"
+    assert "rope_layout" in streamconv.verify(half_layout_sample, out).unchecked_settings
+
+
+def test_a_model_that_is_given_half_its_heads_is_not_taken_for_the_half_layout(cli, out):
+    cli("convert", DATA / "sample", out, "--no-metadata", *FLAGS[1:], "--set=num_attention_heads=2").refused(
+        "--set num_attention_heads=2 --rope-layout half",
+        "--set num_attention_heads=4 --rope-layout interleaved",
     )
 
 

@@ -293,9 +293,8 @@ def test_step_0_is_a_step(run_folder, tmp_path, out):
 
 def test_a_base_that_the_sums_cannot_confirm_is_mentioned(tmp_path, out):
     base = random_params(dtype="f4")
-    diff = save(
-        tmp_path / "diff", {name: value / 100 for name, value in random_params(1, dtype="f4").items()}
-    )
+    changes = random_params(1, dtype="f4")
+    diff = save(tmp_path / "diff", {name: (base[name] + changes[name] / 100) - base[name] for name in base})
     streamconv.convert(diff, out, base=save(tmp_path / "base", base), settings=SETTINGS)
     assert (
         "whether --base is the model"
