@@ -136,9 +136,9 @@ def _trainers(conversion: Conversion) -> list[Trainer]:
 
 def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
     model, decisions, target = conversion.model, conversion.decisions, conversion.target.format
-    for key, spec in model.specs().items():
+    for key in model.specs():
         if key in decisions and decisions[key].origin.party is Party.SOURCE:
-            for value, origin in ranked(conversion.claims, key, spec.topic):
+            for value, origin in ranked(conversion.claims, key):
                 if origin.party is Party.PRESET and value != decisions[key].value:
                     yield f"{key} is taken from SOURCE and not from {origin.label}; --set overrides both"
     if decisions["max_position_embeddings"].origin == CUT_TO_WINDOW:

@@ -20,7 +20,7 @@ from streamconv.basics.memory import Budget
 from streamconv.conversion.record import RECORD, Record, make_record
 from streamconv.engine.compare import Pair, differences
 from streamconv.engine.plan import Ingredients, Plan, Tensor, plan_adapter, plan_checkpoint, plan_folder
-from streamconv.families.family import Model, Topic
+from streamconv.families.family import Model
 from streamconv.families.matching import Weights
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
@@ -259,7 +259,7 @@ def _refuse_what_transformers_cannot_do(weights: Weights, decisions: Decisions) 
 
 
 def _lora_alpha(claims: list[Claim]) -> Decision:
-    opinions = ranked(claims, ALPHA, Topic.COMPUTATION)
+    opinions = ranked(claims, ALPHA)
     if not opinions:
         raise SettingError(
             f"nothing states the adapter's {ALPHA}, which only its run's metadata holds",

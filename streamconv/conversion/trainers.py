@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from streamconv.basics.errors import Remedy, safe_text
-from streamconv.families.family import Model, Topic
+from streamconv.families.family import Model
 from streamconv.families.train_script import TrainScript
 from streamconv.settings.claims import TIED, as_typed
 from streamconv.storage import locations
@@ -56,7 +56,7 @@ def _differences(script: TrainScript, model: Model) -> dict[str, Any]:
     return {
         key: value
         for key, value in used.items()
-        if (specs[key].topic is Topic.COMPUTATION or key == TIED) and value != getattr(model, key)
+        if (specs[key].shapes_logits or key == TIED) and value != getattr(model, key)
     }
 
 

@@ -19,14 +19,6 @@ from streamconv.families.train_script import TrainScript, Values
 from streamconv.families.values import Check
 
 
-class Topic(Enum):
-    """What a setting is about. settings/precedence.py says whose word counts for each."""
-
-    COMPUTATION = auto()  # A wrong value gives a model that loads and is worse.
-    TOKENS = auto()
-    OTHER = auto()
-
-
 class NoDefault(Enum):
     MUST_BE_GIVEN = auto()
     LEFT_OUT = auto()  # The setting is then None, and absent from config.json.
@@ -35,12 +27,12 @@ class NoDefault(Enum):
 class Spec(NamedTuple):
     check: Check
     default: Any
-    topic: Topic
+    shapes_logits: bool  # If so, a wrong value gives a model that loads and is worse, so files must agree.
 
 
-def setting(check: Check, default: Any = NoDefault.MUST_BE_GIVEN, topic: Topic = Topic.COMPUTATION) -> Any:
+def setting(check: Check, default: Any = NoDefault.MUST_BE_GIVEN, shapes_logits: bool = True) -> Any:
     """Declare a field of a family."""
-    return field(default=None, metadata={"spec": Spec(check, default, topic)})
+    return field(default=None, metadata={"spec": Spec(check, default, shapes_logits)})
 
 
 @dataclass(frozen=True)
@@ -111,12 +103,12 @@ class Model(ABC):
     num_attention_heads: int = setting(values.count)
     num_key_value_heads: int = setting(values.count)
     head_dim: int = setting(values.count)
-    max_position_embeddings: int = setting(values.count, 2048, Topic.OTHER)
-    bos_token_id: int | None = setting(values.token, None, Topic.TOKENS)
-    eos_token_id: int | list[int] | None = setting(values.tokens, None, Topic.TOKENS)
-    pad_token_id: int | None = setting(values.padding_token, NoDefault.LEFT_OUT, Topic.TOKENS)
-    architectures: list[str] = setting(values.class_names, topic=Topic.OTHER)
-    tie_word_embeddings: bool = setting(values.flag, topic=Topic.OTHER)
+    max_position_embeddings: int = setting(values.count, 2048, shapes_logits=False)
+    bos_token_id: int | None = setting(values.token, None, shapes_logits=False)
+    eos_token_id: int | list[int] | None = setting(values.tokens, None, shapes_logits=False)
+    pad_token_id: int | None = setting(values.padding_token, NoDefault.LEFT_OUT, shapes_logits=False)
+    architectures: list[str] = setting(values.class_names, shapes_logits=False)
+    tie_word_embeddings: bool = setting(values.flag, shapes_logits=False)
 
     def __init_subclass__(cls) -> None:
         """A family may share another's mathematics, but that one's trainers and presets are not its own."""
@@ -125,12 +117,6 @@ class Model(ABC):
     @classmethod
     def specs(cls) -> dict[str, Spec]:
         return {declared.name: declared.metadata["spec"] for declared in fields(cls)}
-
-    @classmethod
-    def topic_of(cls, key: str) -> Topic:
-        """Also for what is no field, such as the model_type or an adapter's alpha."""
-        spec = cls.specs().get(key)
-        return spec.topic if spec else Topic.COMPUTATION
 
     @classmethod
     def config_name(cls, key: str) -> str:

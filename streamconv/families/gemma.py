@@ -11,7 +11,6 @@ from streamconv.families.family import (
     Computation,
     ConfigKeys,
     Model,
-    Topic,
     Training,
     setting,
 )
@@ -90,7 +89,7 @@ class Gemma(Model):
     rms_norm_eps: float = setting(values.positive)
     rope_theta: float = setting(values.positive)
     # The two differ by far less than bfloat16 rounds away, so a base that has the other one is no conflict.
-    hidden_act: str = setting(values.one_of("gelu", _TANH_GELU), "gelu", Topic.OTHER)
+    hidden_act: str = setting(values.one_of("gelu", _TANH_GELU), "gelu", shapes_logits=False)
 
     @classmethod
     def defaults_for(cls, sizes: Sizes) -> Values:

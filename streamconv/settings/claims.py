@@ -41,6 +41,8 @@ class Party(Enum):
     TOKENIZER = auto()
     SOURCE = auto()  # Its metadata.pkl, config.json or params.json, or the JSON beside a checkpoint.
     BASE = auto()  # --config, or the config of --base.
+    # The token ids in a run's metadata. They are seldom those that its tokenizer used, and name only one EOS.
+    RUN_IDS = auto()
     PRESET = auto()
     DEFAULT = auto()
 
@@ -182,7 +184,8 @@ def head_settings(family: Family, values: Values, sizes: Sizes) -> dict[str, int
     counts = sorted(sizes.query_width // size for size in possible if size <= _LARGEST_HEAD)
     raise ValueError(
         f"it has {stated}, which does not cut queries of width {sizes.query_width} and keys of width "
-        f"{sizes.kv_width} into heads of one {'even ' * (unit == 2)}size. The head counts that do are {counts}"
+        f"{sizes.kv_width} into heads of one {'even ' * (unit == 2)}size. "
+        f"The head counts that do are {counts}"
     )
 
 

@@ -13,11 +13,12 @@ from typing import Any
 from streamconv.basics.errors import InputError, safe_text
 from streamconv.basics.sizes import MIB
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import Topic
 from streamconv.families.train_script import TrainScript, Values
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
 from streamconv.settings.claims import (
+    ARCHITECTURES,
+    TOKEN_KEYS,
     WINDOW,
     Claim,
     Doubt,
@@ -87,7 +88,8 @@ class Metadata:
         except ValueError as error:
             raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
         return [
-            Claim(self.origin, read | doubts).without(["architectures"]).only(family.specs()),
+            Claim(self.origin, read | doubts).without([ARCHITECTURES, *TOKEN_KEYS]).only(family.specs()),
+            Claim(Origin(Party.RUN_IDS, self.name), read).only(TOKEN_KEYS),
             Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes)
             .without(read | doubts)
             .only(family.specs()),
@@ -101,7 +103,7 @@ class Metadata:
             key: doubt
             for claim in self.claims(family)
             for key, value in claim.values.items()
-            if specs[key].topic is Topic.COMPUTATION and value != specs[key].default
+            if specs[key].shapes_logits and value != specs[key].default
         }
         return Claim(Origin(Party.DEFAULT, self.name), unusual)
 

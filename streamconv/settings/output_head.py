@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
-from streamconv.families.family import Topic
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings.claims import ARCHITECTURES, FROM_SHAPES, TIED, Claim, Decision
@@ -15,7 +14,7 @@ from streamconv.settings.precedence import is_chosen, ranked
 def decide_architecture(weights: Weights, claims: Sequence[Claim]) -> Decision:
     heads = weights.family.heads()
     stored = [name for name, role in heads.items() if weights.has(role)] or [next(iter(heads))]
-    for claimed in ranked(claims, ARCHITECTURES, Topic.OTHER):
+    for claimed in ranked(claims, ARCHITECTURES):
         meant = [name for name in heads if name.lower().endswith(claimed.value[0].lower())]
         if len(meant) == 1 and meant[0] in stored:
             return Decision(meant, claimed.origin if len(stored) > 1 else FROM_SHAPES)
@@ -35,7 +34,7 @@ def decide_architecture(weights: Weights, claims: Sequence[Claim]) -> Decision:
 
 def decide_tying(weights: Weights, claims: Sequence[Claim]) -> Decision:
     """A stored head that is said to be tied has yet to be compared with the embedding."""
-    opinions = ranked(claims, TIED, Topic.OTHER)
+    opinions = ranked(claims, TIED)
     first = opinions[0] if opinions else None
     if weights.has(LM_HEAD) or not weights.stored:
         return first or Decision(False, FROM_SHAPES)

@@ -2,14 +2,14 @@
 
 Take a run that was trained from a Mistral, and converted with --base and --set rms_norm_eps=1e-6:
 
-    party      rms_norm_eps   rope_theta   context   eos_token_id
-    user       1e-6
-    source     1e-5           10000        8192      2
-    base       1e-5           1000000      32768     [2, 7]
+    party       rms_norm_eps   rope_theta   context   eos_token_id
+    user        1e-6
+    source      1e-5           10000        8192
+    base        1e-5           1000000      32768     [2, 7]
+    run's ids                                         2
 
-The user decides eps, and the source the context. For token ids the base comes first, so EOS is [2, 7]. On
-theta the source comes first too, but theta shapes what the model computes, so the base must agree. It does not,
-and the command stops and names both values.
+The user decides eps, the source the context, and the base EOS. On theta the source comes first too, but theta
+shapes what the model computes, so the base must agree. It does not, and the command stops and names both.
 
 The shapes come before all of this: a claim that contradicts them is an error.
 """
@@ -20,7 +20,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from streamconv.basics.errors import InputError
-from streamconv.families.family import Topic
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.families.train_script import Values
@@ -45,20 +44,22 @@ from streamconv.settings.claims import (
 from streamconv.tokenizer import Tokenizer
 
 # The first party that gives a value decides. Within a party, the earlier claim does.
-_ORDER = (Party.USER, Party.SOURCE, Party.BASE, Party.PRESET, Party.DEFAULT)
-# A run's config seldom has the ids that its tokenizer used, and knows only one of its base's end tokens.
-_ORDER_FOR_TOKENS = (Party.USER, Party.TOKENIZER, Party.BASE, Party.SOURCE, Party.DEFAULT)
+_ORDER = (Party.USER, Party.TOKENIZER, Party.SOURCE, Party.BASE, Party.RUN_IDS, Party.PRESET, Party.DEFAULT)
 _MUST_AGREE = (Party.SOURCE, Party.BASE)
 
 
-def ranked(claims: Sequence[Claim], key: str, topic: Topic) -> list[Decision]:
+def ranked(claims: Sequence[Claim], key: str) -> list[Decision]:
     """Every value that is claimed for a setting, the one that counts first."""
     return [
         Decision(claim.values[key], claim.origin)
-        for party in (_ORDER_FOR_TOKENS if topic is Topic.TOKENS else _ORDER)
+        for party in _ORDER
         for claim in claims
         if claim.origin.party is party and key in claim.values
     ]
+
+
+def outranks(one: Origin, other: Origin) -> bool:
+    return _ORDER.index(one.party) < _ORDER.index(other.party)
 
 
 def is_chosen(decision: Decision) -> bool:
@@ -80,7 +81,7 @@ def admitted(claims: Sequence[Claim], weights: Weights) -> list[Claim]:
         party = claim.origin.party
         if party in (Party.BASE, Party.PRESET):
             claim = _of_a_relative(claim.without(typed), weights)
-        if party in (Party.SOURCE, Party.BASE):
+        if party in (Party.SOURCE, Party.BASE, Party.RUN_IDS):
             claim = replace(claim, values=without_mistaken_tokens(claim.values, weights))
         # A stored head shows that training untied the model, unless the source itself says that it is tied.
         says_it_is_tied = party is Party.SOURCE and claim.values.get(TIED)
@@ -108,7 +109,7 @@ def without_mistaken_tokens(values: Values, weights: Weights) -> Values:
 def _after_training(claims: list[Claim]) -> list[Claim]:
     """No trainer has a sliding window. So a base's window is lost in a run on longer texts."""
     of_source = [claim for claim in claims if claim.origin.party is Party.SOURCE]
-    contexts, windows = ranked(of_source, CONTEXT, Topic.OTHER), ranked(claims, WINDOW, Topic.OTHER)
+    contexts, windows = ranked(of_source, CONTEXT), ranked(claims, WINDOW)
     if not (contexts and windows and windows[0].value):
         return claims
     context, (window, origin) = contexts[0].value, windows[0]
@@ -135,7 +136,7 @@ def _doubt_about_layout(claims: list[Claim]) -> list[Claim]:
     )
     return [
         Claim(Origin(Party.DEFAULT, origin.label), {LAYOUT: doubt})
-        for layout, origin in ranked(claims, LAYOUT_OF_BASE, Topic.COMPUTATION)[:1]
+        for layout, origin in ranked(claims, LAYOUT_OF_BASE)[:1]
         if layout == "half"
     ]
 
@@ -145,12 +146,12 @@ def refuse_relabelled_layout(claims: Sequence[Claim], certain: Sequence[Claim]) 
 
     From a folder, --rope-layout chooses the layout, so users may expect that from a checkpoint too.
     """
-    for typed in filter(is_chosen, ranked(claims, LAYOUT, Topic.COMPUTATION)[:1]):
-        for layout, origin in ranked(certain, LAYOUT, Topic.COMPUTATION):
+    for typed in filter(is_chosen, ranked(claims, LAYOUT)[:1]):
+        for layout, origin in ranked(certain, LAYOUT):
             if origin.party is Party.SOURCE and isinstance(layout, str) and layout != typed.value:
                 raise InputError(
-                    f"SOURCE is stored in the {layout} layout ({origin.label}). {typed.origin.label} says how "
-                    "a checkpoint is stored, and does not reorder it. To change the layout, convert to a "
+                    f"SOURCE is stored in the {layout} layout ({origin.label}). {typed.origin.label} says "
+                    "how a checkpoint is stored, and does not reorder it. To change the layout, convert to a "
                     "folder and import that. If SOURCE's files are wrong, move them away"
                 )
 
@@ -176,5 +177,6 @@ def ends_with(tokenizer: Tokenizer, claims: Sequence[Claim]) -> list[int]:
         *as_list(roles.get("eos_token")),
         *(id for id in listed if id not in mistaken and 0 <= id < tokenizer.size),
         *stated_by(Party.SOURCE),
+        *stated_by(Party.RUN_IDS),
         *tokenizer.turn_ends,
     ]

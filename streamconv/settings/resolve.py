@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import Family
-from streamconv.families.family import NoDefault, Topic
+from streamconv.families.family import NoDefault
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
@@ -92,14 +92,14 @@ def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: st
     for key, spec in family.specs().items():
         if key in (*shapes, ARCHITECTURES, TIED):
             continue
-        opinions = ranked(claims, key, spec.topic)
+        opinions = ranked(claims, key)
         winner = opinions[0] if opinions else None
         if winner is None or isinstance(winner.value, Doubt):
             if winner or spec.default is not NoDefault.LEFT_OUT:
                 unsettled[key] = winner.value if winner else None
             continue
         decisions[key] = winner
-        if dissent := _dissent(winner, opinions, spec.topic):
+        if spec.shapes_logits and (dissent := _dissent(winner, opinions)):
             disputes[key] = winner, dissent
     for key in DERIVED_HEAD_KEYS:
         disputes.pop(key, None)
@@ -115,8 +115,8 @@ def decide_settings(weights: Weights, claims: Sequence[Claim], hint_at_heads: st
     return decisions
 
 
-def _dissent(winner: Decision, opinions: Sequence[Decision], topic: Topic) -> Decision | None:
-    bound = (other for other in opinions if topic is Topic.COMPUTATION and must_agree(winner, other))
+def _dissent(winner: Decision, opinions: Sequence[Decision]) -> Decision | None:
+    bound = (other for other in opinions if must_agree(winner, other))
     return next(
         (other for other in bound if other.value != winner.value and not isinstance(other.value, Doubt)), None
     )

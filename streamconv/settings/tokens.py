@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import values
-from streamconv.families.family import Topic
 from streamconv.families.train_script import Values
 from streamconv.settings.claims import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, Party, as_list
 from streamconv.settings.precedence import ends_with, is_chosen, ranked
@@ -57,7 +56,7 @@ def reward_padding(
     decisions: Decisions, claims: Sequence[Claim], tokenizer: Tokenizer | None
 ) -> Decision | None:
     """transformers scores the last token that is not padding, so a reward model must not pad with EOS."""
-    ends, stated = as_list(decisions[EOS].value), ranked(claims, PAD, Topic.TOKENS)
+    ends, stated = as_list(decisions[EOS].value), ranked(claims, PAD)
     if stated and is_chosen(stated[0]):
         pad = stated[0].value
         if pad in ends or (tokenizer and pad not in tokenizer.special.values()):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.basics.memory import Budget
-from streamconv.families.family import Topic
 from streamconv.families.matching import Weights, match_weights
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
@@ -112,7 +111,7 @@ def read_parts(
             claims.append(metadata.doubts_about_value_model(weights.family))
         else:
             claims += claimant.claims(weights.family)
-    if layouts := ranked(claims, LAYOUT_OF_BASE, Topic.COMPUTATION):
+    if layouts := ranked(claims, LAYOUT_OF_BASE):
         if diff_base:
             diff_base = replace(diff_base, own_layout=layouts[0].value)
         else:

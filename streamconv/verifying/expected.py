@@ -113,7 +113,7 @@ def settings_on_trust(conversion: Conversion) -> list[str]:
         if key == "model_type":
             family = first_family_with_names(weights) if weights.is_checkpoint else None
             return family and family.model_type
-        opinions = ranked(others, key, model.topic_of(key))
+        opinions = ranked(others, key)
         return opinions[0].value if opinions else None
 
     return [

@@ -111,7 +111,7 @@ def _compare_document(
     budget: Budget,
     coverage: Coverage,
 ) -> None:
-    """A key that differs is a mismatch if SOURCE settles it or the file was edited. Otherwise it is listed."""
+    """A key that differs is a mismatch if SOURCE settles it or the file was edited, and is listed if not."""
     with faults_are_mismatches():
         file = _open_document(name, output)
         if file is None:

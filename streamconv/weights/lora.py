@@ -18,7 +18,7 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import FAMILIES
-from streamconv.families.family import Model, Topic
+from streamconv.families.family import Model
 from streamconv.families.matching import EASYLM, Place, Weights, check_layer_count, places, view_of
 from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Rule, Sizes
 from streamconv.formats.views import StoredArray, Weight
@@ -108,9 +108,7 @@ def weights_without_values(
         family for family in FAMILIES if model_type is None or family.model_type == model_type.value
     )
     claims = [claim for claimant in claimants for claim in claimant.claims(family)]
-    stated = {
-        key: found[0].value for key in family.specs() if (found := ranked(claims, key, Topic.COMPUTATION))
-    }
+    stated = {key: found[0].value for key in family.specs() if (found := ranked(claims, key))}
     needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     if not all(isinstance(stated.get(key), int) for key in needed):
         raise InputError(

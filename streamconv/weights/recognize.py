@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import FAMILIES, Family
-from streamconv.families.family import Topic
 from streamconv.families.matching import EASYLM, Naming, Weights, fit_names, match_weights
 from streamconv.formats.views import StoredArray
 from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party
@@ -53,7 +52,7 @@ def _is_trained_as(family: Family, other: Family) -> bool:
 def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
     """Where two name related families, the more special one counts: a LLaMA trainer can train a Mistral."""
     claims = [Claim(each.origin, {"model_type": each.model_type}) for each in claimants if each.model_type]
-    opinions = ranked(claims, "model_type", Topic.COMPUTATION)
+    opinions = ranked(claims, "model_type")
     if not opinions or is_chosen(opinions[0]):
         return opinions[0] if opinions else None
 

@@ -1,4 +1,4 @@
-"""The failures and kills of tests/output/test_crashes.py, at every moment. This needs no oracle, only time."""
+"""The failures and kills of tests/output/test_crashes.py, at every moment. This takes time."""
 
 # ruff: noqa: F811
 import pytest
