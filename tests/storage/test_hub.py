@@ -23,6 +23,7 @@ from streamconv.storage.remote import retries
 from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import MemoryFile
 from tests.support import COMMAND, DATA, contents, fill
+from tests.support.faulty_server import first
 from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment
 from tests.support.states import without_proof
 
@@ -44,12 +45,6 @@ def run(hub, cli, tmp_path, monkeypatch):
         return cli(*args)
 
     return command
-
-
-def first(count, is_meant, fault):
-    """A fault for the first so many of some requests."""
-    seen = itertools.count()
-    return lambda request: fault if is_meant(request) and next(seen) < count else None
 
 
 def is_part(request):

@@ -10,6 +10,7 @@ Both keep their objects in `files`, under "BUCKET/KEY". On S3, a bucket's name s
     "stall"   the request is never read
     "flip"    its body arrives damaged
     "late"    the request takes effect, but the connection drops before the reply
+    "bad record", "bad record halfway"   TLS is damaged, before the reply or within a download
     "no marker"   a page of an S3 listing does not say where the next one starts
 """
 
@@ -29,6 +30,7 @@ import fsspec.config
 import google_crc32c
 import pytest
 from gcsfs.core import GCSFileSystem
+from google.oauth2.credentials import Credentials
 from s3fs import S3FileSystem
 
 from tests.support.faulty_server import Discarded, Handler, faulty_server, joined
@@ -88,7 +90,8 @@ class _Bucket(Handler):
 
     def _send_object(self, content, etag=None):
         if self.asked.end:
-            self._serve(content, self.asked.start, self.asked.end, None, etag)
+            fault = self.fault if self.fault == "bad record halfway" else None
+            self._serve(content, self.asked.start, self.asked.end, fault, etag)
         else:
             self._reply(200, content, {"ETag": etag, "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"})
 
@@ -280,6 +283,8 @@ class _Gcs(_Bucket):
         return self._resource(name)
 
     def _answer(self, path):
+        if self.headers.get("Authorization", "").removeprefix("Bearer ") in self.server.rejected_tokens:
+            raise _Refused(401, "", "Invalid Credentials")
         api, bucket, key, action, target = re.fullmatch(
             r"(/upload|/download)?/storage/v1/b/([^/]+)/o/?([^/]*)/?(compose|rewriteTo)?(?:/b/[^/]+/o/(.*))?",
             path,
@@ -320,10 +325,10 @@ class _Gcs(_Bucket):
 
     def _upload(self, bucket, path):
         if self.query["uploadType"] == "resumable" and self.command == "POST":
-            session = (
-                f"{self.server.url}{path}?uploadType=resumable&name={quote(json.loads(self.body)['name'])}"
+            query = (
+                f"uploadType=resumable&name={quote(json.loads(self.body)['name'])}&upload_id={next(_numbers)}"
             )
-            return self._json({}, headers={"Location": session})
+            return self._json({}, headers={"Location": f"{self.server.url}{path}?{query}"})
         name, md5 = f"{bucket}/{self.query['name']}", self.headers.get("X-Goog-Hash", "").removeprefix("md5=")
         if isinstance(self.body, Discarded):
             self.body.md5 = base64.b64decode(md5)
@@ -334,17 +339,40 @@ class _Gcs(_Bucket):
         return self._json(self._make(name, self.body))
 
 
+class _Tokens(Handler):
+    """Google's token service. `fault` may give a status with an OAuth error."""
+
+    def do_POST(self):
+        fault = self.server.fault(self._note_request())
+        self._receive(fault)
+        token = {"access_token": f"token-{len(self.server.requests)}", "expires_in": 3600}
+        status, document = (fault[0], {"error": fault[1]}) if fault else (200, token)
+        self._reply(status, json.dumps(document).encode())
+
+
 @contextlib.contextmanager
-def mock_s3():
-    with faulty_server({}, _S3) as server:
+def mock_google_login(certificate=None):
+    """Within `client_settings`, makes this process get its tokens for GCS from the server that it yields."""
+    with faulty_server({}, _Tokens, certificate) as server, pytest.MonkeyPatch.context() as patch:
+        # No file of credentials would do: google-auth ignores the address in a user's.
+        login = Credentials(None, "refresh", token_uri=server.url, client_id="id", client_secret="secret")
+        patch.setitem(fsspec.config.conf["gcs"], "token", login)
+        GCSFileSystem.clear_instance_cache()
+        yield server
+    GCSFileSystem.clear_instance_cache()
+
+
+@contextlib.contextmanager
+def mock_s3(certificate=None):
+    with faulty_server({}, _S3, certificate) as server:
         server.uploads = {}
         yield server
 
 
 @contextlib.contextmanager
-def mock_gcs():
-    with faulty_server({}, _Gcs) as server:
-        server.composed = set()
+def mock_gcs(certificate=None):
+    with faulty_server({}, _Gcs, certificate) as server:
+        server.composed, server.rejected_tokens = set(), set()
         yield server
 
 

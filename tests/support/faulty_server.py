@@ -1,8 +1,12 @@
 """A range server whose next replies can be told to go wrong. The mocks of the services build on it."""
 
 import contextlib
+import itertools
 import math
+import os
 import re
+import ssl
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +14,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 _STEP = 2**18
+_DAMAGED_TLS_RECORD = b"\x17\x03\x03\x00\x20" + bytes(32)
 
 
 class Request(NamedTuple):
@@ -50,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def _paced(self, length):
@@ -62,11 +67,17 @@ class Handler(BaseHTTPRequestHandler):
                 time.sleep(max(started + end / link.bytes_a_second - time.monotonic(), 0))
             yield start, end
 
+    def _send_damaged_record(self):
+        os.write(self.connection.fileno(), _DAMAGED_TLS_RECORD)
+        raise ConnectionError
+
     def _receive(self, fault):
         """The request's body. The fault "stall" leaves it unread, and "flip" damages it."""
         if fault == "stall":
             self.server.stopping.wait()
             raise ConnectionError
+        if fault == "bad record":
+            self._send_damaged_record()
         length = int(self.headers.get("Content-Length", 0))
         if self.command == "PUT" and length > self.server.largest_kept:
             scratch = memoryview(bytearray(_STEP))
@@ -112,7 +123,9 @@ class Handler(BaseHTTPRequestHandler):
         if (fault and isinstance(fault, int)) or content is None:
             self._reply(fault if fault and isinstance(fault, int) else 404, b"refused", {"Retry-After": "0"})
             return
-        headers = {} if fault == "no etag" else {"ETag": etag or f'"{hash(content)}"'}
+        if fault == "bad record":
+            self._send_damaged_record()
+        headers = {} if fault == "no etag" else {"ETag": etag or f'"{hash(content) % 2**128:032x}"'}
         if fault == "flip":
             content = content[:-1] + bytes([content[-1] ^ 1])
         if fault == "weak etag":
@@ -131,9 +144,38 @@ class Handler(BaseHTTPRequestHandler):
             self._reply(206, content[start:end], headers, length=end - start + 1)
             self.server.stopping.wait(3)
             return
-        sent = {"drop": (end - start) // 2, "drop at once": 0}.get(fault, end - start)
+        half = (end - start) // 2
+        sent = {"drop": half, "bad record halfway": half, "drop at once": 0}.get(fault, end - start)
         self._reply(206, memoryview(content)[start : start + sent], headers, length=end - start)
+        if fault == "bad record halfway":
+            self._send_damaged_record()
         self.close_connection = sent < end - start
+
+
+class LoginProxy(Handler):
+    """A proxy that accepts no login."""
+
+    def do_GET(self):
+        self._note_request()
+        self._reply(407, headers={"Proxy-Authenticate": "Basic", "Connection": "close"})
+
+    do_CONNECT = do_HEAD = do_POST = do_GET
+
+
+def new_certificate(folder):
+    """A file with a key and a certificate for this machine, which is its own authority."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=tests"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    certificate.write_text(certificate.read_text() + key.read_text())
+    return certificate
+
+
+def first(count, is_meant, fault):
+    """A fault for the first so many of some requests."""
+    seen = itertools.count()
+    return lambda request: fault if is_meant(request) and next(seen) < count else None
 
 
 class _Server(ThreadingHTTPServer):
@@ -141,7 +183,7 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def faulty_server(files, handler=Handler):
+def faulty_server(files, handler=Handler, certificate=None):
     """Set `fault` to a function from a Request to None, a status, or one of the words in `_serve`.
 
     `link` slows the server down, and uploads of over `largest_kept` bytes are taken on trust and discarded.
@@ -149,7 +191,13 @@ def faulty_server(files, handler=Handler):
     with _Server(("127.0.0.1", 0), handler) as server:
         server.files, server.requests, server.fault = files, [], lambda _: None
         server.link, server.largest_kept, server.stopping = None, math.inf, threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(
+                server.socket, server_side=True, do_handshake_on_connect=False
+            )
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -6,10 +6,9 @@ then composes into one.
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial, reduce
 from typing import Any
@@ -24,6 +23,7 @@ from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.failures import Corrupted, Refusal
+from streamconv.storage.remote.google_login import Login
 from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
 from streamconv.storage.remote.parts import Part, equal_parts, in_base64
 from streamconv.storage.remote.retries import call, in_parallel
@@ -58,6 +58,7 @@ class GcsObject(HttpObject, BucketObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self.filesystem = GCSFileSystem(use_listings_cache=False)
+        self._login = Login(self.filesystem.credentials.credentials)
         self._bucket, self._key, _ = self.filesystem.split_path(location)
         self._objects = f"b/{self._bucket}/o"
         self._path = f"{self._objects}/{quote(self._key, safe='')}"
@@ -68,12 +69,15 @@ class GcsObject(HttpObject, BucketObject):
         return f"{endpoint}{api}storage/v1/{path}?{urlencode(query, quote_via=quote)}".rstrip("?")
 
     async def _authorized(self, url: str) -> Address:
-        headers: dict[str, str] = {}
-        await asyncio.to_thread(self.filesystem.credentials.apply, headers)  # It may renew the token.
-        return URL(url, encoded=True), headers
+        return URL(url, encoded=True), await self._login.headers()
 
     async def _ask(self, method: str, url: str, body: object = None, **headers: str) -> Reply:
-        return await exchange(method, await self._authorized(url), body, headers)
+        with self._login.retried_if_rejected():
+            return await exchange(method, await self._authorized(url), body, headers)
+
+    async def _get(self, headers: Mapping[str, str], pinned: Stat | None) -> Any:
+        with self._login.retried_if_rejected():
+            return await super()._get(headers, pinned)
 
     async def _describe(self) -> Resource:
         if not self._key:
@@ -149,7 +153,12 @@ class GcsObject(HttpObject, BucketObject):
             # Some servers that speak this protocol check only this MD5, and ignore the header's.
             described = {"name": self._key, "contentType": _BINARY, "md5Hash": md5}
             started = await self._ask("POST", url, described)
-            made: Resource = (await self._ask("PUT", started.headers["Location"], body, **headers)).json()
+            try:
+                made: Resource = (await self._ask("PUT", started.headers["Location"], body, **headers)).json()
+            except Refusal as refusal:
+                # The service has lost this upload, and the next attempt starts another.
+                refusal.may_pass |= refusal.status in (404, 410)
+                raise
             if (int(made["size"]), made["md5Hash"]) != (part.size, md5):
                 await self.delete()
                 raise Corrupted

@@ -29,8 +29,9 @@ T = TypeVar("T")
 SILENCE_SECONDS = 30.0
 # The same for one that has the service copy or join gigabytes, during which it may say nothing.
 COPY_SILENCE_SECONDS = 900.0
-# Failures in a row, with nothing received in between. The pauses add up to about a minute.
-MOST_ATTEMPTS = 8
+# Failures in a row, with nothing received in between. The pauses outlast the two minutes for which
+# google-cloud-storage goes on.
+MOST_ATTEMPTS = 11
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 # Attempts that end in silence are long, so the count alone would allow too long a wait.
 PATIENCE_SECONDS = 180.0

@@ -17,6 +17,7 @@ from streamconv.storage.remote import lease, retries, s3
 from tests.support import DATA, contents, servers
 from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_gcs, mock_s3
 from tests.support.checkpoints import SETTINGS, random_params, save
+from tests.support.faulty_server import first
 
 MIB = 2**20
 BUCKETS = ["s3://bucket", "s3://r2-bucket", f"s3://{DIRECTORY_BUCKET}", "gs://bucket"]
@@ -60,11 +61,6 @@ def shown(server):
     return {
         name.split("/", 2)[2]: data for name, data in server.files.items() if "/.streamconv-proof" not in name
     }
-
-
-def first(count, is_meant, fault):
-    seen = itertools.count()
-    return lambda request: fault if is_meant(request) and next(seen) < count else None
 
 
 def is_part(request):
