@@ -9,6 +9,7 @@ The requests keep to what all of them accept:
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -27,6 +28,7 @@ from streamconv.storage.connections import COPY_CONNECTIONS, Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import retries
+from streamconv.storage.remote.certificates import ca_bundle
 from streamconv.storage.remote.failures import Corrupted, Refusal
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
@@ -55,7 +57,12 @@ def _filesystem() -> Any:
     }
     # The checksum is signed, so the body need not be read once more to sign that too.
     s3 = {"payload_signing_enabled": False, **users.get("s3", {})}
-    filesystem = S3FileSystem(use_listings_cache=False, config_kwargs={**ours, **users, "s3": s3})
+    # As the session's default, it also serves requests for credentials, and AWS's own settings come first.
+    bundle = ca_bundle() or ""
+    trust = {"ca_bundle": ("ca_bundle", "AWS_CA_BUNDLE", bundle if os.path.isfile(bundle) else None, None)}
+    filesystem = S3FileSystem(
+        use_listings_cache=False, config_kwargs={**ours, **users, "s3": s3}, session_vars=trust
+    )
     filesystem.retries = 1  # s3fs shares an instance only among callers with the very same options.
     return filesystem
 

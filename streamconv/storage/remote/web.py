@@ -17,6 +17,7 @@ from yarl import URL
 
 from streamconv.basics.errors import InputError, SourceChangedError, StorageError
 from streamconv.basics.sizes import KIB, MIB
+from streamconv.storage.remote.certificates import ca_bundle, tls_context
 from streamconv.storage.remote.failures import Refusal, reason_in
 from streamconv.storage.remote.objects import CONTENT_RANGE, RemoteObject, Stat
 
@@ -66,8 +67,9 @@ async def request(
     }
     session = await HTTPFileSystem(client_kwargs=client, encoded=True).set_session()
     headers = {"Accept-Encoding": "identity", **credentials, **headers}
+    tls = tls_context(bundle) if (bundle := ca_bundle()) else True
     reply = await session.request(
-        method, url, headers=headers, data=body, allow_redirects=follow, proxy=proxy
+        method, url, headers=headers, data=body, allow_redirects=follow, proxy=proxy, ssl=tls
     )
     if reply.status not in (*_SUCCESSES, *_REDIRECTS):
         async with reply:
