@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
+from streamconv.basics import progress
 from streamconv.basics.errors import InputError, NotFoundError, StorageError, safe_text
 from streamconv.basics.memory import Budget
 from streamconv.conversion.record import RECORD, parse_record
@@ -37,6 +38,7 @@ class _HubWriter(ShardWriter):
         return tempfile.gettempdir()
 
     def create(self, shard: Shard) -> OutputFile:
+        progress.watcher.will_upload(shard.size)
         return UploadedWhenFinished(shard.size, partial(self.branch.upload, shard.name))
 
 
@@ -55,7 +57,8 @@ class HubDestination(Destination):
         self._parent = self._branch.prepare()
         self._folder = open_folder(self._branch.url_at(self._parent))
         self._folder.name = self.name
-        yield
+        with progress.watcher.writing_remotely():
+            yield
 
     def published(self) -> list[Found]:
         return shards_in_place(self._folder, self.output)

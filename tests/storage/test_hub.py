@@ -18,6 +18,8 @@ from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 
 import streamconv
+from streamconv.basics.sizes import format_size
+from streamconv.cli.progress_bar import ProgressBar
 from streamconv.storage.connections import Connections
 from streamconv.storage.remote import retries
 from streamconv.storage.remote.hub_branch import Branch
@@ -327,3 +329,43 @@ def test_a_damaged_part_that_the_storage_accepts_is_sent_again(hub, run):
     hub.part_bytes, hub.fault = 20_000, first(2, is_part, "unchecked")
     assert run("convert", SAMPLE, URL).code == 0
     assert run("verify", SAMPLE, URL).code == 0
+
+
+def progress_lines(outcome):
+    return [
+        line for line in outcome.err.splitlines() if re.match(r"\d+%|finishing|publishing|retrying", line)
+    ]
+
+
+def test_progress_tells_of_uploads_and_retries_and_reaches_100_percent_only_at_the_end(hub, run, monkeypatch):
+    all_converted, report = threading.Event(), ProgressBar.__call__
+
+    def noting_the_end(bar, done, total):
+        report(bar, done, total)
+        if done == total:
+            all_converted.set()
+
+    commit_fails = first(3, is_commit, 503)
+    hub.fault = lambda request: (
+        (is_part(request) and all_converted.wait(20) and None) or commit_fails(request)
+    )
+    monkeypatch.setattr(ProgressBar, "__call__", noting_the_end)
+    finishing, *others, last = progress_lines(run("convert", DATA / "tied", URL))
+    shards = [
+        data for name, data in hub.repositories["org/model"].files().items() if name.endswith("tensors")
+    ]
+    assert finishing == f"finishing uploads: {format_size(sum(map(len, shards)))} to go"
+    assert others == ["publishing", f"retrying {URL}@main (HTTP 503)"]
+    assert last.startswith("100%")
+
+
+def test_a_step_that_fails_never_reaches_100_percent_and_the_next_does(hub, run, run_folder):
+    shutil.copy(run_folder / "streaming_params", run_folder / "streaming_params_1")
+    hub.fault = first(1, is_part, 403)
+    lines = progress_lines(run("convert", run_folder, URL, "--step", "all"))
+    assert [line[:4] for line in lines if not line.startswith("finishing")] == ["publ", "100%"]
+
+
+def test_quiet_says_nothing_of_retries(hub, run):
+    hub.fault = first(1, is_commit, 503)
+    assert run("convert", SAMPLE, URL, "--quiet") == (0, "", "")

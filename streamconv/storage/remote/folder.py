@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
+from streamconv.basics import progress
 from streamconv.basics.errors import NotFoundError, StorageError, safe_text
 from streamconv.storage import locations
 from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
@@ -73,6 +74,7 @@ class BucketFolder(RemoteFolder, WritableFolder):
         return found
 
     def create(self, path: str, size: int) -> OutputFile:
+        progress.watcher.will_upload(size)
         return UploadedWhenFinished(size, self._object(path).upload)
 
     def write(self, path: str, content: bytes) -> None:
@@ -101,5 +103,8 @@ class BucketFolder(RemoteFolder, WritableFolder):
     def sync(self) -> None:
         """Nothing is pending."""
 
-    def lock(self, subfolder: str) -> AbstractContextManager[Callable[[], None]]:
-        return hold_lease(self._object(f"{subfolder}/lock"), self.name)
+    @contextmanager
+    def lock(self, subfolder: str) -> Iterator[Callable[[], None]]:
+        lease = hold_lease(self._object(f"{subfolder}/lock"), self.name)
+        with progress.watcher.writing_remotely(), lease as check:
+            yield check

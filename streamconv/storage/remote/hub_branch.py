@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from streamconv.basics import progress
 from streamconv.basics.arrays import split
 from streamconv.basics.errors import NotFoundError, StorageError, UsageError
 from streamconv.basics.version import __version__
@@ -144,6 +145,7 @@ class Branch:
         identity = {"oid": sha256, "size": file.size}
         actions = self._lfs_actions(label, identity)
         if not actions:
+            progress.watcher.uploaded(file.size)
             return
         # With parts, the "header" holds their size and a signed URL for each, and "href" completes them.
         link, header = actions["upload"]["href"], actions["upload"].get("header") or {}

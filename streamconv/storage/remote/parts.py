@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
+from streamconv.basics import progress
 from streamconv.basics.arrays import READ_MARGIN, Array, allocate, round_up, split
 from streamconv.basics.sizes import KIB, MIB
 from streamconv.basics.workers import raise_if_stopping
@@ -89,4 +90,6 @@ class Part(File):
                 raise
 
         # The bytes that wait in the socket's buffer look like silence, so an upload is given longer.
-        return retries.call(name, attempt, lambda: body.tell(), 2 * retries.SILENCE_SECONDS)
+        reply = retries.call(name, attempt, lambda: body.tell(), 2 * retries.SILENCE_SECONDS)
+        progress.watcher.uploaded(self.size)
+        return reply

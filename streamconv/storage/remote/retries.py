@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import get_loop
 
+from streamconv.basics import progress
 from streamconv.basics.errors import StreamconvError
 from streamconv.basics.memory import return_freed_memory
 from streamconv.basics.workers import Workers, raise_if_stopping
 from streamconv.storage.connections import Connections
-from streamconv.storage.remote.failures import Refusal, explain, is_transient, pause_asked_for
+from streamconv.storage.remote.failures import Refusal, explain, in_brief, is_transient, pause_asked_for
 
 T = TypeVar("T")
 
@@ -84,13 +85,13 @@ def try_briefly(request: Coroutine[Any, Any, object]) -> None:
     future.cancel()
 
 
-async def _unless_silent(request: Awaitable[T], progress: Callable[[], int], seconds: float) -> T:
+async def _unless_silent(request: Awaitable[T], moved: Callable[[], int], seconds: float) -> T:
     task = asyncio.ensure_future(request)
-    seen, since = progress(), time.monotonic()
+    seen, since = moved(), time.monotonic()
     try:
         while not task.done():
-            if progress() != seen:
-                seen, since = progress(), time.monotonic()
+            if moved() != seen:
+                seen, since = moved(), time.monotonic()
             elif time.monotonic() - since > seconds:
                 raise TimeoutError(0, f"no answer for {seconds:g} seconds")
             await asyncio.wait([task], timeout=seconds / 10)
@@ -99,32 +100,32 @@ async def _unless_silent(request: Awaitable[T], progress: Callable[[], int], sec
         task.cancel()
 
 
-def _no_progress() -> int:
+def _nothing_moved() -> int:
     return 0
 
 
 async def with_retries(
     name: str,
     attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = _no_progress,
+    moved: Callable[[], int] = _nothing_moved,
     silence: float | None = None,
 ) -> T:
-    """`progress` says how many bytes have been moved. A request without it has `silence` seconds in all.
+    """`moved` says how many bytes have been moved. A request without it has `silence` seconds in all.
 
     When an attempt fails, but got further than all earlier ones, the count of failures starts anew. So a long
     transfer survives any number of dropped connections, as long as it advances.
     """
-    failures, failing_since, reached = 0, 0.0, progress()
+    failures, failing_since, reached = 0, 0.0, moved()
     while True:
         try:
-            return await _unless_silent(attempt(), progress, silence or SILENCE_SECONDS)
+            return await _unless_silent(attempt(), moved, silence or SILENCE_SECONDS)
         except StreamconvError:
             raise
         except Exception as error:
             if not is_transient(error):
                 raise explain(error, name) from None
-            if progress() > reached:
-                failures, reached = 0, progress()
+            if moved() > reached:
+                failures, reached = 0, moved()
                 if not isinstance(error, Refusal):
                     continue
             if not failures:
@@ -132,6 +133,7 @@ async def with_retries(
             failures += 1
             if failures >= MOST_ATTEMPTS or time.monotonic() - failing_since >= PATIENCE_SECONDS:
                 raise explain(error, name) from None
+            progress.watcher.retrying(name, in_brief(error))
             pause = FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1)
             asked = min(pause_asked_for(error), LONGEST_ASKED_PAUSE)
         failing_since += asked  # Waiting as told does not use up our patience.
@@ -141,8 +143,8 @@ async def with_retries(
 def call(
     name: str,
     attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = _no_progress,
+    moved: Callable[[], int] = _nothing_moved,
     silence: float | None = None,
 ) -> T:
     """`with_retries`, from any thread but the event loop's."""
-    return side_by_side([with_retries(name, attempt, progress, silence)])[0]
+    return side_by_side([with_retries(name, attempt, moved, silence)])[0]

@@ -16,7 +16,7 @@ from streamconv.storage import open_file, open_folder, open_writable_folder
 from streamconv.storage.remote import lease, retries, s3
 from tests.support import DATA, contents, servers
 from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_gcs, mock_s3
-from tests.support.checkpoints import SETTINGS, random_params, save
+from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.faulty_server import first
 
 MIB = 2**20
@@ -283,3 +283,10 @@ def test_a_join_takes_only_the_connections_that_the_budget_pays_for(
     server.fault = count_copies
     streamconv.to_easylm(large[1], f"{url}/back/out")
     assert (max(counts) > 1) == is_side_by_side
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_progress_says_publishing_while_the_bucket_copies(server, url, large, cli):
+    server.fault = first(1, is_copy, 503)
+    lines = cli("convert", large[0], f"{url}/hf", *FLAGS).err.splitlines()
+    assert [line.split()[0] for line in lines[-3:]] == ["publishing", "retrying", "100%"]
