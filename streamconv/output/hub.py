@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +22,11 @@ from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
 from streamconv.storage import File, OutputFile, open_folder
-from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
-from streamconv.storage.remote.hub_branch import Addition, Branch
-from streamconv.storage.temporary import MemoryFile, UploadedWhenFinished
+from streamconv.storage.connections import LEAST_UPLOAD_MEMORY
+from streamconv.storage.remote.hub_branch import Addition, Announced, Branch, announced
+from streamconv.storage.temporary import UploadedWhenFinished
+
+_FREE_PRIVATE_GB = 100  # For all the repositories of a user or an organization that does not pay.
 
 
 @dataclass
@@ -54,7 +56,11 @@ class HubDestination(Destination):
     @contextmanager
     def claimed(self, budget: Budget) -> Iterator[None]:
         """There is no lock. The commit names its parent, and fails if another has come between."""
-        self._parent = self._branch.prepare()
+        shards = [
+            Announced(each.name, each.size, each.layout.literals[0][1]) for each in self.output.plan.shards
+        ]
+        self._head = self._branch.prepare([*shards, *announced(self.output.small_files)])
+        self._parent = self._head.commit
         self._folder = open_folder(self._branch.url_at(self._parent))
         self._folder.name = self.name
         with progress.watcher.writing_remotely():
@@ -66,6 +72,16 @@ class HubDestination(Destination):
     def refuse_losses(self, staying: Collection[str]) -> None:
         plan_changes(self._folder, self.output, staying)
 
+    def notes(self, missing: Sequence[Shard]) -> list[str]:
+        gigabytes = (self._head.used_bytes + sum(shard.size for shard in missing)) / 1e9
+        if not (missing and self._head.is_private and gigabytes > _FREE_PRIVATE_GB):
+            return []
+        return [
+            f"{self.name} is private and will hold {gigabytes:.1f} GB, but a free account may keep only "
+            f"{_FREE_PRIVATE_GB} GB in private, and the Hub may refuse only after the upload. Without a paid "
+            "plan, publish the model instead: make the repository public in its settings on the Hub"
+        ]
+
     def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
         changes = plan_changes(self._folder, self.output, staying)
         uploads = cast("dict[str, Addition]", receipts)
@@ -75,10 +91,11 @@ class HubDestination(Destination):
         if changes.to_write:
             written = {name: self.output.small_files[name] for name in changes.to_write} | self._new_card()
             removed = sorted(changes.to_remove.difference(written, uploads))
-            self._branch.commit([*uploads.values(), *new_proof], written, removed, self._parent)
+            small = self._branch.add_small(written, self._parent)
+            self._branch.commit([*uploads.values(), *new_proof, *small], removed, self._parent)
         elif new_proof:
             with suppress(StorageError):  # The model is there, and the next repeat merely compares it.
-                self._branch.commit(new_proof, {}, [], self._parent)
+                self._branch.commit(new_proof, [], self._parent)
         return bool(changes.to_write)
 
     def _new_proof(self, shard_versions: Mapping[str, str | None]) -> list[Addition]:
@@ -86,7 +103,7 @@ class HubDestination(Destination):
         proof = proof_of(self.output, shard_versions)
         if proof and not (PROOF_FILE in self._folder.files() and holds_proof(self._folder, proof)):
             with suppress(StorageError):  # A .gitignore may exclude hidden files.
-                return [self._branch.upload(PROOF_FILE, MemoryFile.of(proof), Connections(1))]
+                return self._branch.add_small({PROOF_FILE: proof}, self._parent)
         return []
 
     def _new_card(self) -> dict[str, bytes]:

@@ -22,7 +22,7 @@ from streamconv.basics.sizes import format_size
 from streamconv.cli.progress_bar import ProgressBar
 from streamconv.storage.connections import Connections
 from streamconv.storage.remote import retries
-from streamconv.storage.remote.hub_branch import Branch
+from streamconv.storage.remote.hub_branch import Branch, announced
 from streamconv.storage.temporary import MemoryFile
 from tests.support import COMMAND, DATA, contents, fill
 from tests.support.faulty_server import first
@@ -57,8 +57,8 @@ def is_commit(request):
     return "/commit/" in request.path
 
 
-def holding(hub, files):
-    repository = hub.repositories["org/model"] = Repository(private=False)
+def holding(hub, files, algorithm="sha1"):
+    repository = hub.repositories["org/model"] = Repository(private=False, algorithm=algorithm)
     repository.commit("main", files)
     return repository
 
@@ -99,14 +99,16 @@ def test_the_pause_in_the_rate_limit_header_is_kept(hub, run):
     assert sum(moment < times[0] + 0.9 for moment in times) == 1
 
 
-def test_a_model_on_the_hub_goes_back_to_easylm(hub, run, out):
-    holding(hub, contents(DATA / "reverse_gqa/hf"))
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+def test_a_model_on_the_hub_goes_back_to_easylm(hub, run, out, algorithm):
+    holding(hub, contents(DATA / "reverse_gqa/hf"), algorithm)
     assert run("to-easylm", URL, out).code == 0
     assert out.read_bytes() == (DATA / "reverse_gqa/model.easylm").read_bytes()
 
 
-def test_a_small_file_that_does_not_match_its_checksum(hub, run, out):
-    holding(hub, contents(SAMPLE))
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+def test_a_small_file_that_does_not_match_its_checksum(hub, run, out, algorithm):
+    holding(hub, contents(SAMPLE), algorithm)
     hub.cdn.fault = lambda _: "flip"
     run("convert", SAMPLE, out, "--tokenizer", f"{URL}/tokenizer.model").refused("checksum")
 
@@ -369,3 +371,57 @@ def test_a_step_that_fails_never_reaches_100_percent_and_the_next_does(hub, run,
 def test_quiet_says_nothing_of_retries(hub, run):
     hub.fault = first(1, is_commit, 503)
     assert run("convert", SAMPLE, URL, "--quiet") == (0, "", "")
+
+
+def test_a_commit_to_a_sha256_repository_is_recognized_although_its_reply_was_lost(hub, run):
+    repository, hub.fault = holding(hub, {}, "sha256"), first(1, is_commit, "late")
+    assert run("convert", SAMPLE, URL, "--tokenizer", SAMPLE).code == 0
+    assert json.loads(run("convert", SAMPLE, URL, "--tokenizer", SAMPLE, "--json").out)["already_done"]
+    assert (run("verify", SAMPLE, URL).code, len(repository.commits)) == (0, 3)
+
+
+@pytest.mark.parametrize("mode", ["xet", "future", None])
+def test_an_unknown_upload_mode_is_refused_before_any_work(hub, run, mode):
+    holding(hub, {}).large_mode, started = mode, []
+    with pytest.raises(streamconv.StorageError, match=f'upload mode "{mode}".*hf upload'):
+        streamconv.convert(SAMPLE, URL, on_start=started.append)
+    assert started == hub.uploads == hub.commits_sent == []
+
+
+def test_a_repository_that_takes_only_xet_can_be_read(hub, run, out):
+    holding(hub, contents(SAMPLE)).large_mode = "xet"
+    assert run("convert", URL, out, "--tokenizer", f"{URL}/tokenizer.model").code == 0
+    assert (out / "tokenizer.model").read_bytes() == (SAMPLE / "tokenizer.model").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model-00004-of-00004.safetensors"])
+def test_a_file_that_git_would_ignore_is_found_before_any_work(hub, run, name):
+    holding(hub, {".gitignore": name.encode()})
+    run("convert", SAMPLE, URL).refused(name, ".gitignore")
+    assert hub.uploads == []
+
+
+def test_the_last_of_very_many_files_is_asked_about_too(hub, run):
+    holding(hub, {".gitignore": b"599"})
+    with pytest.raises(streamconv.StorageError, match="will not take 599"):
+        Branch.at(URL).prepare(announced({str(number): b"x" for number in range(600)}))
+
+
+def test_weights_never_go_inline_even_if_the_hub_would_take_them_so(hub, run):
+    holding(hub, {}).large_mode = "regular"
+    assert run("convert", SAMPLE, URL).code == 0
+    lines = map(json.loads, hub.commits_sent[0].splitlines()[1:])
+    assert [line["key"] for line in lines if line["value"]["path"].endswith("tensors")] == ["lfsFile"] * 4
+
+
+@pytest.mark.parametrize(
+    ("is_private", "room", "is_told"), [(True, 500_000, True), (True, 700_000, False), (False, 0, False)]
+)
+def test_more_than_a_free_account_may_keep_in_private_is_told_first(hub, run, is_private, room, is_told):
+    repository, seen = holding(hub, {}), []
+    repository.private, repository.used_bytes = is_private, 100 * 10**9 - room
+    streamconv.convert(SAMPLE, URL, on_start=lambda found: seen.extend([list(hub.uploads), str(found.notes)]))
+    assert seen[0] == []
+    assert ("100 GB in private" in seen[1], "make the repository public" in seen[1]) == (is_told, is_told)
+    repository.used_bytes += 10**9
+    assert "100 GB" not in run("convert", SAMPLE, URL).err  # A repeat sends nothing.

@@ -25,17 +25,21 @@ _PAGE = 5  # Entries in one page of a listing.
 
 
 class Repository:
-    def __init__(self, private):
-        self.private, self.commits, self.branches = private, {}, {}
+    def __init__(self, private, algorithm="sha1"):
+        self.private, self.algorithm, self.commits, self.branches = private, algorithm, {}, {}
+        self.large_mode, self.used_bytes = "lfs", 0
         self.commit("main", {".gitattributes": b"*.safetensors filter=lfs"})
 
     def commit(self, branch, files):
-        self.branches[branch] = f"{len(self.commits):040x}"
+        self.branches[branch] = hashlib.new(self.algorithm, b"%d" % len(self.commits)).hexdigest()
         self.commits[self.branches[branch]] = files
         return self.branches[branch]
 
     def files(self, revision="main"):
         return self.commits.get(self.branches.get(revision, revision))
+
+    def git_id(self, content):
+        return hashlib.new(self.algorithm, b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
 def is_large(name):
@@ -45,10 +49,6 @@ def is_large(name):
 @functools.lru_cache(128)
 def sha256_of(content):
     return content.sha256 if isinstance(content, Discarded) else hashlib.sha256(content).hexdigest()
-
-
-def _git_id(content):
-    return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
 class _Hub(Handler):
@@ -150,7 +150,8 @@ class _Hub(Handler):
         return self.repository.branches.get(self.revision, self.revision)
 
     def _revision(self, _):
-        self._json({"id": "org/model", "sha": self._sha})
+        facts = {"private": self.repository.private, "usedStorage": self.repository.used_bytes}
+        self._json({"id": "org/model", "sha": self._sha, **facts})
 
     def _commits(self, _):
         facts = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
@@ -168,9 +169,9 @@ class _Hub(Handler):
             entry = {"type": "file", "path": name, "size": len(data)}
             if is_large(name):  # Its own oid is that of the pointer to it.
                 large = {"oid": sha256_of(data), "size": len(data), "pointerSize": 130}
-                entries.append(entry | {"oid": _git_id(large["oid"].encode()), "lfs": large})
+                entries.append(entry | {"oid": self.repository.git_id(large["oid"].encode()), "lfs": large})
             else:
-                entries.append(entry | {"oid": _git_id(data)})
+                entries.append(entry | {"oid": self.repository.git_id(data)})
         self._missing("Entry") if folder else self._listing(entries)
 
     def _resolve(self, name):
@@ -182,6 +183,8 @@ class _Hub(Handler):
             oid = sha256_of(content)
             self.server.cdn.files[oid] = content
             location = f"{self.server.cdn.url}/{oid}?sig=SECRET&for={wanted[0] if wanted else 'any'}"
+            if self.repository.large_mode == "xet":  # Such a repository knows no SHA-256.
+                oid = headers["X-Xet-Hash"] = oid[::-1]
             self._reply(
                 302,
                 headers=headers | {"X-Linked-Etag": oid, "X-Linked-Size": len(content), "Location": location},
@@ -189,15 +192,18 @@ class _Hub(Handler):
         elif wanted:
             self._serve(content, int(wanted[1]), int(wanted[2]) + 1, None)
         else:
-            self._reply(200, content, headers | {"ETag": _git_id(content)})
+            self._reply(200, content, headers | {"ETag": self.repository.git_id(content)})
 
     def _preupload(self, _):
         names = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = [
-            {"path": name, "uploadMode": "lfs" if is_large(name) else "regular", "shouldIgnore": False}
-            for name in names
+        if len(names) > 256:
+            return self._refuse(413, "Too many files")
+        modes = {name: self.repository.large_mode if is_large(name) else "regular" for name in names}
+        ignored = self.files.get(".gitignore", b"").decode().split()
+        answers = [
+            {"path": name, "uploadMode": modes[name], "shouldIgnore": name in ignored} for name in names
         ]
-        self._json({"files": modes})
+        return self._json({"files": answers})
 
     def _info(self, _):
         hub, objects = self.server, json.loads(self.body)["objects"]

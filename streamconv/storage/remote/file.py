@@ -22,20 +22,21 @@ _WHOLE_READS = 3
 _HEAD_BYTES = 4 * KIB
 
 
-def git_id(content: bytes) -> str:
-    digest = hashlib.sha1(b"blob %d\0" % len(content), usedforsecurity=False)
+def git_id(content: bytes, digits: int) -> str:
+    """A repository's ids have 40 digits if it uses SHA-1, and 64 if it uses SHA-256."""
+    header = b"blob %d\0" % len(content)
+    digest = hashlib.new("sha256" if digits == 64 else "sha1", header, usedforsecurity=False)
     digest.update(content)
     return digest.hexdigest()
 
 
-def _matches(content: bytes, checksum: tuple[str, str] | None) -> bool:
+def has_checksum(content: bytes, checksum: tuple[str, str] | None) -> bool:
     if checksum is None:
         return True
     kind, expected = checksum
-    found = (
-        git_id(content) if kind == "git" else hashlib.new(kind, content, usedforsecurity=False).hexdigest()
-    )
-    return found == expected
+    if kind == "hub":  # The SHA-256 of a large file, or the git id of a small one, which may be as long.
+        return expected == git_id(content, len(expected)) or expected == hashlib.sha256(content).hexdigest()
+    return expected == hashlib.new(kind, content, usedforsecurity=False).hexdigest()
 
 
 class RemoteFile(File):
@@ -78,7 +79,7 @@ class RemoteFile(File):
             if self.size:
                 side_by_side([self._fetch(0, buffer)])
             content = buffer.tobytes()
-            if _matches(content, self.checksum):
+            if has_checksum(content, self.checksum):
                 return self._unpacked(content, limit, kind) if self._pinned.gzipped else content
         raise StorageError(
             f"{self.name} does not match the checksum that its server gives for it, even when fetched again. "

@@ -30,8 +30,6 @@ _URL = re.compile(
     r"(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?"
 )
 _OTHER_KINDS = ("buckets", "collections", "kernels", "papers", "models", "datasets", "spaces")
-# The ETag is the SHA-256 of a large file, and the git id of a small one.
-_CHECKSUMS = {64: "sha256", 40: "git"}
 
 
 def hub_token() -> str | None:
@@ -99,9 +97,12 @@ class HubPath(NamedTuple):
     def api_link(self, action: str) -> str:
         return f"/api/{self.kind}s/{self.repository}/{action}/{self._quoted_revision}"
 
+    def describe(self) -> dict[str, Any]:
+        return dict(call(self.url, partial(ask_hub, "GET", self.api_link("revision"))).json())
+
     def commit(self) -> str:
         """The one that the revision names now."""
-        return str(call(self.url, partial(ask_hub, "GET", self.api_link("revision"))).json()["sha"])
+        return str(self.describe()["sha"])
 
     def listed(self, action: str) -> Iterator[dict[str, Any]]:
         """Every entry of a listing, page by page."""
@@ -138,8 +139,9 @@ class HubObject(HttpObject):
             self._path = self._path._replace(revision=headers.get("X-Repo-Commit", self._path.revision))
             if reply.status == 200:  # The Hub serves this file itself, and must be asked for that commit.
                 self._target = None
-            kind = _CHECKSUMS.get(len(etag))
-            self._stat = Stat(int(size), etag, (kind, etag) if kind else None)
+            # A mirror may have ETags of its own, and we cannot compute a Xet hash.
+            is_checksum = len(etag) in (40, 64) and etag != headers.get("X-Xet-Hash")
+            self._stat = Stat(int(size), etag, ("hub", etag) if is_checksum else None)
         return self._stat
 
     async def _get_range(self, start: int, end: int, pinned: Stat | None) -> object:

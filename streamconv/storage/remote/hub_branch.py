@@ -31,7 +31,7 @@ from streamconv.storage.temporary import MemoryFile
 
 _LFS_HEADERS = dict.fromkeys(("Accept", "Content-Type"), "application/vnd.git-lfs+json")
 _SAMPLE_BYTES = 512  # From which the Hub tells text from binary data.
-_SMALL_FILES_AT_ONCE = 4
+_DESCRIBED_AT_ONCE = 256
 _CONFLICT = 409
 
 
@@ -43,12 +43,22 @@ class Addition(NamedTuple):
     operation: dict[str, Any]
 
 
-def require_token(location: str) -> None:
-    if not hub_token():
-        raise StorageError(
-            f"writing to {location} needs a token with write access. Set HF_TOKEN or run `hf auth login`, "
-            "and leave HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
-        )
+class Announced(NamedTuple):
+    """A file that we mean to send."""
+
+    name: str
+    size: int
+    start: bytes  # Its first bytes, or all of them.
+
+
+class Head(NamedTuple):
+    commit: str
+    is_private: bool
+    used_bytes: int  # By the whole repository, with its other branches and its history.
+
+
+def announced(small: Mapping[str, bytes]) -> list[Announced]:
+    return [Announced(name, len(content), content) for name, content in small.items()]
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,11 @@ class Branch:
         path = HubPath.parse(location)
         if path.kind != "model" or path.path:
             raise UsageError(f"cannot write to {location}; on the Hub, OUTPUT is hf://OWNER/REPO[@BRANCH]")
-        require_token(location)
+        if not hub_token():
+            raise StorageError(
+                f"writing to {location} needs a token with write access. Set HF_TOKEN or run "
+                "`hf auth login`, and leave HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
+            )
         return cls(path.repository, path.revision or MAIN)
 
     def _at(self, revision: str) -> HubPath:
@@ -74,16 +88,15 @@ class Branch:
     def _tip(self) -> HubPath:
         return self._at(self.name)
 
-    def prepare(self) -> str:
-        """Make the repository and the branch if need be, try our permission, and return the newest commit."""
+    def prepare(self, files: Sequence[Announced]) -> Head:
+        """Make the repository and the branch if need be, and raise unless they will take these files."""
         try:
-            head = self._tip.commit()
+            found = self._tip.describe()
         except NotFoundError:
             self._create()
-            head = self._tip.commit()
-        # Asking how a file would be stored sends nothing, and needs the same permission as a commit.
-        self._is_large("config.json", MemoryFile.of(b"{}"))
-        return head
+            found = self._tip.describe()
+        self._wanted_in_lfs(files)  # This sends nothing, and needs the same permission as a commit.
+        return Head(found["sha"], bool(found.get("private")), found.get("usedStorage") or 0)
 
     def _create(self) -> None:
         async def create(link: str, description: dict[str, Any]) -> None:
@@ -104,27 +117,50 @@ class Branch:
             *_, first = self._at(MAIN).listed("commits")
             call(self._tip.url, partial(create, self._tip.api_link("branch"), {"startingPoint": first["id"]}))
 
-    def _is_large(self, name: str, file: File) -> bool:
-        """Whether the Hub wants this file in LFS."""
-        described = {"path": name, "size": file.size, "sample": in_base64(file.read(0, _SAMPLE_BYTES))}
-        request = partial(ask_hub, "POST", self._tip.api_link("preupload"), {"files": [described]})
-        (answer,) = call(self._tip.url, request).json()["files"]
-        if answer.get("shouldIgnore"):
-            raise StorageError(
-                f"{self._tip.url} will not take {name}, which its .gitignore excludes; remove that rule"
-            )
-        return answer["uploadMode"] == "lfs" and file.size > 0
+    def _wanted_in_lfs(self, files: Sequence[Announced]) -> set[str]:
+        """The names of those that a commit may not carry itself."""
+        described = [
+            {"path": file.name, "size": file.size, "sample": in_base64(file.start[:_SAMPLE_BYTES])}
+            for file in files
+        ]
+        answers = []
+        for span in split(len(files), _DESCRIBED_AT_ONCE):
+            # We do not support Xet, but say so to hear at once if a repository takes nothing else.
+            asked = {"files": described[span.start : span.stop], "supportsXetUploadMode": True}
+            request = partial(ask_hub, "POST", self._tip.api_link("preupload"), asked)
+            answers += call(self._tip.url, request).json()["files"]
+        for answer in answers:
+            name, mode = answer["path"], answer.get("uploadMode")
+            if answer.get("shouldIgnore"):
+                raise StorageError(
+                    f"{self._tip.url} will not take {name}, which its .gitignore excludes; remove that rule"
+                )
+            if mode not in ("lfs", "regular"):
+                raise StorageError(
+                    f'{self._tip.url} takes {name} only in the upload mode "{mode}", and streamconv uploads '
+                    "only with Git LFS. Convert to a folder, and send that with `hf upload`"
+                )
+        return {answer["path"] for answer in answers if answer["uploadMode"] == "lfs"}
 
     def upload(self, name: str, file: File, connections: Connections) -> Addition:
-        """Send a large file's bytes, unless the Hub has them. The result is for `commit`."""
-        if not self._is_large(name, file):
-            content = file.read(0, file.size)
-            value = {"path": name, "encoding": "base64", "content": in_base64(content)}
-            return Addition(name, git_id(content), {"key": "file", "value": value})
+        """Send a file to LFS, unless the Hub has it. Weights always go this way, as a commit is in memory."""
         sha256 = Part(file).digest("sha256").hex()
         self._store(f"{self._tip.url}/{name}", file, sha256, connections)
         large = {"path": name, "algo": "sha256", "oid": sha256, "size": file.size}
         return Addition(name, sha256, {"key": "lfsFile", "value": large})
+
+    def add_small(self, small: Mapping[str, bytes], parent: str) -> list[Addition]:
+        """Each goes to LFS or into the commit, as the Hub wants it."""
+        additions, in_lfs = [], self._wanted_in_lfs(announced(small))
+        for name, content in small.items():
+            if name in in_lfs and content:
+                additions.append(self.upload(name, MemoryFile.of(content), Connections(1)))
+            else:
+                value = {"path": name, "encoding": "base64", "content": in_base64(content)}
+                additions.append(
+                    Addition(name, git_id(content, len(parent)), {"key": "file", "value": value})
+                )
+        return additions
 
     def _lfs_actions(self, label: str, identity: dict[str, Any]) -> dict[str, Any]:
         """What Git LFS's batch API wants done to store this file. Nothing, if it has the file."""
@@ -168,15 +204,8 @@ class Branch:
         entries = (entry for entry in self._at(commit).listed("tree") if entry["path"] != ".gitattributes")
         return {entry["path"]: (entry.get("lfs") or entry)["oid"] for entry in entries}
 
-    def commit(
-        self, uploaded: Sequence[Any], small: Mapping[str, bytes], removed: Sequence[str], parent: str
-    ) -> str:
-        """`uploaded` holds what `upload` returned. Returns the commit at which the branch has these files."""
-        uploads = [
-            partial(self.upload, name, MemoryFile.of(content), Connections(1))
-            for name, content in small.items()
-        ]
-        additions: list[Addition] = [*uploaded, *in_parallel(uploads, Connections(_SMALL_FILES_AT_ONCE))]
+    def commit(self, additions: Sequence[Addition], removed: Sequence[str], parent: str) -> str:
+        """Returns the commit at which the branch has these files."""
         before = self._files_at(parent)
         wanted = {name: id for name, id in before.items() if name not in removed}
         wanted |= {addition.name: addition.id for addition in additions}
