@@ -21,12 +21,20 @@ from streamconv.output.card import README, model_card
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
-from streamconv.storage import File, OutputFile, open_folder
+from streamconv.storage import File, OutputFile
 from streamconv.storage.connections import LEAST_UPLOAD_MEMORY
+from streamconv.storage.remote.file import RemoteFile
+from streamconv.storage.remote.folder import RemoteFolder
 from streamconv.storage.remote.hub_branch import Addition, Announced, Branch, announced
 from streamconv.storage.temporary import UploadedWhenFinished
 
 _FREE_PRIVATE_GB = 100  # For all the repositories of a user or an organization that does not pay.
+
+
+class _FolderOnTheHub(RemoteFolder):
+    def open(self, path: str) -> File:
+        """Never a cached copy, since a proof vouches for what the Hub itself holds."""
+        return RemoteFile(self._url(path))
 
 
 @dataclass
@@ -61,7 +69,7 @@ class HubDestination(Destination):
         ]
         self._head = self._branch.prepare([*shards, *announced(self.output.small_files)])
         self._parent = self._head.commit
-        self._folder = open_folder(self._branch.url_at(self._parent))
+        self._folder = _FolderOnTheHub(self._branch.url_at(self._parent))
         self._folder.name = self.name
         with progress.watcher.writing_remotely():
             yield

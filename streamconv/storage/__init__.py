@@ -55,9 +55,9 @@ def require_extra(location: str) -> None:
 
 def open_file(location: str) -> File:
     if _is_remote(location):
-        from streamconv.storage.remote.file import RemoteFile
+        from streamconv.storage.remote.folder import open_remote_file
 
-        return RemoteFile(location)
+        return open_remote_file(location)
     return LocalFile(location)
 
 

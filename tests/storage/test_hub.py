@@ -26,27 +26,10 @@ from streamconv.storage.remote.hub_branch import Branch, announced
 from streamconv.storage.temporary import MemoryFile
 from tests.support import COMMAND, DATA, contents, fill
 from tests.support.faulty_server import first
-from tests.support.hub import READ_ONLY_TOKEN, TOKEN, Repository, hub_environment
+from tests.support.hub import READ_ONLY_TOKEN, TOKEN, holding, hub_environment
 from tests.support.states import without_proof
 
 SAMPLE, URL = DATA / "sample", "hf://org/model"
-
-
-@pytest.fixture
-def run(hub, cli, tmp_path, monkeypatch):
-    """The library has read its variables on being imported, so its constants are set instead."""
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-
-    def command(*args, token=TOKEN):
-        monkeypatch.setenv("HF_TOKEN", token)
-        return cli(*args)
-
-    return command
 
 
 def is_part(request):
@@ -55,12 +38,6 @@ def is_part(request):
 
 def is_commit(request):
     return "/commit/" in request.path
-
-
-def holding(hub, files, algorithm="sha1"):
-    repository = hub.repositories["org/model"] = Repository(private=False, algorithm=algorithm)
-    repository.commit("main", files)
-    return repository
 
 
 def model_in(repository, branch="main"):

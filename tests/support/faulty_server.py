@@ -133,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "expired":
             self._reply(400, b"<Error><Code>ExpiredToken</Code></Error>")
             return
-        if fault == "ignore range":
+        if fault == "ignore range" or not end:
             self._reply(200, content, headers)
             return
         if fault == "hang":

@@ -42,6 +42,12 @@ class Repository:
         return hashlib.new(self.algorithm, b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
+def holding(hub, files, algorithm="sha1"):
+    repository = hub.repositories["org/model"] = Repository(private=False, algorithm=algorithm)
+    repository.commit("main", files)
+    return repository
+
+
 def is_large(name):
     return name.endswith((".safetensors", ".model", "params"))
 
@@ -151,7 +157,8 @@ class _Hub(Handler):
 
     def _revision(self, _):
         facts = {"private": self.repository.private, "usedStorage": self.repository.used_bytes}
-        self._json({"id": "org/model", "sha": self._sha, **facts})
+        siblings = [{"rfilename": name} for name in self.files]
+        self._json({"id": "org/model", "sha": self._sha, "siblings": siblings, **facts})
 
     def _commits(self, _):
         facts = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}

@@ -42,17 +42,18 @@ def has_checksum(content: bytes, checksum: tuple[str, str] | None) -> bool:
 class RemoteFile(File):
     read_memory = MOST_RANGES * CONNECTION_MEMORY  # For one thread. Lanes each have their own besides.
 
-    def __init__(self, location: str, pinned: Stat | None = None) -> None:
+    def __init__(self, location: str, pinned: Stat | None = None, frozen: str | None = None) -> None:
         self.location = location
         self.name = safe_text(location)
-        self._object = remote_object(location)
+        self._object = remote_object(frozen or location)
         self._pinned = pinned or call(self.name, self._object.stat)
+        self.frozen = frozen or self._object.frozen()
         self.size, self.version = self._pinned.size, self._pinned.version
         self.checksum, self.modified = self._pinned.checksum, self._pinned.modified
         self._head = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFile, (self.location, self._pinned)
+        return RemoteFile, (self.location, self._pinned, self.frozen)
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
         if self._pinned.gzipped:

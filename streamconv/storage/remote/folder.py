@@ -16,6 +16,15 @@ from streamconv.storage.remote.objects import BucketObject, remote_object
 from streamconv.storage.temporary import MemoryFile, UploadedWhenFinished
 
 
+def open_remote_file(location: str) -> File:
+    file = RemoteFile(location)
+    if locations.scheme_of(location) != "hf":
+        return file
+    from streamconv.storage.remote.hub_cache import from_cache_if_there
+
+    return from_cache_if_there(file)
+
+
 def is_remote_folder(location: str) -> bool:
     if locations.is_web(location):
         return location.partition("?")[0].endswith("/")
@@ -59,7 +68,7 @@ class RemoteFolder(Folder):
         return [name for name, size in self._entries(path).items() if size is None]
 
     def open(self, path: str) -> File:
-        return RemoteFile(self._url(path))
+        return open_remote_file(self._url(path))
 
 
 class BucketFolder(RemoteFolder, WritableFolder):

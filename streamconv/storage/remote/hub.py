@@ -70,11 +70,6 @@ class HubPath(NamedTuple):
                 f"{location} is not a kind of hf:// URL that streamconv knows. Write "
                 "hf://OWNER/REPO[@REVISION][/PATH], with datasets/ or spaces/ before OWNER for those"
             )
-        if constants.HF_HUB_OFFLINE:
-            raise StorageError(
-                f"{location} is on the Hub, but HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids going there. "
-                "Unset that variable, or give a local path: streamconv does not look in the Hub's local cache"
-            )
         return cls(match[1] or "model", match[2], match[3] and unquote(match[3]), (match[4] or "").strip("/"))
 
     @property
@@ -156,4 +151,4 @@ class HubObject(HttpObject):
         }
 
     def frozen(self) -> str:
-        return self._path._replace(revision=self._path.commit()).url
+        return self._path.url if self._stat else self._path._replace(revision=self._path.commit()).url

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from huggingface_hub import constants
+
 from streamconv.basics import progress
 from streamconv.basics.arrays import split
 from streamconv.basics.errors import NotFoundError, StorageError, UsageError
@@ -71,6 +73,8 @@ class Branch:
         path = HubPath.parse(location)
         if path.kind != "model" or path.path:
             raise UsageError(f"cannot write to {location}; on the Hub, OUTPUT is hf://OWNER/REPO[@BRANCH]")
+        if constants.HF_HUB_OFFLINE:
+            raise StorageError(f"to write to {location}, unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE")
         if not hub_token():
             raise StorageError(
                 f"writing to {location} needs a token with write access. Set HF_TOKEN or run "

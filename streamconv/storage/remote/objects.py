@@ -30,7 +30,7 @@ _KINDS = {
     "https": ("web", "WebObject"),
     "s3": ("s3", "S3Object"),
     "gs": ("gcs", "GcsObject"),
-    "hf": ("hub", "HubObject"),
+    "hf": ("hub_cache", "hub_object"),
 }
 
 
@@ -58,7 +58,7 @@ class RemoteObject(ABC):
         """With this address as a folder: the size of each file in it, and None for each subfolder."""
 
     def frozen(self) -> str:
-        """An address at which this folder's files stay as they are now, if the service has one."""
+        """An address at which this file or folder stays as it is now, if the service has one."""
         return self.location
 
     def _ignores_range(self) -> StorageError:
