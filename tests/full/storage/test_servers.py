@@ -18,7 +18,7 @@ import streamconv
 from streamconv import StorageError
 from streamconv.engine import plan
 from streamconv.storage.reader import FileReader
-from streamconv.storage.remote import gcs, lease
+from streamconv.storage.remote import lease
 from streamconv.storage.remote.objects import remote_object
 from streamconv.storage.remote.s3 import S3Object
 from streamconv.storage.temporary import UploadedWhenFinished
@@ -245,7 +245,6 @@ def test_steps_in_a_bucket(scheme):
 
 def test_the_way_back_is_joined_in_the_bucket(tmp_path, out, scheme, monkeypatch):
     monkeypatch.setattr(plan, "LEAST_PART_BYTES", 5 * 2**20)
-    monkeypatch.setattr(gcs, "_MOST_COMPONENTS", 3)
     folder = save_folder(tmp_path / "hf", naive_conversion(random_params(**LARGE), 128))
     source, output = Prefix(scheme), Prefix(scheme)
     source.put({f"hf/{name}": content for name, content in contents(folder).items()})

@@ -13,7 +13,7 @@ from streamconv import StorageError
 from streamconv.basics.memory import Budget
 from streamconv.engine import plan
 from streamconv.storage import open_file, open_folder, open_writable_folder
-from streamconv.storage.remote import lease, retries, s3
+from streamconv.storage.remote import lease, retries
 from tests.support import DATA, contents, servers
 from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_gcs, mock_s3
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
@@ -78,7 +78,6 @@ def is_joining(request):
 @pytest.mark.parametrize("url", BUCKETS)
 def test_there_and_back_under_each_services_rules(server, url, large, out, monkeypatch):
     monkeypatch.setattr(plan, "LEAST_PART_BYTES", 9 * MIB)
-    monkeypatch.setattr(s3, "_COPY_PART_BYTES", 6 * MIB)
     source, folder = large
     streamconv.convert(source, f"{url}/hf", settings=SETTINGS)
     assert shown(server) == contents(folder)
@@ -88,6 +87,22 @@ def test_there_and_back_under_each_services_rules(server, url, large, out, monke
     streamconv.to_easylm(f"{url}/hf", f"{url}/back/out")
     assert shown(server)["out"] == out.read_bytes()
     assert not [name for name in server.files if "partial" in name]
+
+
+@pytest.mark.parametrize("url", BUCKETS[:3])
+def test_a_large_object_is_copied_in_parts(server, url):
+    content = server.files[f"{url[5:]}/x/staged"] = bytes(range(251)) * (130 * MIB // 251)
+    open_writable_folder(f"{url}/x").move("staged", "file")
+    assert shown(server) == {"file": content}
+    assert sum(map(is_copy, server.requests)) == 2
+
+
+@pytest.mark.parametrize("url", ["gs://bucket"])
+def test_more_objects_are_joined_than_one_request_composes(server, url):
+    parts = {str(number): b"%d," % number for number in range(70)}
+    server.files |= {f"bucket/x/{name}": content for name, content in parts.items()}
+    open_writable_folder(f"{url}/x").join(list(parts), "file", connections=4)
+    assert server.files["bucket/x/file"] == b"".join(parts.values())
 
 
 def test_the_mock_refuses_what_r2_and_directory_buckets_refuse(server):
