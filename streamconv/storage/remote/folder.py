@@ -52,14 +52,11 @@ class RemoteFolder(Folder):
     def _entries(self, path: str) -> dict[str, int | None]:
         """A folder that is only read is listed once."""
         if path not in self._listings:
-            self._listings[path] = self._list(path)
+            try:
+                self._listings[path] = remote_object(self._url(path)).entries()
+            except NotFoundError:
+                self._listings[path] = {}
         return self._listings[path]
-
-    def _list(self, path: str) -> dict[str, int | None]:
-        try:
-            return remote_object(self._url(path)).entries()
-        except NotFoundError:
-            return {}
 
     def files(self, path: str = "") -> dict[str, int]:
         return {name: size for name, size in self._entries(path).items() if size is not None}
@@ -74,8 +71,15 @@ class RemoteFolder(Folder):
 class BucketFolder(RemoteFolder, WritableFolder):
     write_memory = LEAST_UPLOAD_MEMORY
 
-    def _entries(self, path: str) -> dict[str, int | None]:
-        return self._list(path)
+    def files(self, path: str = "") -> dict[str, int]:
+        self._listings.clear()
+        return super().files(path)
+
+    def subfolders(self, path: str = "") -> list[str]:
+        """Right after `files`, its listing answers this too."""
+        names = super().subfolders(path)
+        self._listings.clear()
+        return names
 
     def _object(self, path: str) -> BucketObject:
         found = remote_object(self._url(path))

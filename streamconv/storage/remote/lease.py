@@ -42,9 +42,11 @@ class _Lease:
     def _is_ours(self) -> bool:
         return (self._read() or b"").startswith(self._token)
 
-    async def _create(self) -> None:
+    async def _create(self) -> bool:
+        """Whether the service says that we made it. If not, an attempt whose reply was lost may have."""
         try:
             await self._lock.put(self._token, only_if_absent=True)
+            return True
         except Exception as error:
             if status_of(error) == _NO_CONDITIONAL_WRITES:
                 # Of two commands that start together, only the later writer then finds its own token.
@@ -52,6 +54,7 @@ class _Lease:
                 await asyncio.sleep(SETTLE_SECONDS)
             elif status_of(error) not in _ALREADY_EXISTS:
                 raise
+        return False
 
     def acquire(self) -> None:
         busy = StorageError(
@@ -68,8 +71,7 @@ class _Lease:
                 break
             time.sleep(_POLL_SECONDS)
             current = self._read()
-        call(self._folder_name, self._create)
-        if not self._is_ours():
+        if not (call(self._folder_name, self._create) or self._is_ours()):
             raise busy
 
     def check(self) -> None:

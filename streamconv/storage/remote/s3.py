@@ -10,8 +10,8 @@ The requests keep to what all of them accept:
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import accumulate
 from tempfile import gettempdir
@@ -33,7 +33,7 @@ from streamconv.storage.remote.failures import Corrupted, Refusal
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
 from streamconv.storage.remote.parts import LEAST_PART_BYTES, Part, equal_parts, in_base64, md5_in_etag
-from streamconv.storage.remote.retries import call, in_parallel, try_briefly
+from streamconv.storage.remote.retries import call, in_parallel, side_by_side, try_briefly, with_retries
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 
 BotoReply = dict[str, Any]
@@ -238,16 +238,23 @@ class S3Object(BucketObject):
         if found.size != size or (checksum and found.checksum not in (None, checksum)):
             raise self._remove_as_damaged()
 
-    def _current_version(self) -> str | None:
-        with suppress(NotFoundError):
-            return call(self.location, self.stat).version
+    async def _current_version(self) -> str | None:
+        try:
+            return (await self.stat()).version
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
         return None
 
     def _in_parts(self, parts: Sequence[Callable[..., BotoReply]], connections: Connections) -> None:
         """Each of `parts` is given a part number and the upload's id, and sends or copies that part."""
         algorithm = {"ChecksumAlgorithm": "CRC32"} if self._in_directory_bucket else {}
         kept = ("ETag", "ChecksumCRC32") if self._in_directory_bucket else ("ETag",)
-        started = call(self.location, partial(self._ask, "create_multipart_upload", **algorithm))
+        first: list[Callable[[], Awaitable[Any]]] = [
+            partial(self._ask, "create_multipart_upload", **algorithm),
+            self._current_version,
+        ]
+        started, replaced = side_by_side(with_retries(self.location, request) for request in first)
         upload = {"UploadId": started["UploadId"]}
         try:
             tasks = [partial(part, PartNumber=number, **upload) for number, part in enumerate(parts, 1)]
@@ -255,18 +262,17 @@ class S3Object(BucketObject):
                 {"PartNumber": number} | {key: reply[key] for key in kept}
                 for number, reply in enumerate(in_parallel(tasks, connections), 1)
             ]
-            self._complete(MultipartUpload={"Parts": listed}, **upload)
+            self._complete(replaced, MultipartUpload={"Parts": listed}, **upload)
         except BaseException:
             try_briefly(self._ask("abort_multipart_upload", **upload))
             raise
 
-    def _complete(self, **parameters: Any) -> None:
-        replaced = self._current_version()
+    def _complete(self, replaced: str | None, **parameters: Any) -> None:
         try:
             self._have_service_work("complete_multipart_upload", **parameters)
         except NotFoundError:
             # The upload is gone also when an earlier attempt completed it, and only the reply was lost.
-            if self._current_version() == replaced:
+            if call(self.location, self._current_version) == replaced:
                 raise
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:

@@ -305,3 +305,19 @@ def test_progress_says_publishing_while_the_bucket_copies(server, url, large, cl
     server.fault = first(1, is_copy, 503)
     lines = cli("convert", large[0], f"{url}/hf", *FLAGS).err.splitlines()
     assert [line.split()[0] for line in lines[-3:]] == ["publishing", "retrying", "100%"]
+
+
+def test_a_folder_is_listed_once_for_its_files_and_subfolders_and_anew_each_time(server, url):
+    folder = open_writable_folder(f"{url}/x")
+    assert (folder.files(), folder.subfolders(), len(server.requests)) == ({}, [], 1)
+    server.files["bucket/x/a/file"] = b""
+    assert folder.subfolders() == ["a"]
+    server.files["bucket/x/b/file"] = server.files["bucket/x/file"] = b""
+    assert (folder.subfolders(), folder.files()) == (["a", "b"], {"file": 0})
+
+
+def test_a_lock_whose_reply_was_lost_is_still_ours(server, url):
+    server.fault = first(1, is_lock_write, "late")
+    with open_writable_folder(f"{url}/x").lock("partial") as check:
+        check()
+    assert not server.files
