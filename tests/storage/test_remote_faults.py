@@ -1,5 +1,6 @@
 """Sources behind a server that misbehaves."""
 
+import hashlib
 import itertools
 import json
 import signal
@@ -37,7 +38,7 @@ from tests.support.checkpoints import (
     save,
     stacked,
 )
-from tests.support.faulty_server import faulty_server
+from tests.support.faulty_server import Handler, faulty_server
 from tests.support.servers import free_ports
 
 SECRET = "?X-Amz-Signature=SECRET%2Fa&b=c"
@@ -307,3 +308,28 @@ def test_a_reply_that_stalls_after_its_last_byte_is_enough(server, monkeypatch):
     server.fault = lambda request: "no end" if request.start < request.end else 416
     assert file.read(5100, 2500) == server.files["streaming_params"][5100:7600]
     assert len(server.requests) == 1
+
+
+DATE, SECONDS = "Thu, 01 Jan 2026 00:00:00 GMT", 1767225600
+ETAGS_OF_DATE_AND_SIZE = {
+    "nginx": lambda size: f"{SECONDS:x}-{size:x}",
+    "Apache": lambda size: f"{size:x}-{SECONDS * 10**6:x}",
+    "Starlette": lambda size: hashlib.md5(f"{float(SECONDS)}-{size}".encode()).hexdigest(),
+}
+
+
+@pytest.mark.parametrize("kind", ETAGS_OF_DATE_AND_SIZE)
+def test_an_etag_of_date_and_size_proves_nothing(out, kind):
+    files = contents(DATA / "gqa")
+    etag = ETAGS_OF_DATE_AND_SIZE[kind](len(files["streaming_params"]))
+
+    class Dated(Handler):
+        def _reply(self, status, body=b"", headers=(), length=None):
+            super()._reply(status, body, dict(headers) | {"ETag": f'"{etag}"', "Last-Modified": DATE}, length)
+
+    with faulty_server(files, Dated) as server:
+        streamconv.convert(f"{server.url}/streaming_params", out)
+        assert streamconv.convert(f"{server.url}/streaming_params", out).already_done
+        files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
+        with pytest.raises(streamconv.InputError, match="already holds another model"):
+            streamconv.convert(f"{server.url}/streaming_params", out)

@@ -206,7 +206,7 @@ class WebObject(HttpObject):
                     if size > _LONGEST_UNSIZED:
                         raise self._ignores_range()
             date = parsedate_tz(reply.headers.get("Last-Modified"))
-            return Stat(size, _version(reply), modified=mktime_tz(date) if date else None)
+            return Stat(size, _version(reply), modified=float(mktime_tz(date)) if date else None)
 
     def entries(self) -> dict[str, int | None]:
         raise InputError(f"{self.location} is a web folder, which cannot be listed; give the file's own URL")

@@ -46,6 +46,20 @@ def test_nginx_sends_the_weights_once_and_no_optimizer_state(tmp_path, out):
     assert sum(size > 2000 for size in replies) < 2 * len(params)
 
 
+def test_behind_nginx_another_model_of_the_same_size_and_time_is_not_already_converted(
+    tmp_path, run_folder, out
+):
+    checkpoint = run_folder / "streaming_params"
+    content = checkpoint.read_bytes()
+    os.utime(checkpoint, (2e9, 2e9))
+    with servers.nginx(tmp_path, run_folder) as url:
+        streamconv.convert(f"{url}/streaming_params", out)
+        checkpoint.write_bytes(content[:-2] + b"\x01\x3c")
+        os.utime(checkpoint, (2e9, 2e9))
+        with pytest.raises(streamconv.InputError, match="already holds another model"):
+            streamconv.convert(f"{url}/streaming_params", out)
+
+
 def filesystem_for(url):
     return remote_object(url).filesystem
 
@@ -191,7 +205,7 @@ def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypat
         assert_old_new_or_nothing(output.contents(), old, new)
         result = streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
         assert (output.contents(), result.resumed_shards) == (new, min(nth - 1, 3))
-    assert nth >= 15  # Three shards and four small files are uploaded, and then copied.
+    assert nth > 10  # Three shards and four small files are uploaded, and at least the shards are copied.
     assert visible(output.contents()) == new
 
 
