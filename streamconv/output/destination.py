@@ -84,6 +84,7 @@ class Destination(ABC):
 
     name: str
     writer: ShardWriter
+    is_one_file = False  # Its published shards then stay all together, or not at all.
 
     def __init__(self, output: Output) -> None:
         self.output = output

@@ -38,15 +38,12 @@ def kind_of(output: Output) -> FolderKind:
 
 
 def shards_in_place(folder: Folder, output: Output) -> list[Found]:
-    """The folder's shards that can stay if their content is right.
-
-    --overwrite trusts no proof, so that it repairs a shard that went bad without getting a new version.
-    """
+    """The folder's shards that can stay if their content is right."""
     present = folder.files()
     shards = [shard for shard in output.plan.shards if present.get(shard.name) == shard.size]
     files = {shard.name: folder.open(shard.name) for shard in shards}
     proof = proof_of(output, {name: file.version for name, file in files.items()})
-    is_proven = proof is not None and not output.overwrite and holds_proof(folder, proof)
+    is_proven = proof is not None and holds_proof(folder, proof)
     return [Found(shard, files[shard.name], is_proven=is_proven) for shard in shards]
 
 

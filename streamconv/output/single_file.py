@@ -43,6 +43,8 @@ def file_destination(location: str, output: Output) -> Destination:
 
 
 class _SingleFile(JournalDestination):
+    is_one_file = True
+
     def __init__(self, folder: WritableFolder, file_name: str, output: Output) -> None:
         super().__init__(folder, f"{STAGING}-{shortened(file_name)}", output)
         self._file_name = file_name
@@ -51,7 +53,7 @@ class _SingleFile(JournalDestination):
         return name == self._file_name
 
     def published(self) -> list[Found]:
-        if self.output.overwrite or self._folder.files().get(self._file_name) != self.output.plan.size:
+        if self._folder.files().get(self._file_name) != self.output.plan.size:
             return []
         file = self._folder.open(self._file_name)
         return [Found(shard, file, shard.start) for shard in self.output.plan.shards]

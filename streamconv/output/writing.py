@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from streamconv.basics.errors import SourceChangedError, StorageError
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
-from streamconv.engine.compare import Pair, differences
 from streamconv.engine.execute import Receipts, write_shards
 from streamconv.engine.kernels import UnfitValuesError
 from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import Schedule
 from streamconv.engine.tasks import write_shards_on
-from streamconv.output.destination import Destination, Found
+from streamconv.output.comparing import right_shards
+from streamconv.output.destination import Destination
 from streamconv.output.room import schedule_that_fits
 from streamconv.storage import File
 
@@ -42,13 +43,17 @@ def write(
         published = destination.published()
         # Comparing shards may take hours, so first refuse what would be refused even if they all match.
         destination.refuse_losses([found.shard.name for found in published])
+        # --overwrite trusts no proof, so that it repairs a shard that went bad without getting a new version.
+        compare = partial(
+            right_shards, budget=budget, on_progress=on_progress, trusts_proof=not output.overwrite
+        )
         # Without --overwrite, one wrong shard is enough to refuse.
-        staying = _right_shards(published, budget, on_progress, all_or_none=not output.overwrite)
+        staying = compare(published, all_or_none=destination.is_one_file or not output.overwrite)
         if len(staying) < len(published):
             destination.refuse_losses(staying)
 
         staged = [found for found in destination.staged() if found.shard.name not in staying]
-        keeping = _right_shards(staged, budget)
+        keeping = compare(staged)
         kept = [shard for shard in shards if shard.name in staying or shard.name in keeping]
         missing = [shard for shard in shards if shard.name not in staying and shard.name not in keeping]
 
@@ -71,41 +76,6 @@ def write(
                     retry=True,
                 )
         return Written(kept, destination.publish(staying, receipts), discarded)
-
-
-def _right_shards(
-    shards: Sequence[Found], budget: Budget, on_progress: OnProgress | None = None, all_or_none: bool = False
-) -> dict[str, File]:
-    """The file of each shard, by its name, that is proven or whose every byte is what the source now gives.
-
-    With `all_or_none`, the first wrong shard ends the comparison, and none counts as right.
-    """
-    right = {found.shard.name: found.file for found in shards if found.is_proven or _has_right_header(found)}
-    if all_or_none and len(right) < len(shards):
-        return {}
-    pairs, shard_of = [], {}
-    for found in shards:
-        if found.shard.name in right and not found.is_proven:
-            for tensor in found.shard.tensors:
-                pairs.append(Pair(tensor, found.shard.stored(tensor, found.file, found.start)))
-                shard_of[tensor.entry.name] = found.shard.name
-    if not pairs:
-        return right
-    # With --overwrite, writing follows, and reports its own progress.
-    total = sum(pair.tensor.entry.size for pair in pairs)
-    advance = progress_counter(on_progress if all_or_none else None, total)
-    with closing(differences(pairs, budget, advance)) as found_differences:
-        for difference in found_differences:
-            if all_or_none:
-                return {}
-            right.pop(shard_of[difference.pair.tensor.entry.name], None)
-    return right
-
-
-def _has_right_header(found: Found) -> bool:
-    """Whether all the bytes around the tensors' data are right."""
-    literals = found.shard.layout.literals
-    return all(found.file.read(found.start + offset, len(data)) == data for offset, data in literals)
 
 
 def _about_discarded(outdated: int, of_other_conversions: int) -> list[str]:

@@ -10,6 +10,7 @@ import pytest
 
 import streamconv
 from streamconv import InputError
+from streamconv.engine import plan
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
 from tests.support import DATA, config_of, contents, fill
@@ -123,6 +124,44 @@ def test_overwrite_repairs_a_shard_that_went_bad_without_a_new_version(out, monk
     assert contents(out) == wanted
 
 
+@pytest.mark.parametrize("command", [streamconv.convert, streamconv.to_easylm])
+def test_overwrite_hardly_reads_another_model_of_the_same_shapes(base, tmp_path, out, bytes_read, command):
+    other = save(tmp_path / "other", random_params(**WIDE, seed=5))
+    command(base, out, settings=SETTINGS)
+    bytes_read()
+    command(other, tmp_path / "fresh", settings=SETTINGS)
+    into_nothing = bytes_read()
+    command(other, out, settings=SETTINGS, overwrite=True)
+    assert bytes_read() - into_nothing < base.stat().st_size / 50
+    streamconv.verify(other, out, settings=SETTINGS)
+
+
+def test_overwrite_keeps_right_shards_of_a_merge_and_shows_progress_while_it_compares(run, base, out):
+    flip_bit(out / "step-7", "model.layers.1.self_attn.o_proj.weight", (767, 767))
+    events = []
+    result = streamconv.convert(
+        run / "checkpoint_7",
+        out / "step-7",
+        base=base,
+        overwrite=True,
+        on_start=lambda _: events.append("start"),
+        on_progress=lambda done, total: events.append(done / total),
+    )
+    while_comparing = events[: events.index("start")]
+    assert (while_comparing[0], while_comparing[-1], result.resumed_shards) == (0, 1, 2)
+    streamconv.verify(run, out, base=base, step="all")
+
+
+def test_overwrite_keeps_a_checkpoint_that_is_right_and_repairs_one_that_is_not(base, out, monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_PART_BYTES", 2**20)
+    streamconv.to_easylm(base, out, settings=SETTINGS)
+    wanted = out.read_bytes()
+    assert streamconv.to_easylm(base, out, settings=SETTINGS, overwrite=True).already_done
+    out.write_bytes(wanted[:-1] + bytes([wanted[-1] ^ 1]))
+    streamconv.to_easylm(base, out, settings=SETTINGS, overwrite=True)
+    assert out.read_bytes() == wanted
+
+
 def test_a_disk_without_extended_attributes_keeps_the_proof_in_a_file(tmp_path, out, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOTSUP, "Operation not supported")
@@ -131,7 +170,7 @@ def test_a_disk_without_extended_attributes_keeps_the_proof_in_a_file(tmp_path, 
     monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
     streamconv.convert(GQA, out)
     assert without_proof(contents(out)) == without_proof(contents(tmp_path / "fresh")) != contents(out)
-    monkeypatch.setattr("streamconv.output.writing.differences", None)
+    monkeypatch.setattr("streamconv.output.comparing.differences", None)
     assert streamconv.convert(GQA, out).already_done
 
 
@@ -155,7 +194,7 @@ def test_a_web_server_without_etags_proves_nothing(out, handler):
 def test_a_web_server_with_etags_does_even_for_a_model_in_parts(tmp_path, out, monkeypatch):
     with faulty_server(contents(write_meta(tmp_path / "meta", *random_model(), count=2))) as server:
         streamconv.convert(f"{server.url}/", out)
-        monkeypatch.setattr("streamconv.output.writing.differences", None)
+        monkeypatch.setattr("streamconv.output.comparing.differences", None)
         assert streamconv.convert(f"{server.url}/", out).already_done
 
 
@@ -169,7 +208,7 @@ class ChecksumEtags(Handler):
 def test_a_bucket_s_url_may_be_signed_anew(out, monkeypatch):
     with faulty_server(contents(GQA), ChecksumEtags) as server:
         streamconv.convert(f"{server.url}/streaming_params?signature=1", out)
-        monkeypatch.setattr("streamconv.output.writing.differences", None)
+        monkeypatch.setattr("streamconv.output.comparing.differences", None)
         assert streamconv.convert(f"{server.url}/streaming_params?signature=2", out).already_done
 
 
@@ -227,7 +266,7 @@ def test_the_record_beside_a_checkpoint_is_replaced_with_it(tmp_path):
     folder, renamed = DATA / "reverse_gqa/hf", tmp_path / "renamed"
     streamconv.to_easylm(folder, tmp_path / "replaced/model")
     shutil.copytree(folder, renamed)
-    streamconv.to_easylm(renamed, tmp_path / "replaced/model", overwrite=True)
-    streamconv.to_easylm(renamed, tmp_path / "fresh/model")
+    streamconv.to_easylm(renamed, tmp_path / "replaced/model", dtype="fp16", overwrite=True)
+    streamconv.to_easylm(renamed, tmp_path / "fresh/model", dtype="fp16")
     assert contents(tmp_path / "replaced") == contents(tmp_path / "fresh")
     assert b"renamed" in (tmp_path / "replaced/model.json").read_bytes()
