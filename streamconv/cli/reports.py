@@ -143,7 +143,7 @@ def _conversion_lines(result: ConvertResult) -> Iterator[str]:
             f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, in {result.seconds:.1f} s"
         )
     if result.lacks_tokenizer:
-        yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer and --overwrite"
+        yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer; the weights stay"
 
 
 def _import_lines(result: ImportResult) -> Iterator[str]:

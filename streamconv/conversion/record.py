@@ -18,7 +18,6 @@ from streamconv.formats import hf_folder
 from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
 from streamconv.settings.options import DTYPES, CheckedOptions
 from streamconv.sources.parts import Parts
-from streamconv.tokenizer import TOKENIZER_FILES
 
 RECORD = "streamconv.json"
 FORMAT_VERSION = 1
@@ -59,7 +58,8 @@ class Record:
             other = parse_record(json.loads(content))
         except (ValueError, RecursionError, InputError):
             return False
-        return (other.source, other.base, other.sha256) == (self.source, self.base, self.sha256)
+        has_same_files = other.sha256.items() <= self.sha256.items()  # Up to 0.3.0 it had fewer checksums.
+        return has_same_files and (other.source, other.base) == (self.source, self.base)
 
 
 def digest(content: bytes) -> str:
@@ -90,9 +90,7 @@ def make_record(
         settings=shown_settings(parts, decisions),
         options={name: value for name, value in sorted((given | named).items()) if value},
         sha256={
-            name: digest(content)
-            for name, content in sorted(small_files.items())
-            if name in (hf_folder.CONFIG, hf_folder.GENERATION_CONFIG, *TOKENIZER_FILES)
+            name: digest(content) for name, content in sorted(small_files.items()) if name != hf_folder.INDEX
         },
     )
 
@@ -115,6 +113,6 @@ def parse_record(document: Any) -> Record:
         )
     except (LookupError, TypeError, ValueError, AttributeError):
         raise InputError(f"{RECORD} does not have the fields of a record that streamconv wrote") from None
-    if not all(name.isprintable() and "/" not in name for name in record.sha256):
+    if not all(name.isprintable() and {"", ".."}.isdisjoint(name.split("/")) for name in record.sha256):
         raise InputError(f"{RECORD} names a file outside its folder")
     return record

@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from streamconv.basics.errors import InputError, NotFoundError
 from streamconv.basics.memory import Budget
@@ -23,21 +24,20 @@ class Output:
 
     plan: Plan
     small_files: Mapping[str, bytes]
-    overwrite: bool  # Whether another conversion's files may be replaced.
+    overwrite: bool  # Whether another model, and files that are not ours, may be lost.
     allow_nonfinite: bool
     inputs: Collection[str]  # The locations of the files that the user gave, which must not be lost.
     sources: Collection[File]  # Every file whose bytes or headers the weights rest on.
-    # Small files that only describe the others, such as the record. Each has a test of whether the
-    # content that is already in OUTPUT says the same, though its bytes may differ.
-    equivalents: Mapping[str, Callable[[bytes], bool]] = field(default_factory=dict)
+    record_file: str  # The small file that holds the record.
+    says_the_same: Callable[[bytes], bool]  # Whether other content of that file will do, as it may be older.
 
     def is_in(self, folder: Folder, name: str) -> bool:
         """Whether the folder's small file of this name is the one that we would write."""
-        content, says_the_same = self.small_files[name], self.equivalents.get(name)
+        content = self.small_files[name]
         with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
             file = folder.open(name)
-            if says_the_same and file.size < 4 * len(content):  # A far larger file is not read into memory.
-                return says_the_same(file.read_whole(file.size, name))
+            if name == self.record_file:  # A far larger file is not read into memory.
+                return self.says_the_same(file.read_whole(4 * len(content), name))
             return file.size == len(content) and all(
                 file.read(start, MIB) == content[start : start + MIB] for start in range(0, file.size, MIB)
             )
@@ -63,6 +63,14 @@ def _identity(location: str) -> object:
         status = os.stat(location)
         return status.st_dev, status.st_ino
     return locations.canonical(location)
+
+
+class Changes(NamedTuple):
+    """What publishing does to OUTPUT. Both are empty if it already holds this conversion."""
+
+    to_remove: set[str]  # Before anything new comes.
+    to_write: list[str]  # Small files.
+    summary: str = ""  # Which small files become different, in words.
 
 
 @dataclass(frozen=True)
@@ -98,8 +106,8 @@ class Destination(ABC):
         """The shards in OUTPUT that can stay there if their content is right."""
 
     @abstractmethod
-    def refuse_losses(self, staying: Collection[str]) -> None:
-        """Raise if publishing would lose a file without permission, given that these shards stay."""
+    def changes(self, staying: Collection[str]) -> Changes:
+        """Given that these shards stay. Raises if that would lose a file without permission."""
 
     def staged(self) -> list[Found]:
         """The shards that an earlier attempt finished and did not publish."""

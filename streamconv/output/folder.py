@@ -5,7 +5,8 @@ Its files cannot change all at once, so they change in an order in which no mixt
     1. the old entry point goes, such as the index, and then the old weights
     2. the small files come, such as config.json
     3. the shards come
-    4. the new entry point comes
+    4. the record comes. Until then the old one shows which of the old small files are ours
+    5. the new entry point comes
 
 Some servers ignore the index and load every *.safetensors beside config.json. That is why all old
 weights go before any new file comes, even those whose names will be taken over.
@@ -16,10 +17,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from streamconv.engine.execute import Receipts
-from streamconv.output.destination import Found, Output
+from streamconv.output.destination import Changes, Found, Output
 from streamconv.output.journal import STAGING, JournalDestination
 from streamconv.output.proof import PROOF_FILE, holds_proof, keep_proof, proof_of
-from streamconv.output.rules import Changes, kind_of, plan_changes, shards_in_place
+from streamconv.output.rules import kind_of, plan_changes, shards_in_place
 from streamconv.storage import File, WritableFolder
 
 
@@ -34,11 +35,11 @@ class FolderDestination(JournalDestination):
     def published(self) -> list[Found]:
         return shards_in_place(self._folder, self.output)
 
-    def refuse_losses(self, staying: Collection[str]) -> None:
-        plan_changes(self._folder, self.output, staying)
+    def changes(self, staying: Collection[str]) -> Changes:
+        return plan_changes(self._folder, self.output, staying)
 
     def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
-        changes = plan_changes(self._folder, self.output, staying)
+        changes = self.changes(staying)
         versions = {name: file.version for name, file in staying.items()}
         if changes.to_write:
             new_shards = [shard.name for shard in self.output.plan.shards if shard.name not in staying]
@@ -51,10 +52,10 @@ class FolderDestination(JournalDestination):
 
     def _replace_files(self, changes: Changes, shards: list[str]) -> dict[str, str | None]:
         """Returns the version of each file that was put in place."""
-        folder, last_file = self._folder, self._kind.last_file
-        small_files = [name for name in changes.to_write if name != last_file]
+        folder, record, last_file = self._folder, self.output.record_file, self._kind.last_file
+        small_files = [name for name in changes.to_write if name not in (record, last_file)]
         staged = dict(zip(shards, self._shard_paths(shards), strict=True))
-        for name in (*small_files, last_file):
+        for name in changes.to_write:
             staged[name] = self._staged_path(name)
             folder.write(staged[name], self.output.small_files[name])
 
@@ -69,7 +70,7 @@ class FolderDestination(JournalDestination):
         self._check_lock()
         self._remove(changes.to_remove)
         versions: dict[str, str | None] = {}
-        for names in (small_files, shards, [last_file]):
+        for names in (small_files, shards, [record], [last_file]):
             versions |= zip(names, self._for_each(put_in_place, names), strict=True)
             folder.sync()
         return versions

@@ -18,7 +18,7 @@ from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.engine.plan import Shard
 from streamconv.formats.json_file import MAX_JSON_BYTES
 from streamconv.output.card import README, model_card
-from streamconv.output.destination import Destination, Found, Output
+from streamconv.output.destination import Changes, Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
 from streamconv.storage import File, OutputFile
@@ -77,8 +77,8 @@ class HubDestination(Destination):
     def published(self) -> list[Found]:
         return shards_in_place(self._folder, self.output)
 
-    def refuse_losses(self, staying: Collection[str]) -> None:
-        plan_changes(self._folder, self.output, staying)
+    def changes(self, staying: Collection[str]) -> Changes:
+        return plan_changes(self._folder, self.output, staying)
 
     def notes(self, missing: Sequence[Shard]) -> list[str]:
         gigabytes = (self._head.used_bytes + sum(shard.size for shard in missing)) / 1e9

@@ -47,9 +47,10 @@ _MOST_TASKS_AT_ONCE = 16  # Copies and removals in a bucket.
 
 
 def shortened(name: str) -> str:
-    """The name, or a digest of it if it is too long to be part of a longer one."""
+    """The name, or a digest of it if it cannot be part of a longer one."""
     encoded = os.fsencode(name)
-    return name if len(encoded) <= _LONGEST_NAME_PART else hashlib.sha256(encoded).hexdigest()
+    fits = len(encoded) <= _LONGEST_NAME_PART and "/" not in name
+    return name if fits else hashlib.sha256(encoded).hexdigest()
 
 
 class StagedShard(NamedTuple):

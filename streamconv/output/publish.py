@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import replace
 
+from streamconv.basics.errors import InputError, NotFoundError
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import Description
 from streamconv.conversion.record import RECORD
 from streamconv.conversion.settle import Conversion, Format
+from streamconv.formats.json_file import serialize
 from streamconv.output import Output, folder_destination
+from streamconv.output.ownership import BORROWED, Ownership, split_record
 from streamconv.output.single_file import file_destination
 from streamconv.output.writing import Written, write
-from streamconv.settings.hf_config import RECORD_KEY
+from streamconv.sources.readers import json_beside
+from streamconv.storage import locations, open_folder
+from streamconv.tokenizer import TOKENIZER_FILES
 
 OnStart = Callable[[Description], None]
 
@@ -31,20 +37,19 @@ def publish(
     executor: Executor | None = None,
 ) -> Written:
     is_checkpoint = conversion.target.format is Format.CHECKPOINT
+    location = conversion.target.location
+    record_file = locations.base_name(json_beside(location)) if is_checkpoint else RECORD
 
     def has_the_same_settings(content: bytes) -> bool:
         """A checkpoint's JSON may differ in its record, as when the source has been renamed."""
         try:
-            return {**json.loads(content), RECORD_KEY: None} == {
-                **conversion.model.trainer_config(),
-                RECORD_KEY: None,
-            }
+            return split_record(content)[0] == conversion.model.trainer_config()
         except (ValueError, TypeError, RecursionError):
             return False
 
-    def start(discarded: list[str]) -> None:
+    def start(discarded: list[str], notes: list[str]) -> None:
         description.discarded += discarded
-        description.notes += discarded
+        description.notes += [*discarded, *notes]
         if on_start:
             on_start(description)
 
@@ -55,11 +60,28 @@ def publish(
         allow_nonfinite=allow_nonfinite,
         inputs=conversion.other_inputs,
         sources=conversion.weight_files,
-        equivalents=dict.fromkeys(conversion.small_files, has_the_same_settings)
-        if is_checkpoint
-        else {RECORD: conversion.record.says_the_same},
+        record_file=record_file,
+        says_the_same=has_the_same_settings if is_checkpoint else conversion.record.says_the_same,
     )
-    destination = (file_destination if is_checkpoint else folder_destination)(
-        conversion.target.location, output
-    )
+    if is_checkpoint:
+        destination = file_destination(location, output)
+    else:
+        destination = folder_destination(location, _with_borrowed_files(output, conversion))
     return write(destination, budget, on_start=start, on_progress=on_progress, executor=executor)
+
+
+def _with_borrowed_files(output: Output, conversion: Conversion) -> Output:
+    """The record must not pass off as ours the user's own files, which were read from OUTPUT and stay."""
+    if not conversion.target.has_tokenizer:
+        return output
+    folder = open_folder(conversion.target.location)
+    staying = []
+    for name in TOKENIZER_FILES.intersection(folder.files()):
+        with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
+            location = folder.open(name).location  # On the Hub it names the commit, as an input's does.
+            if any(locations.is_same_file(location, given) for given in output.inputs):
+                staying.append(name)
+    if borrowed := Ownership(folder, RECORD).not_ours(staying):
+        record = serialize(conversion.record.document() | {BORROWED: sorted(borrowed)})
+        return replace(output, small_files={**output.small_files, RECORD: record})
+    return output

@@ -1,16 +1,21 @@
-"""Which of a folder's files a conversion may keep, and which it replaces.
+"""Which files in OUTPUT a conversion may keep, and which it replaces.
 
-The same rules hold on a disk, in a bucket and on the Hub, for a model and for an adapter.
+Shards that are right always stay. If all of them do, the small files that are ours (see ownership.py) follow
+the new command. Losing any other file takes --overwrite.
+
+The same rules hold on a disk, in a bucket and on the Hub, for a model, an adapter and a checkpoint.
 """
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from streamconv.basics.errors import InputError, some_of
 from streamconv.formats import hf_folder
-from streamconv.output.destination import Found, Output
+from streamconv.output.destination import Changes, Found, Output
+from streamconv.output.ownership import Ownership
 from streamconv.output.proof import holds_proof, proof_of
 from streamconv.storage import Folder
 from streamconv.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES
@@ -47,42 +52,57 @@ def shards_in_place(folder: Folder, output: Output) -> list[Found]:
     return [Found(shard, files[shard.name], is_proven=is_proven) for shard in shards]
 
 
-class Changes(NamedTuple):
-    to_remove: set[str]  # Old weights, entry points and tokenizer files.
-    to_write: list[str]  # Small files. Empty only if the folder already holds this conversion.
+class NotOursError(InputError):
+    """The weights in OUTPUT can stay, but a file that is not ours would be lost."""
 
 
 def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Changes:
-    """What publishing does beside the shards that stay. Raises if that loses a file without permission."""
+    """For a folder. Raises if that loses a file without permission."""
     kind, small_files = kind_of(output), output.small_files
     present = folder.files()
     to_remove = {name for name in present if kind.is_weight_file(name) and name not in staying}
-    differing = [name for name in small_files if name not in present or not output.is_in(folder, name)]
+    differing = {name for name in small_files if name not in present or not output.is_in(folder, name)}
     if not TOKENIZER_FILES.isdisjoint(small_files):  # transformers would mix any others into our tokenizer.
         to_remove |= TOKENIZER_FILES.intersection(present).difference(small_files)
-    has_new_tokenizer = not TOKENIZER_FILES.isdisjoint(differing)
     _refuse_other_kind(folder, present, kind)
-    _refuse_subfolders_in_the_way(folder, output, has_new_tokenizer)
+    refuse_folders_in_the_way(folder, [*differing, *(shard.name for shard in output.plan.shards)])
 
-    lost = to_remove.difference(small_files) | set(differing).intersection(present)
+    lost = to_remove.difference(small_files) | differing.intersection(present)
     # Shards that stay count too: if they are the source's own, OUTPUT is the source, which we never change.
     output.refuse_to_lose_inputs(folder, {*lost, *staying})
-    lost -= output.equivalents.keys()  # These only describe the other files, so they follow them.
-    if lost and not output.overwrite:
-        if any(map(kind.is_weight_file, present)):
-            problem, pronoun = f"another {kind.noun}", "it"
-        else:
-            problem, pronoun = f"files of another {kind.noun}", "them"
-        raise InputError(
-            f"{folder.name} already holds {problem} ({some_of(sorted(lost), 3)}). Choose another OUTPUT, "
-            f"or pass --overwrite to replace {pronoun}"
-        )
+    # The record only describes the other files, so it follows them.
+    refuse_losses(folder, output, staying, lost - {output.record_file}, kind.noun)
 
     # The last file is always in `to_remove`, as it goes first whenever anything else changes.
     if len(staying) == len(output.plan.shards) and not differing and to_remove <= {kind.last_file}:
         return Changes(set(), [])
-    to_write = {*differing, *output.equivalents, kind.last_file}
-    return Changes(to_remove, [name for name in small_files if name in to_write])
+    to_write = sorted({*differing, output.record_file, kind.last_file})
+    return Changes(to_remove, to_write, summary_of(differing, lost))
+
+
+def refuse_losses(
+    folder: Folder, output: Output, staying: Collection[str], lost: Collection[str], noun: str
+) -> None:
+    if output.overwrite or not lost:
+        return
+    if len(staying) < len(output.plan.shards):
+        small_files = {*output.small_files, *TOKENIZER_FILES}
+        problem = "other files" if small_files.issuperset(lost) else f"another {noun}"
+        raise InputError(
+            f"{folder.name} already holds {problem} ({some_of(sorted(lost), 3)}). Choose another OUTPUT, "
+            "or pass --overwrite to replace what is there"
+        )
+    if not_ours := Ownership(folder, output.record_file).not_ours(lost):
+        raise NotOursError(
+            f"{folder.name} holds this {noun}'s weights, but this command would lose files that somebody may "
+            f"have edited or added: {', '.join(sorted(not_ours))}. Move them away, or pass --overwrite, "
+            "which replaces only those and keeps the weights"
+        )
+
+
+def summary_of(differing: set[str], lost: set[str]) -> str:
+    groups = {"replaced": differing & lost, "added": differing - lost, "removed": lost - differing}
+    return "; ".join(f"{verb} {', '.join(sorted(names))}" for verb, names in groups.items() if names)
 
 
 def _refuse_other_kind(folder: Folder, present: Collection[str], kind: FolderKind) -> None:
@@ -98,16 +118,18 @@ def _refuse_other_kind(folder: Folder, present: Collection[str], kind: FolderKin
         )
 
 
-def _refuse_subfolders_in_the_way(folder: Folder, output: Output, has_new_tokenizer: bool) -> None:
-    subfolders = folder.subfolders()
-    for name in (*output.small_files, *(shard.name for shard in output.plan.shards)):
-        if name in subfolders:
-            raise InputError(
-                f"{folder.name} has a folder named {name}, where a file of that name is to be written. "
-                "Move that folder away, or choose another OUTPUT"
-            )
-    if has_new_tokenizer and TEMPLATE_FOLDER in subfolders and folder.files(TEMPLATE_FOLDER):
+def refuse_folders_in_the_way(folder: Folder, new_files: Collection[str], within: str = "") -> None:
+    """`new_files` are the names of files that are to be written into the subfolder `within`."""
+    subfolders, place = folder.subfolders(within), posixpath.join(folder.name, within).rstrip("/")
+    if taken := set(subfolders).intersection(new_files):
         raise InputError(
-            f"{folder.name} holds {TEMPLATE_FOLDER}, which transformers would load with the new "
+            f"{place}/{min(taken)} is a folder, where a file is to be written. Move that folder away, or "
+            "choose another OUTPUT"
+        )
+    has_new_tokenizer = not TOKENIZER_FILES.isdisjoint(new_files)
+    templates = posixpath.join(within, TEMPLATE_FOLDER)
+    if has_new_tokenizer and TEMPLATE_FOLDER in subfolders and folder.files(templates):
+        raise InputError(
+            f"{place} holds {TEMPLATE_FOLDER}, which transformers would load with the new "
             "tokenizer; move that folder away"
         )

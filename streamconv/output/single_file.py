@@ -1,4 +1,7 @@
-"""One checkpoint file, with small files beside it.
+"""One checkpoint file, with its JSON beside it, and perhaps a tokenizer in a subfolder.
+
+Whenever anything changes, all the small files are written anew. The old ones go before the checkpoint is
+replaced, and the new ones come after it, so that they never describe another checkpoint or mix.
 
 In a bucket its shards are objects, which the service joins. On a disk they are stretches of one staged
 file, and an empty file in the journal marks each that is durable.
@@ -9,14 +12,18 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from posixpath import basename, dirname, splitext
 
-from streamconv.basics.errors import InputError, UsageError, safe_text, some_of
+from streamconv.basics.errors import InputError, UsageError, safe_text
 from streamconv.engine.execute import Receipts
 from streamconv.engine.plan import Shard
-from streamconv.output.destination import Destination, Found, Output
+from streamconv.output.destination import Changes, Destination, Found, Output
 from streamconv.output.journal import CLEARED, STAGING, JournalDestination, JournalWriter, shortened
+from streamconv.output.ownership import Ownership
+from streamconv.output.rules import refuse_folders_in_the_way, refuse_losses, summary_of
 from streamconv.storage import File, OutputFile, WritableFolder, locations, open_writable_folder
 from streamconv.storage.disk import DiskFile
+from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 
 _WHOLE = "whole"  # The staged file on a disk.
 _LONGEST_FILE_NAME = 255  # Bytes, on every common file system.
@@ -31,7 +38,8 @@ def file_destination(location: str, output: Output) -> Destination:
     if locations.scheme_of(location) not in (None, "s3", "gs"):
         raise UsageError(f"cannot write a checkpoint to {location}; give a path, or an s3:// or gs:// URL")
     folder = open_writable_folder(locations.parent(location))
-    excess = max(len(os.fsencode(each)) for each in (name, *output.small_files)) - _LONGEST_FILE_NAME
+    names = [part for path in (name, *output.small_files) for part in path.split("/")]
+    excess = max(len(os.fsencode(each)) for each in names) - _LONGEST_FILE_NAME
     if excess > 0 and not folder.is_remote:
         raise UsageError(
             f"OUTPUT's name is too long for the files that are named after it, as a file name may have "
@@ -40,6 +48,14 @@ def file_destination(location: str, output: Output) -> Destination:
     destination = (_SingleFile if folder.is_remote else _FileOnDisk)(folder, name, output)
     destination.name = safe_text(location)
     return destination
+
+
+def _subfolders_of(paths: Collection[str]) -> set[str]:
+    return set(map(dirname, paths)) - {""}
+
+
+def _is_vocabulary(path: str) -> bool:
+    return basename(path) in VOCABULARY_FILES
 
 
 class _SingleFile(JournalDestination):
@@ -58,52 +74,60 @@ class _SingleFile(JournalDestination):
         file = self._folder.open(self._file_name)
         return [Found(shard, file, shard.start) for shard in self.output.plan.shards]
 
-    def refuse_losses(self, staying: Collection[str]) -> None:
-        self._names_to_write(staying)
+    def changes(self, staying: Collection[str]) -> Changes:
+        folder, output, small_files = self._folder, self.output, self.output.small_files
+        checkpoint = set() if staying else {self._file_name}
+        refuse_folders_in_the_way(folder, [*checkpoint, *small_files])
+        present = {*checkpoint, *small_files}.intersection(folder.files()) | self._old_tokenizer()
+        differing = {name for name in small_files if name not in present or not output.is_in(folder, name)}
+        lost = present.difference(small_files) | (differing & present)
+        if not (checkpoint or differing or lost):
+            return Changes(set(), [])
+        output.refuse_to_lose_inputs(folder, present)
+        refuse_losses(folder, output, staying, lost, "model")
+        return Changes(present - checkpoint, list(small_files), summary_of(differing, lost))
 
-    def _names_to_write(self, staying: Collection[str]) -> list[str]:
-        """Raises if writing them would lose a file without permission."""
-        folder, output, present = self._folder, self.output, self._folder.files()
-        small_files = output.small_files
-        is_new = len(staying) < len(output.plan.shards)
-        differing = [self._file_name] if is_new else []
-        differing += [name for name in small_files if name not in present or not output.is_in(folder, name)]
-        # With a new checkpoint the JSON is always rewritten, as its record names the old one's source.
-        names = [self._file_name, *small_files] if is_new else differing
-        for name in set(names).intersection(folder.subfolders()):
-            raise InputError(
-                f"{locations.child(folder.name, name)} is a folder, where a file is to be written. "
-                "Choose another OUTPUT"
-            )
-        output.refuse_to_lose_inputs(folder, set(names).intersection(present))
-        lost = [name for name in differing if name in present]
-        if lost and not output.overwrite:
-            raise InputError(
-                f"{folder.name} already holds another {some_of(lost)}. Choose another OUTPUT, or pass "
-                "--overwrite to replace it"
-            )
-        return names
+    def _old_tokenizer(self) -> set[str]:
+        """The tokenizer's files in the subfolder that this conversion writes, or that the last one wrote."""
+        folder, small_files, paths = self._folder, self.output.small_files, set()
+        recorded = _subfolders_of(Ownership(folder, self.output.record_file).checksums)
+        # A JSON that was copied from another checkpoint names that one's subfolder.
+        earlier = {subfolder for subfolder in recorded if splitext(subfolder)[0] == self._file_name}
+        for subfolder in _subfolders_of(small_files) | earlier:
+            if subfolder in folder.files() or os.path.islink(locations.child(folder.location, subfolder)):
+                raise InputError(
+                    f"{locations.child(folder.name, subfolder)} is a file or a link, where the tokenizer's "
+                    "folder belongs. Move it away, or choose another OUTPUT"
+                )
+            new = {basename(path) for path in small_files if dirname(path) == subfolder}
+            refuse_folders_in_the_way(folder, new, within=subfolder)
+            names = (TOKENIZER_FILES | new).intersection(folder.files(subfolder))
+            paths |= {f"{subfolder}/{name}" for name in names}
+        return paths
 
     def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
-        folder, names = self._folder, self._names_to_write(staying)
-        small_files = [name for name in names if name != self._file_name]
-        is_new = self._file_name in names
-        parts = self._shard_paths([shard.name for shard in self.output.plan.shards]) if is_new else []
-        for name in small_files:
+        folder, changes = self._folder, self.changes(staying)
+        parts = [] if staying else self._shard_paths([shard.name for shard in self.output.plan.shards])
+        for name in changes.to_write:
             folder.write(self._staged_path(name), self.output.small_files[name])
         self._check_lock()
-        # The old small files go first, so that they never describe the new checkpoint.
-        for name in set(small_files).intersection(folder.files()):
+        # No tokenizer loads without its vocabulary, so that goes first and comes last. But the JSON is last
+        # both times, since it shows which files are ours, and that all of them are there.
+        for name in sorted(changes.to_remove, key=lambda name: (not dirname(name), not _is_vocabulary(name))):
             folder.remove(name)
-        folder.sync()
-        if is_new:
+            folder.sync()
+        for subfolder in _subfolders_of(changes.to_remove):
+            folder.remove_if_empty(subfolder)
+        if parts:
             self._put_in_place(parts)
             folder.sync()
-        for name in small_files:
+        for subfolder in _subfolders_of(changes.to_write):
+            folder.make_subfolder(subfolder)
+        for name in sorted(changes.to_write, key=lambda name: (not dirname(name), _is_vocabulary(name))):
             folder.move(self._staged_path(name), name)
-        folder.sync()
+            folder.sync()
         self._tidy()
-        return bool(names)
+        return bool(changes.to_write)
 
     def _put_in_place(self, parts: Sequence[str]) -> None:
         self._folder.join(parts, self._file_name, self._tasks_at_once())

@@ -19,6 +19,7 @@ from streamconv.engine.tasks import write_shards_on
 from streamconv.output.comparing import right_shards
 from streamconv.output.destination import Destination
 from streamconv.output.room import schedule_that_fits
+from streamconv.output.rules import NotOursError
 from streamconv.storage import File
 
 
@@ -26,31 +27,30 @@ from streamconv.storage import File
 class Written:
     kept: list[Shard]  # Those that an earlier attempt had finished.
     changed_output: bool  # False if OUTPUT already held this conversion.
-    discarded: list[str]  # Sentences about earlier work that could not be used.
 
 
 def write(
     destination: Destination,
     budget: Budget,
     *,
-    on_start: Callable[[list[str]], None],
+    on_start: Callable[[list[str], list[str]], None],
     on_progress: OnProgress | None,
     executor: Executor | None = None,
 ) -> Written:
-    """`on_start` is called once every check has passed, with the sentences about discarded work."""
+    """`on_start` is called once every check has passed, with the notes on discarded work and the others."""
     output, shards = destination.output, destination.output.plan.shards
     with destination.claimed(budget):
         published = destination.published()
         # Comparing shards may take hours, so first refuse what would be refused even if they all match.
-        destination.refuse_losses([found.shard.name for found in published])
+        with suppress(NotOursError):  # It says that they do match, which we do not know yet.
+            destination.changes([found.shard.name for found in published])
         # --overwrite trusts no proof, so that it repairs a shard that went bad without getting a new version.
         compare = partial(
             right_shards, budget=budget, on_progress=on_progress, trusts_proof=not output.overwrite
         )
         # Without --overwrite, one wrong shard is enough to refuse.
         staying = compare(published, all_or_none=destination.is_one_file or not output.overwrite)
-        if len(staying) < len(published):
-            destination.refuse_losses(staying)
+        changes = destination.changes(staying)
 
         staged = [found for found in destination.staged() if found.shard.name not in staying]
         keeping = compare(staged)
@@ -63,7 +63,8 @@ def write(
             schedule = schedule_that_fits(destination, budget, missing, keeping)
         # Only now, so that nothing is discarded for a conversion that is then refused.
         discarded = _about_discarded(len(staged) - len(keeping), destination.clear(keeping))
-        on_start(discarded)
+        is_small_change = len(staying) == len(shards) and changes.summary
+        on_start(discarded, [f"only small files change: {changes.summary}"] if is_small_change else [])
 
         receipts = _write_missing(destination, missing, schedule, budget, on_progress, executor)
         for file in output.sources:
@@ -75,7 +76,7 @@ def write(
                     f"{file.name} was changed by something else while this command ran; run it again",
                     retry=True,
                 )
-        return Written(kept, destination.publish(staying, receipts), discarded)
+        return Written(kept, destination.publish(staying, receipts))
 
 
 def _about_discarded(outdated: int, of_other_conversions: int) -> list[str]:

@@ -66,6 +66,7 @@ class LocalFolder(WritableFolder):
         self.location = os.path.realpath(path)
         self.name = safe_text(path)
         self._root = Path(self.location)
+        self._unsynced: set[Path] = set()  # The directories that have gained or lost a file.
         if self._root.exists() and not self._root.is_dir():
             raise StorageError(f"{path} is a file, where a folder is needed")
 
@@ -98,16 +99,20 @@ class LocalFolder(WritableFolder):
 
     def move(self, old_path: str, new_path: str) -> None:
         os.replace(self._root / old_path, self._root / new_path)
+        self._unsynced.add((self._root / new_path).parent)
 
     def remove(self, path: str) -> None:
         os.unlink(self._root / path)
+        self._unsynced.add((self._root / path).parent)
 
     def remove_if_empty(self, subfolder: str) -> None:
         with suppress(OSError):
             os.rmdir(self._root / subfolder)
 
     def sync(self) -> None:
-        _sync_directory(self._root)
+        while self._unsynced:
+            with suppress(FileNotFoundError):  # It was left empty, and has been removed.
+                _sync_directory(self._unsynced.pop())
 
     @contextmanager
     def lock(self, subfolder: str) -> Iterator[Callable[[], None]]:

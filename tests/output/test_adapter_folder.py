@@ -42,7 +42,7 @@ def adapters(tmp_path_factory):
 
 def publish(output, folder, **changes):
     destination = folder_destination(str(folder), replace(output, **changes))
-    return write(destination, Budget(None), on_start=lambda _: None, on_progress=None)
+    return write(destination, Budget(None), on_start=lambda *_: None, on_progress=None)
 
 
 def test_overwrite_replaces_an_adapter_by_an_adapter(adapters, out):

@@ -53,9 +53,9 @@ def reset(folder, files):
 class Faults:
     """Fails the Nth call. If `fatal`, all later ones fail too, as when the process or the disk is gone."""
 
-    def __init__(self, patch, nth, fatal):
+    def __init__(self, patch, nth, fatal, calls=CALLS):
         self.calls, self._lock = 0, threading.Lock()
-        for name in CALLS:
+        for name in calls:
             patch.setattr(os, name, self._wrap(getattr(os, name), nth, fatal))
 
     def _wrap(self, call, nth, fatal):

@@ -95,7 +95,7 @@ def test_output_that_cannot_be_a_model_folder(cli, tmp_path, out):
     fill(tmp_path, {"file": b"", "out/config.json/x": b""})
     cli("convert", GQA, tmp_path / "file").refused("is a file")
     cli("convert", GQA, tmp_path / "file/below").refused("Not a directory")
-    cli("convert", GQA, out, "--overwrite").refused("folder named config.json")
+    cli("convert", GQA, out, "--overwrite").refused("config.json is a folder")
 
 
 def interrupt_before_publishing(source, out, **options):

@@ -237,9 +237,7 @@ def test_a_template_of_the_last_conversion_does_not_outlive_it(tmp_path, out):
     template.write_text("{% for message in messages %}{{ message.content + eos_token }}{% endfor %}")
     streamconv.convert(sample, out, tokenizer=tokenizer)
     template.unlink()
-    with pytest.raises(InputError, match=r"chat_template\.jinja"):
-        streamconv.convert(sample, out, tokenizer=tokenizer)
-    streamconv.convert(sample, out, tokenizer=tokenizer, overwrite=True)
+    assert "removed chat_template.jinja" in streamconv.convert(sample, out, tokenizer=tokenizer).notes[-1]
     assert contents(out) == contents(tmp_path / "fresh")
 
 
@@ -256,10 +254,6 @@ def test_a_record_that_no_longer_says_the_same_is_rewritten_if_nothing_else_is_l
     renamed = shutil.move(run_folder / "streaming_params", run_folder / "streaming_params_2")
     assert streamconv.convert(renamed, out).resumed_shards == 4
     assert config_of(out, "streamconv.json")["source"]["name"] == "streaming_params_2"
-    before = contents(out)
-    with pytest.raises(InputError, match="--overwrite"):
-        streamconv.convert(GQA, out, settings={"rope_theta": 5})
-    assert contents(out) == before
 
 
 def test_the_record_beside_a_checkpoint_is_replaced_with_it(tmp_path):

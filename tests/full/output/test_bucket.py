@@ -9,6 +9,8 @@ import streamconv
 from streamconv import InputError
 from tests.full.storage.test_service_rules import is_copy, mocks, server, shown  # noqa: F401
 from tests.output.test_adapter_folder import adapters, publish  # noqa: F401
+from tests.output.test_small_changes import LONGER, SAMPLE, chat  # noqa: F401
+from tests.output.test_tokenizer_beside import NEW, OLD, import_with
 from tests.support import DATA, contents
 
 GQA = DATA / "gqa"
@@ -69,3 +71,32 @@ def test_an_adapter_replaces_an_adapter(server, url, adapters):
     publish(new, f"{url}/adapter", overwrite=True)
     assert shown(server) == new_files
     assert not publish(new, f"{url}/adapter").changed_output
+
+
+def test_a_small_change_neither_reads_nor_writes_a_shard(server, url, out, chat):
+    streamconv.convert(SAMPLE, f"{url}/hf", tokenizer=SAMPLE)
+    server.requests.clear()
+    streamconv.convert(SAMPLE, f"{url}/hf", **chat)
+    assert not [
+        request.path
+        for request in server.requests
+        if "-of-" in request.path and request.method not in ("GET", "HEAD")
+    ]
+    assert shard_bytes_read(server) == 0
+    streamconv.convert(SAMPLE, out, **chat)
+    assert shown(server) == contents(out)
+
+    server.files["bucket/hf/config.json"] += b" "
+    with pytest.raises(InputError, match=r"holds this model's weights.*: config\.json\."):
+        streamconv.convert(SAMPLE, f"{url}/hf", **chat)
+    assert streamconv.convert(SAMPLE, f"{url}/hf", overwrite=True, **chat).resumed_shards == 4
+    assert shown(server) == contents(out)
+
+
+def test_the_files_beside_a_checkpoint_change_without_it(server, url, out):
+    import_with(OLD, f"{url}/back")
+    server.requests.clear()
+    import_with(NEW, f"{url}/back", **LONGER)
+    assert not [request.path for request in server.requests if "part-0" in request.path]
+    import_with(NEW, out, **LONGER)
+    assert shown(server) == contents(out)
