@@ -8,9 +8,8 @@ from streamconv.cli import main
 from tests.support import DATA
 from tests.support.hub import mock_hub
 
-os.environ.update(
-    JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", NO_GCE_CHECK="true"
-)
+os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")  # No client looks for a cloud.
 
 
 class Outcome(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -54,8 +55,8 @@ def report(command: Callable[..., Any], args: Namespace, even_if_quiet: bool = F
     """Run a command with a progress bar, and print its result."""
     prints_lines = even_if_quiet or not args.quiet
     try:
-        with ProgressBar() as bar:
-            result = command(on_progress=None if args.quiet else bar)
+        with nullcontext() if args.quiet else ProgressBar() as bar:
+            result = command(on_progress=bar)
     except StreamconvError as error:
         if error.result and prints_lines and not args.json:
             _print(error.result, as_json=False)
