@@ -51,20 +51,15 @@ def fingerprint(output: Output) -> str:
 
 
 def _shows_every_change(file: File) -> bool:
-    """On the web a version is an ETag, in quotes, or else a date in whole seconds, which is too coarse."""
-    if file.version is None:
-        return False
-    return file.version.startswith('"') or not locations.is_web(file.location)
+    """On the web, only an ETag that is a checksum does, as a bucket's is.
 
-
-def _place(file: File) -> str:
-    """An ETag tells apart only the versions of one URL, and another query may choose another file.
-
-    But an ETag that is a checksum tells any files apart, so a bucket's URL may be signed anew.
+    Most servers make theirs of the file's date and size, which another model may have too. nginx writes
+    those two out, and Starlette hashes them.
     """
-    if locations.is_web(file.location) and not _CHECKSUM.search(file.version or ""):
-        return file.location
-    return locations.canonical(file.location)
+    if file.version is None or not locations.is_web(file.location):
+        return file.version is not None
+    of_date_and_size = hashlib.md5(f"{file.modified}-{file.size}".encode(), usedforsecurity=False).hexdigest()
+    return bool(_CHECKSUM.search(file.version)) and of_date_and_size not in file.version
 
 
 def stamp(output: Output) -> str | None:
@@ -73,8 +68,8 @@ def stamp(output: Output) -> str | None:
         return None
     # Tensor by tensor too, since the fingerprint does not say which file a tensor is read from.
     files = [*output.sources, *(file for tensor in output.plan.tensors for file in tensor.files)]
-    place = cache(_place)
-    return _digest((place(file), file.size, file.version) for file in files)[:16]
+    place = cache(locations.canonical)  # Without its query, so that a bucket's URL may be signed anew.
+    return _digest((place(file.location), file.size, file.version) for file in files)[:16]
 
 
 def proof_of(output: Output, shard_versions: Mapping[str, str | None]) -> bytes | None:
@@ -103,5 +98,8 @@ def keep_proof(folder: WritableFolder, proof: bytes, staged_path: str) -> None:
             os.setxattr(folder.location, _ATTRIBUTE, proof)
             return
     with suppress(OSError, StorageError):
-        folder.write(staged_path, proof)  # Staged first, so that a kill leaves no stray file in OUTPUT.
-        folder.move(staged_path, PROOF_FILE)
+        if folder.is_remote:
+            folder.write(PROOF_FILE, proof)
+        else:  # Staged first, so that a kill leaves no stray file in OUTPUT.
+            folder.write(staged_path, proof)
+            folder.move(staged_path, PROOF_FILE)

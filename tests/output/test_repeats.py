@@ -212,22 +212,6 @@ def test_a_bucket_s_url_may_be_signed_anew(out, monkeypatch):
         assert streamconv.convert(f"{server.url}/streaming_params?signature=2", out).already_done
 
 
-class TimeAndSizeEtags(Handler):
-    """As nginx makes them, for files of one size that were unpacked in the same second."""
-
-    def _serve(self, content, start, end, fault, etag=None):
-        super()._serve(content, start, end, fault, f'"6955b900-{len(content or ()):x}"')
-
-
-def test_another_query_may_be_another_file_with_the_same_etag(out):
-    files = contents(GQA)
-    with faulty_server(files, TimeAndSizeEtags) as server:
-        streamconv.convert(f"{server.url}/streaming_params?run=1", out)
-        files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
-        with pytest.raises(InputError, match="already holds another model"):
-            streamconv.convert(f"{server.url}/streaming_params?run=2", out)
-
-
 def test_a_template_of_the_last_conversion_does_not_outlive_it(tmp_path, out):
     """transformers would prefer that file to the template in the config."""
     sample, tokenizer = DATA / "sample", tmp_path / "tokenizer"
