@@ -121,6 +121,10 @@ class Destination(ABC):
         """Remove all staged work but these shards. Returns how many shards of other conversions went."""
         return 0
 
+    def notes(self, missing: Sequence[Shard]) -> list[str]:
+        """What the user should know before these shards are written."""
+        return []
+
     @abstractmethod
     def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
         """Put the new files beside the shards that stay. Returns whether OUTPUT needed any change."""

@@ -63,8 +63,10 @@ def write(
             schedule = schedule_that_fits(destination, budget, missing, keeping)
         # Only now, so that nothing is discarded for a conversion that is then refused.
         discarded = _about_discarded(len(staged) - len(keeping), destination.clear(keeping))
-        is_small_change = len(staying) == len(shards) and changes.summary
-        on_start(discarded, [f"only small files change: {changes.summary}"] if is_small_change else [])
+        notes = destination.notes(missing)
+        if len(staying) == len(shards) and changes.summary:
+            notes.append(f"only small files change: {changes.summary}")
+        on_start(discarded, notes)
 
         receipts = _write_missing(destination, missing, schedule, budget, on_progress, executor)
         for file in output.sources:
