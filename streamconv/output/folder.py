@@ -51,23 +51,27 @@ class FolderDestination(JournalDestination):
         return bool(changes.to_write)
 
     def _replace_files(self, changes: Changes, shards: list[str]) -> dict[str, str | None]:
-        """Returns the version of each file that was put in place."""
+        """Returns the version of each shard that was put in place."""
         folder, record, last_file = self._folder, self.output.record_file, self._kind.last_file
         small_files = [name for name in changes.to_write if name not in (record, last_file)]
         staged = dict(zip(shards, self._shard_paths(shards), strict=True))
-        for name in changes.to_write:
-            staged[name] = self._staged_path(name)
-            folder.write(staged[name], self.output.small_files[name])
+        if not folder.is_remote:  # In a bucket a small file appears in one step anyway.
+            for name in changes.to_write:
+                staged[name] = self._staged_path(name)
+                folder.write(staged[name], self.output.small_files[name])
 
         def put_in_place(name: str) -> str | None:
             self._check_lock()
-            if folder.is_remote:  # A bucket can only copy. Deleting the staged file can wait until the end.
+            if name not in staged:
+                folder.write(name, self.output.small_files[name])
+            elif folder.is_remote:  # A bucket can only copy. Deleting the staged file can wait until the end.
                 folder.join([staged[name]], name)
             else:
                 folder.move(staged[name], name)
-            return folder.open(name).version
+            return folder.open(name).version if name in shards else None
 
-        self._check_lock()
+        if changes.to_remove:
+            self._check_lock()
         self._remove(changes.to_remove)
         versions: dict[str, str | None] = {}
         for names in (small_files, shards, [record], [last_file]):
