@@ -93,9 +93,15 @@ def _nearest_existing(path: str) -> Path:
     return next(folder for folder in (Path(path), *Path(path).absolute().parents) if folder.exists())
 
 
-def is_tmpfs(path: str) -> bool:
+def file_system(path: str) -> str:
+    """Its type, such as ext4 or fuse.gcsfuse. Empty if the system does not say."""
     with suppress(OSError):
         device = _nearest_existing(path).stat().st_dev
-        mount = rb"(?m)^\d+ \d+ %d:%d .* - (tmpfs|ramfs|devtmpfs) " % (os.major(device), os.minor(device))
-        return bool(re.search(mount, (PROC / "self/mountinfo").read_bytes()))
-    return False
+        mount = rb"(?m)^\d+ \d+ %d:%d .* - (\S+) " % (os.major(device), os.minor(device))
+        if found := re.search(mount, (PROC / "self/mountinfo").read_bytes()):
+            return os.fsdecode(found[1])
+    return ""
+
+
+def is_tmpfs(path: str) -> bool:
+    return file_system(path) in ("tmpfs", "ramfs", "devtmpfs")

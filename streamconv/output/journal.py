@@ -68,7 +68,7 @@ class JournalWriter(ShardWriter):
     stamp: str
 
     def __post_init__(self) -> None:
-        self.uploads, self.write_memory = self.folder.is_remote, self.folder.write_memory
+        self.uploads, self.write_memory = self.folder.uploads, self.folder.write_memory
 
     @property
     def work_folder(self) -> str:
@@ -113,7 +113,7 @@ class JournalDestination(Destination):
         ]
 
     def room_needed(self, shards: Sequence[Shard], keeping: Collection[str]) -> int:
-        if self._folder.is_remote:
+        if self._folder.uploads:
             return 0
         needed = sum(shard.size for shard in shards) + sum(map(len, self.output.small_files.values()))
         return needed - sum(self._files_other_than(self._paths_to_keep(keeping)).values())

@@ -3,8 +3,8 @@
 Whenever anything changes, all the small files are written anew. The old ones go before the checkpoint is
 replaced, and the new ones come after it, so that they never describe another checkpoint or mix.
 
-In a bucket its shards are objects, which the service joins. On a disk they are stretches of one staged
-file, and an empty file in the journal marks each that is durable.
+In a bucket, or on a mount that is treated as one, its shards are files that are joined at the end. On a disk
+they are stretches of one staged file, and an empty file in the journal marks each that is durable.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def file_destination(location: str, output: Output) -> Destination:
             f"OUTPUT's name is too long for the files that are named after it, as a file name may have "
             f"{_LONGEST_FILE_NAME} bytes. Shorten it by {excess}"
         )
-    destination = (_SingleFile if folder.is_remote else _FileOnDisk)(folder, name, output)
+    destination = (_SingleFile if folder.uploads else _FileOnDisk)(folder, name, output)
     destination.name = safe_text(location)
     return destination
 

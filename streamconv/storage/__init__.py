@@ -10,6 +10,7 @@ from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFold
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
 from streamconv.storage.locations import scheme_of
+from streamconv.storage.mounted_folder import MountedFolder, only_looks_like_a_disk
 
 __all__ = [
     "File",
@@ -83,7 +84,7 @@ def open_writable_folder(location: str) -> WritableFolder:
         from streamconv.storage.remote.folder import BucketFolder
 
         return BucketFolder(location)
-    return LocalFolder(location)
+    return (MountedFolder if only_looks_like_a_disk(location) else LocalFolder)(location)
 
 
 def is_folder(location: str) -> bool:

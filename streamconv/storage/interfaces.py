@@ -95,6 +95,8 @@ class Folder(ABC):
 
 
 class WritableFolder(Folder):
+    uploads = True  # Whether a file is built under TMPDIR, and sent here when it is finished.
+
     @abstractmethod
     def create(self, path: str, size: int) -> OutputFile:
         """A file that appears at `path`, whole and durable, when it is finished."""
@@ -124,7 +126,7 @@ class WritableFolder(Folder):
         """Drop what killed commands left of their uploads to these paths, where a service keeps that."""
 
     def join(self, parts: Sequence[str], path: str, connections: int = 1) -> None:
-        """Make `path`, in one step, of these files end to end. Only a bucket can do so without copying.
+        """Make `path`, in one step, of these files end to end. Only where files are uploaded.
 
         `connections` is for several files. A single one is copied over up to `COPY_CONNECTIONS`.
         """

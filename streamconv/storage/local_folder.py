@@ -36,17 +36,12 @@ def _refuse_link(path: Path) -> None:
         )
 
 
-class _RenamedWhenFinished(OutputFile):
-    def __init__(self, destination: Path, size: int) -> None:
+class RenamedWhenFinished(OutputFile):
+    def __init__(self, destination: Path, beside: Path) -> None:
         self._destination = destination
         # A name of its own, since a scheduler may run the same task twice at once.
-        self.path = f"{destination}.{os.urandom(8).hex()}"
+        self.path = f"{beside}.{os.urandom(8).hex()}"
         self.disk = DiskFile(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        try:
-            self.disk.reserve(size)
-        except BaseException:
-            self.close()
-            raise
 
     def finish(self) -> None:
         self.disk.sync()
@@ -60,7 +55,7 @@ class _RenamedWhenFinished(OutputFile):
 
 
 class LocalFolder(WritableFolder):
-    is_remote = False
+    is_remote = uploads = False
 
     def __init__(self, path: str) -> None:
         self.location = os.path.realpath(path)
@@ -91,7 +86,13 @@ class LocalFolder(WritableFolder):
         return LocalFile(str(self._root / path))
 
     def create(self, path: str, size: int) -> OutputFile:
-        return _RenamedWhenFinished(self._root / path, size)
+        file = RenamedWhenFinished(self._root / path, beside=self._root / path)
+        try:
+            file.disk.reserve(size)
+        except BaseException:
+            file.close()
+            raise
+        return file
 
     def make_subfolder(self, path: str) -> None:
         (self._root / path).mkdir(exist_ok=True)
