@@ -1,26 +1,35 @@
 """How much memory a command may still take.
 
-The budget measures the process rather than predicting it, since storage libraries and tokenizers vary
-widely. Files are read and written past the page cache, so nearly all that counts is resident memory.
+There is a limit, past which a job is refused: --max-memory, or else what the machine has free. It covers
+streamconv alone, with Python and our imports. A container's limit covers a program that calls us as well.
 
-Two things limit it. `--max-memory` covers streamconv alone: Python, our imports, and whatever is
-allocated from the start of the command. A container's limit covers a program that calls us as well.
+Without --max-memory a job keeps well below the limit. It is allowed one layer of the model, in which each
+byte moves only once, but at most a quarter of the free memory. A job that needs more gets what it needs.
+
+The budget measures the process rather than predicting it, since storage libraries and tokenizers vary
+widely. Files are read and written past the page cache, so nearly all that counts is resident memory. But
+a program that calls us may allocate at any time, and no measurement tells its pages from ours. There, growth
+can make our buffers smaller, but only a container refuses a job for it.
 """
 
 from __future__ import annotations
 
 import ctypes
 import math
+import sys
 import time
+from typing import NamedTuple
 
 from streamconv.basics import system
 from streamconv.basics.errors import UsageError
 from streamconv.basics.sizes import KIB, MIB, format_size
 
-DEFAULT_MAX_MEMORY = 256 * MIB
+_NO_LIMIT = sys.maxsize
+_USUAL_ALLOWANCE = 256 * MIB  # Unless a layer is larger.
+_ROOM_TO_WORK = 64 * MIB  # For a job that outgrows its allowance, as it would crawl in the least that works.
 
 _OWN_SIZE = 36 * MIB  # About what Python takes with our imports.
-_LARGEST_OWN_SIZE = 56 * MIB  # A larger process belongs to another program, which has called us.
+_MOST_OWN_GROWTH = 96 * MIB  # What a storage library and a large tokenizer's files add to that.
 # Thread stacks, library code that is paged in later, allocator slack, and pages on their way to the disk.
 _SLACK = 4 * MIB
 # Resident size differs a little from one start to the next, and a budget that we name has to work.
@@ -29,7 +38,7 @@ _SMALL_STEP = 8 * MIB
 # Measured on 1,260 layers: what a tensor takes from its header to its place in a schedule, and what the
 # smallest buffers add to that.
 _BYTES_PER_TENSOR, _LEAST_BUFFERS = 9 * KIB // 2, 8 * MIB
-_BYTES_PER_FURTHER_TENSOR = 3 * KIB  # For a second model, such as a base, which has no schedule of its own.
+BYTES_PER_FURTHER_TENSOR = 3 * KIB  # For a second model, such as a base, which has no schedule of its own.
 MANY_TENSORS = 1024  # Fewer take too little memory to be worth a check of their own.
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -48,79 +57,130 @@ def return_freed_memory(at_most_every: float = 0) -> None:
         _malloc_trim(0)
 
 
+class _Shortage(NamedTuple):
+    """The words for a refusal."""
+
+    limit: str
+    enough: str
+    remedy: str
+
+
 class Budget:
     def __init__(self, max_memory: int | None) -> None:
         self.max_memory = max_memory  # As the user gave it.
-        self._limit = DEFAULT_MAX_MEMORY if max_memory is None else max_memory
         self._at_start = start = system.process_memory()
-        has_caller = start.resident > _LARGEST_OWN_SIZE
-        self._own_size = _OWN_SIZE if has_caller else start.resident
-        self._container = system.container_room()  # What the container leaves for streamconv.
-        if has_caller and self._container is not None:
-            self._container = max(self._container - start.anonymous, 0) + self._own_size
-        # Files on a tmpfs count against this, but not against the default budget, which nobody asked for.
-        self._cap = min((cap for cap in (max_memory, self._container) if cap is not None), default=None)
-        self._in_tmpfs = 0
-        self._has_listed_tensors = False
+        self._own_size = start.resident if system.process_is_ours else min(start.resident, _OWN_SIZE)
+        self._free, container = system.available_memory(), system.container_room()
+        # Whether the user or a container has set a limit, which the page cache counts against too.
+        self.is_capped = max_memory is not None or container is not None
+        held_by_caller = max(start.anonymous - self._own_size, 0)
+        self._container = _NO_LIMIT if container is None else max(container - held_by_caller, 0)
+        if max_memory is None:
+            self._limit, self._allowance = self._free or _NO_LIMIT, 0
+            self.allow_for_layer(_USUAL_ALLOWANCE)
+        else:
+            self._limit = self._allowance = max_memory
+        self._tmpfs_of_earlier_steps = self._tmpfs_of_output = 0
+        self.start_step(later_steps=0)
 
     @property
-    def is_capped(self) -> bool:
-        """Whether the user or a container has set a limit, which the page cache counts against too."""
-        return self._cap is not None
+    def allowed(self) -> int:
+        """What the command may take, as far as its work is known yet."""
+        return min(self._allowance, self._limit, self._container)
+
+    def allow_for_layer(self, size: int) -> None:
+        """Say how large one layer of the model is. This changes nothing under --max-memory."""
+        most = _USUAL_ALLOWANCE if self._free is None else self._free // 4
+        self._allowance = max(self._allowance, min(size, most))
+
+    def start_step(self, later_steps: int) -> None:
+        """Each step of a run is judged as the first was, so that a budget for one is enough for all.
+
+        What the earlier steps have left in memory, mostly library code, only makes the buffers smaller.
+        """
+        return_freed_memory()
+        self._at_step, self._later_steps = system.process_memory(), later_steps
+        self._tmpfs_of_earlier_steps += self._tmpfs_of_output
+        self._in_tmpfs, self._tmpfs_of_output = self._tmpfs_of_earlier_steps, 0
+        self._has_listed_tensors = False
 
     def spare(self, least: int) -> int:
         """The bytes that may still be allocated for the main job. Refuses if that is under `least`."""
-        return self._room(least, "this job; the least that works is")
+        if shortage := self._make_room(least):
+            limit, enough, remedy = shortage
+            raise BudgetError(f"{limit} is too small for this job; the least that works is {enough}{remedy}")
+        growth = _growth(self._at_start, system.process_memory())
+        own_growth = growth if system.process_is_ours else min(growth, _MOST_OWN_GROWTH)
+        room = min(
+            self._allowance - own_growth,  # Files on a tmpfs count only against the limits.
+            self._limit - self._in_tmpfs - own_growth,
+            self._container - self._in_tmpfs - growth,
+        )
+        return max(room - self._own_size - _SLACK, least)
 
     def require(self, amount: int, step: str) -> None:
         """Refuse a step of the preparation before it takes this memory. Later steps may need more."""
         # A budget that Python alone exceeds will be refused in any case. Small steps are let through then,
         # so that the refusal comes from `spare`, which knows what the whole job needs.
-        if amount > _SMALL_STEP or self._limit > _OWN_SIZE:
-            self._room(amount, f"{step}, which needs at least")
+        if (amount > _SMALL_STEP or self._limit > _OWN_SIZE) and (shortage := self._make_room(amount)):
+            limit, enough, remedy = shortage
+            raise BudgetError(f"{limit} is too small for {step}, which needs at least {enough}{remedy}")
 
     def require_for_tensors(self, count: int) -> None:
         """Refuse a model of this many tensors before they are listed, and name the whole job's need."""
         if count < MANY_TENSORS:
             return
         if self._has_listed_tensors:  # A base or OUTPUT, which the figure for the first model allowed for.
-            amount = count * _BYTES_PER_FURTHER_TENSOR
+            amount = count * BYTES_PER_FURTHER_TENSOR
         else:
             amount = count * _BYTES_PER_TENSOR + _LEAST_BUFFERS
-        self._room(amount, f"{count:,} tensors, which need about")
+        if shortage := self._make_room(amount):
+            limit, enough, remedy = shortage
+            raise BudgetError(
+                f"{limit} is too small for {count:,} tensors, which need about {enough}{remedy}"
+            )
         self._has_listed_tensors = True
 
-    def charge_files(self, folder: str, size: int) -> None:
-        """Say that the command will hold files of this size in `folder`, in place of any said before."""
-        self._in_tmpfs = size if system.is_tmpfs(folder) else 0
-        available = system.available_memory()
-        if available is not None and self._in_tmpfs > available:
+    def charge_files(self, folder: str, temporary: int, output: int = 0) -> None:
+        """Say that this step will hold files of these sizes in `folder`, in place of any said before.
+
+        Its output stays, and every later step will add as much.
+        """
+        if not system.is_tmpfs(folder):
+            temporary = output = 0
+        size = temporary + output * (1 + self._later_steps)
+        self._in_tmpfs, self._tmpfs_of_output = self._tmpfs_of_earlier_steps + size, output
+        if self._free is not None and self._in_tmpfs > self._free:
             raise BudgetError(
-                f"{folder} is a tmpfs, whose files are kept in memory: they need {format_size(size)}, and "
-                f"{format_size(available)} is available. Put OUTPUT and TMPDIR on a disk"
+                f"{folder} is a tmpfs, whose files are kept in memory: they need "
+                f"{format_size(self._in_tmpfs)}, and {format_size(self._free)} is available. Put OUTPUT and "
+                "TMPDIR on a disk"
             )
 
-    def _room(self, least: int, job: str) -> int:
-        """What may still be allocated. If under `least`, refuses with "... is too small for {job} 70MiB"."""
+    def _make_room(self, amount: int) -> _Shortage | None:
+        """Raise the allowance if this much more does not fit it. Returns the limit that forbids that."""
         return_freed_memory()
-        now, start = system.process_memory(), self._at_start
-        held = self._own_size + max(now.resident - start.resident, 0) + _SLACK
-        peak_so_far = self._own_size + now.peak - start.peak
-        needed = max(held + least, peak_so_far)
-        limit = self._limit if self._cap is None else min(self._limit, self._cap - self._in_tmpfs)
-        if needed > limit:
-            raise self._too_small(job, needed + self._in_tmpfs)
-        return limit - held
-
-    def _too_small(self, job: str, needed: int) -> BudgetError:
-        if self._container is not None and needed > self._container:
+        now, start = system.process_memory(), self._at_step
+        growth, least = _growth(start, now), self._own_size + _SLACK + amount
+        needed = least
+        if system.process_is_ours:
+            needed = max(least + growth, self._own_size + now.peak - start.peak)
+        if (in_container := max(needed, least + growth)) + self._in_tmpfs > self._container:
             limit = f"the {self._container / MIB:.0f}MiB that this container has free for streamconv"
-            remedy = ". Raise the container's memory limit"
-        elif self.max_memory is None:
-            limit = f"the default budget of {self._limit // MIB}MiB"
-            remedy = ". Pass that as --max-memory"
-        else:
-            limit, remedy = f"--max-memory {self._limit / MIB:.4g}MiB", ""
+            return self._shortage(limit, in_container, ". Raise the container's memory limit")
+        if needed + self._in_tmpfs > self._limit:
+            free = f"the {self._limit / MIB:.0f}MiB that this machine has free"
+            given = f"--max-memory {self._limit / MIB:.4g}MiB"
+            return self._shortage(free if self.max_memory is None else given, needed)
+        if needed > self._allowance:
+            self._allowance = needed + _ROOM_TO_WORK
+        return None
+
+    def _shortage(self, limit: str, needed: int, remedy: str = "") -> _Shortage:
         if self._in_tmpfs:
             remedy = ". Files on a tmpfs are memory too; put OUTPUT and TMPDIR on a disk"
-        return BudgetError(f"{limit} is too small for {job} {math.ceil((needed + _JITTER) / MIB)}MiB{remedy}")
+        return _Shortage(limit, f"{math.ceil((needed + self._in_tmpfs + _JITTER) / MIB)}MiB", remedy)
+
+
+def _growth(start: system.ProcessMemory, now: system.ProcessMemory) -> int:
+    return max(now.resident - start.resident, 0)

@@ -16,6 +16,8 @@ from streamconv.basics.sizes import KIB
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _NO_LIMIT = 2**60  # cgroup v1 writes a huge number where v2 writes "max".
 
+process_is_ours = False  # The command line sets this. Otherwise another program has called us.
+
 
 class ProcessMemory(NamedTuple):
     resident: int

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,11 +18,14 @@ from benchmarks.synthetic import SETTINGS as WIDE_FLAGS
 from benchmarks.synthetic import Checkpoint
 from streamconv.basics import system
 from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import GIB
+from streamconv.engine import tasks
 from streamconv.families.rules import Sizes
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.storage import open_file
 from tests.support import COMMAND, DATA, fill
-from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
+from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save, save_metadata
+from tests.support.hollow import hollow_checkpoint
 from tests.support.spm import many_pieces, model_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is measured through /proc")
@@ -28,7 +33,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is measu
 
 def peak_and_refusal(*args):
     """The command may fail, but only with a message."""
-    report = "import atexit, sys; from streamconv import system; from streamconv.cli.main import main\n"
+    report = (
+        "import atexit, sys; from streamconv.basics import system; from streamconv.cli.main import main\n"
+    )
     report += "atexit.register(lambda: print(system.process_memory().peak)); sys.exit(main())"
     finished = subprocess.run(
         [sys.executable, "-c", report, *map(str, args), "--quiet"], capture_output=True, text=True
@@ -158,3 +165,126 @@ def test_files_on_a_tmpfs_count(cli, tmp_path, out, monkeypatch):
     assert (json.loads(outcome.out)["error"]["type"], out.exists()) == ("UsageError", False)
     least = re.search(r"least that works is (\d+MiB)", outcome.err)[1]
     streamconv.convert(source, out, settings=SETTINGS, max_memory=least)
+
+
+def machine_with(monkeypatch, free, container=None):
+    monkeypatch.setattr(system, "available_memory", lambda: free)
+    monkeypatch.setattr(system, "container_room", lambda: container)
+    monkeypatch.setattr(system, "process_memory", lambda: system.ProcessMemory(*[36 * MIB] * 3))
+
+
+@pytest.mark.parametrize(
+    ("layer", "free", "container", "given", "allowed"),
+    [
+        (10, 24_000, None, None, 256),
+        (1500, 24_000, None, None, 1500),
+        (1500, 4000, None, None, 1000),
+        (10, 400, None, None, 100),
+        (1500, 24_000, 300, None, 300),
+        (1500, None, None, None, 256),
+        (1500, 24_000, None, 64, 64),
+        (10, 4000, None, 2000, 2000),
+    ],
+)
+def test_how_many_mib_are_allowed(monkeypatch, layer, free, container, given, allowed):
+    machine_with(monkeypatch, free and free * MIB, container and container * MIB)
+    budget = Budget(given and given * MIB)
+    budget.allow_for_layer(layer * MIB)
+    assert (budget.allowed, budget.spare(0)) == (allowed * MIB, (allowed - 40) * MIB)
+
+
+def test_a_job_that_needs_more_gets_it_if_the_machine_has_it(monkeypatch):
+    machine_with(monkeypatch, GIB)
+    budget = Budget(None)
+    budget.require(400 * MIB, "a tokenizer")
+    assert 700 * MIB < budget.spare(700 * MIB) < budget.allowed < GIB
+    with pytest.raises(streamconv.UsageError, match="the 1024MiB that this machine has free is too small"):
+        budget.spare(GIB)
+
+
+def test_each_command_says_what_it_was_allowed(cli, tmp_path, out, monkeypatch):
+    machine_with(monkeypatch, 800 * MIB)
+    for command in (
+        ["convert", DATA / "sample", out],
+        ["verify", DATA / "sample", out],
+        ["to-easylm", out, tmp_path / "back"],
+        ["score", out, "--ids", "1,2"],
+    ):
+        assert re.search("200.0 MiB (of memory )?allowed", cli(*command).out)
+        assert json.loads(cli(*command, "--json", "--max-memory=80m").out)["memory_allowed"] == 80 * MIB
+
+
+def test_a_command_is_allowed_a_layer_and_an_executors_task_is_not(tmp_path, out, monkeypatch):
+    machine_with(monkeypatch, 24 * GIB)
+    source, planned = hollow_checkpoint(tmp_path / "model", "13b", vocab=32_000, layers=1), []
+
+    def stop_at_the_schedule(schedule, *_):
+        planned.append(schedule.room.file)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("streamconv.output.writing.write_shards", stop_at_the_schedule)
+    monkeypatch.setattr(tasks, "write_shards", stop_at_the_schedule)
+    for executor in None, ThreadPoolExecutor(1):
+        with pytest.raises(KeyboardInterrupt):
+            streamconv.convert(source, out, settings=SETTINGS, executor=executor)
+    executor.shutdown()
+    assert planned[0] == 0 < planned[-1]
+
+
+def run_of(folder, steps, sizes):
+    folder.mkdir()
+    save_metadata(folder, **SETTINGS)
+    for step in range(1, steps + 1):
+        Checkpoint(sizes, row_step=2**40).write(folder / f"streaming_params_{step}")
+    return folder
+
+
+def test_every_step_converts_with_a_tokenizer_in_64_mib(tmp_path, out):
+    run = run_of(tmp_path / "run", 4, Sizes(32_000, 256, 512, 1, 256, 256))
+    fill(tmp_path, {"spm": model_of(many_pieces(32_000))})
+    for command in ("convert", "convert", "verify"):
+        flags = ["--step=all", "--tokenizer", tmp_path / "spm", "--max-memory=64m"]
+        peak, refusal = peak_and_refusal(command, run, out, *flags)
+        assert (refusal, peak <= 64) == ("", True), (command, peak)
+
+
+def test_every_steps_files_on_a_tmpfs_count_from_the_start(cli, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(system, "is_tmpfs", lambda _: True)
+    run = run_of(tmp_path / "run", 5, Sizes(10_000, 512, 8, 1, 512, 512))  # Each step has 21 MiB.
+    assert cli("convert", run, tmp_path / "one", "--step=1", "--max-memory=100m").code == 0
+    outcome = cli("convert", run, out, "--step=all", "--max-memory=100m")
+    outcome.refused("5 of 5 steps failed", "Files on a tmpfs are memory too", code=2)
+    least = int(re.search(r"least that works is (\d+)MiB", outcome.err)[1])
+    assert least > 40 + 5 * 21
+    assert len(streamconv.convert(run, out, step="all", max_memory=least * MIB).steps) == 5
+
+
+def test_what_the_calling_program_allocates_meanwhile_is_not_charged(tmp_path, out, monkeypatch):
+    run, held = run_of(tmp_path / "run", 2, Sizes(100, 16, 8, 1, 16, 16)), []
+
+    def allocate(*_):
+        held.append(np.ones(80 * MIB, np.uint8))
+
+    def is_tmpfs(_):
+        """Asked just before the buffers are planned."""
+        thread = threading.Thread(target=allocate)
+        thread.start()
+        thread.join()
+
+    monkeypatch.setattr(system, "is_tmpfs", is_tmpfs)
+    assert len(streamconv.convert(run, out, step="all", max_memory="64m", on_start=allocate).steps) == 2
+
+
+def test_the_least_budget_that_converts_also_repeats_and_verifies(tmp_path, out):
+    sizes = Sizes(vocab=32_000, hidden=128, ffn=512, layers=4, query_width=128, kv_width=128)
+    diff, base = (Checkpoint(sizes, stack_axis=1).write(tmp_path / name) for name in ("diff", "base"))
+    operands = [diff, out, *FLAGS, "--base", base, "--no-diff-check"]
+    _, refusal = peak_and_refusal("convert", *operands, "--max-memory=20m")
+    least = int(re.search(r"least that works is (\d+)MiB", refusal)[1]) - 3  # It names 3 MiB to spare.
+    while peak_and_refusal("convert", *operands, f"--max-memory={least}m")[1]:
+        least += 1
+    assert least <= 64
+    os.utime(diff)  # So that the repeat has to compare.
+    for command in ("convert", "verify"):
+        peak, refusal = peak_and_refusal(command, *operands, f"--max-memory={least}m")
+        assert (refusal, peak <= least) == ("", True), command

@@ -1,4 +1,4 @@
-"""The slow cases of tests/basics/test_memory.py: large tokenizers, many layers, and no direct I/O."""
+"""The slower half of tests/basics/test_memory.py: large tokenizers, many layers, and no direct I/O."""
 
 # ruff: noqa: F811
 import re
