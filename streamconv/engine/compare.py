@@ -23,6 +23,7 @@ from streamconv.basics.sizes import MIB
 from streamconv.basics.workers import Workers, raise_if_stopping
 from streamconv.engine.checksums import TILE_BYTES, RowChecksums, checksum_bytes, draw_multipliers, tiles
 from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
+from streamconv.engine.damage import refuse_damaged
 from streamconv.engine.differences import mismatch
 from streamconv.engine.lanes import LARGEST_BLOCK, Buffers, Lanes, Needs, size_lanes
 from streamconv.engine.plan import Tensor, files_of, source_order
@@ -40,6 +41,10 @@ _MATRIX_LIBRARY_BYTES = 2 * MIB
 class Pair(NamedTuple):
     tensor: Tensor
     found: Weight
+
+    @property
+    def sides(self) -> tuple[Tensor, Tensor]:
+        return self.tensor, Tensor(self.tensor.entry, (self.found,))
 
 
 class Difference(NamedTuple):
@@ -61,7 +66,9 @@ def differences(
         comparer = _Comparer(workers, lanes, temporary_files, budget.is_capped)
 
         def finish(started: _Started) -> Iterator[Difference]:
-            yield from comparer.finish(started)
+            for difference in comparer.finish(started):
+                refuse_damaged(difference.pair.sides)
+                yield difference
             advance(sum(pair.tensor.entry.size for pair in started.pairs))
 
         groups = _side_by_side(pairs, lanes.strip_bytes)
@@ -71,6 +78,7 @@ def differences(
             yield from finish(previous)
             previous = current
         yield from finish(previous)
+    refuse_damaged(side for pair in pairs for side in pair.sides)
 
 
 def plan_lanes(pairs: Sequence[Pair], budget: Budget) -> Lanes:

@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing
 
 from streamconv.basics.system import is_tmpfs
 from streamconv.basics.workers import Workers
+from streamconv.engine.damage import LastShards, last_shards, storages_of
 from streamconv.engine.plan import Shard, files_of
 from streamconv.engine.schedule import Schedule, shards_of
 from streamconv.engine.stream import Stream
@@ -45,9 +46,17 @@ class ShardWriter(ABC):
 
 
 def write_shards(
-    schedule: Schedule, writer: ShardWriter, allow_nonfinite: bool, advance: Callable[[int], None]
+    schedule: Schedule,
+    writer: ShardWriter,
+    allow_nonfinite: bool,
+    advance: Callable[[int], None],
+    last: LastShards | None = None,
 ) -> Receipts:
-    """`advance` is called on this thread with each count of tensor bytes written."""
+    """`advance` is called on this thread with each count of tensor bytes written.
+
+    `last` is for a schedule that has only some of the shards that are being written.
+    """
+    last = last or last_shards(shard for batch in schedule.batches for shard in shards_of(batch))
     with ExitStack() as open_files, Workers() as workers:
         temporary = None
         if schedule.room.file:
@@ -71,7 +80,7 @@ def write_shards(
                     files[shard.name].write(offset, content)
             writes = [write for job in batch for write in stream.submit(job, files)]
             for shard in shards:
-                finishing[shard.name] = finisher.submit(_finish, shard, files[shard.name], writes)
+                finishing[shard.name] = finisher.submit(_finish, shard, files[shard.name], writes, last)
                 unfinished.append(finishing[shard.name])
         stream.wait_for_all()
         return {name: finished.result() for name, finished in finishing.items()}
@@ -86,12 +95,24 @@ def _most_open(schedule: Schedule, writer: ShardWriter) -> int:
     return _SHARDS_AHEAD if has_room else MOST_OPEN_SHARDS
 
 
-def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[int]]) -> object:
+def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[int]], last: LastShards) -> object:
     for write in writes:
         write.result()
     if shard.layout.check:
         shard.layout.check(file)
-    for source in files_of(shard.tensors):
-        source.current_version()
+    _refuse_rewritten_sources(shard)
+    for storage in storages_of(shard.tensors):
+        if last[storage.key] == shard.name:
+            storage.check_rest()
     with closing(file):
         return file.finish()
+
+
+def _refuse_rewritten_sources(shard: Shard) -> None:
+    """A shard that mixes two versions of a source must not count as finished.
+
+    Asking for a file's version raises SourceChangedError if it has plainly been rewritten. A version that is
+    merely new, as after `chmod`, is no reason to lose the shard: the next attempt compares it.
+    """
+    for source in {(file.location, file.name): file for file in files_of(shard.tensors)}.values():
+        source.current_version()

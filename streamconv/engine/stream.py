@@ -30,7 +30,8 @@ from typing import NamedTuple
 from streamconv.basics.arrays import allocate, split
 from streamconv.basics.workers import Workers
 from streamconv.engine.bands import load_factors, make_band
-from streamconv.engine.kernels import FactorValues
+from streamconv.engine.damage import refuse_damaged
+from streamconv.engine.kernels import FactorValues, UnfitValuesError
 from streamconv.engine.lanes import Buffers
 from streamconv.engine.plan import Shard, Tensor
 from streamconv.engine.schedule import Job, Schedule
@@ -165,7 +166,11 @@ class Stream:
 
     def _write_band(self, band: _Band, factors: FactorValues | None, output: OutputFile) -> int:
         shard, tensor, rows, views = band
-        data = make_band(tensor, rows, views, factors, self._buffers, self._allow_nonfinite)
+        try:
+            data = make_band(tensor, rows, views, factors, self._buffers, self._allow_nonfinite)
+        except UnfitValuesError:
+            refuse_damaged([tensor])  # Damage can look like a run that diverged.
+            raise
         start, written = rows.start * data.size // len(rows), 0
         for offset, length in locate(shard.layout.slots[tensor.entry.name], start, data.size):
             output.write(offset, data[written : written + length], self._buffers.strip)

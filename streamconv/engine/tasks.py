@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from streamconv.basics.errors import StorageError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget
 from streamconv.basics.version import build_id
+from streamconv.engine.damage import LastShards, last_shards
 from streamconv.engine.execute import Receipts, ShardWriter, write_shards
 from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import make_schedule
@@ -22,6 +23,7 @@ class _Order:
     max_memory: int | None
     allow_nonfinite: bool
     build: str
+    last: LastShards = field(repr=False)
     # dask takes tasks with equal arguments for one task, and may still hold an earlier conversion's result.
     unique: bytes = field(default_factory=lambda: os.urandom(16))
 
@@ -34,7 +36,7 @@ def write_shards_on(
     allow_nonfinite: bool,
     advance: Callable[[int], None],
 ) -> Receipts:
-    order = _Order(writer, max_memory, allow_nonfinite, build_id())
+    order = _Order(writer, max_memory, allow_nonfinite, build_id(), last_shards(shards))
     tasks: dict[Future[Receipts], Shard] = {}
     receipts: Receipts = {}
     try:
@@ -52,7 +54,10 @@ def write_shards_on(
 
 
 def write_shard(order: _Order, shard: Shard) -> Receipts:
-    """Each worker sizes its lanes for its own machine and container."""
+    """Each worker sizes its lanes for its own machine and container.
+
+    Tasks cannot see each other, so none is allowed more for a large layer.
+    """
     if order.build != build_id():
         raise UsageError(
             "a worker has another version of streamconv, which might write other bytes. "
@@ -68,4 +73,4 @@ def write_shard(order: _Order, shard: Shard) -> Receipts:
         largest = max(term.view.size for tensor in shard.tensors for term in tensor.terms)
         budget.charge_files(writer.work_folder, shard.size + 2 * largest)
         schedule = make_schedule([shard], budget, writer.write_memory, most_together=1)
-        return write_shards(schedule, writer, order.allow_nonfinite, lambda _: None)
+        return write_shards(schedule, writer, order.allow_nonfinite, lambda _: None, order.last)

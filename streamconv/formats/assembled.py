@@ -12,14 +12,15 @@ Nothing is stored: each read fetches the rows that it covers from the real files
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from streamconv.basics.arrays import ALIGNMENT, READ_MARGIN, Array, allocate, round_up
 from streamconv.basics.sizes import KIB
+from streamconv.formats.crc import CheckedFile
 from streamconv.storage import File
 
 # For a caller whose buffer has no room to spare. It is small enough for the budget's slack.
@@ -116,10 +117,24 @@ class AssembledFile(File):
             filled += _read_some(*self._tier_at(offset + filled), buffer[filled:length], scratch)
         return buffer[:length]
 
+    def pieces(self, offset: int, length: int) -> list[Piece]:
+        """Of the tiers that hold these bytes."""
+        first, end = bisect_right(self._starts, offset) - 1, bisect_left(self._starts, offset + length)
+        return [piece for tier in self._tiers[first:end] for piece in tier]
+
     def _tier_at(self, offset: int) -> tuple[Tier, int]:
         """Also says how far into the tier the offset is."""
         index = bisect_right(self._starts, offset) - 1
         return self._tiers[index], offset - self._starts[index]
+
+
+def checked_files(file: File, offset: int, length: int) -> Iterator[CheckedFile]:
+    """Those from which these bytes of `file` are read."""
+    if isinstance(file, CheckedFile):
+        yield file
+    elif isinstance(file, AssembledFile):
+        for piece in file.pieces(offset, length):
+            yield from checked_files(piece.file, piece.offset, piece.span)
 
 
 def _joined(versions: Iterable[str | None]) -> str | None:

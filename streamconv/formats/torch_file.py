@@ -5,6 +5,7 @@ zip, not compressed:  NAME/data.pkl    {name: _rebuild_tensor_v2(storage, offset
 storage in the pickle: ("storage", its class, KEY, device, count of values)
 
 A tensor is any strided view of a storage. One with gaps is read through an `AssembledFile`.
+The zip's directory has a CRC-32 of each member, or 0 if the writer turned those off.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
 from streamconv.formats.assembled import AssembledFile, Piece
+from streamconv.formats.crc import CheckedFile
 from streamconv.formats.pickle_data import MAX_OPCODES, Call, Name, read_pickle
 from streamconv.formats.signatures import OLD_PYTORCH, SIGNATURE_BYTES, not_as_named, other_format
 from streamconv.formats.small_reads import read_each
@@ -92,7 +94,8 @@ class _Archive:
     def _damaged(self, fault: str) -> InputError:
         return InputError(f"{self._file.name} is damaged: {fault}. Fetch it again, or save the model again")
 
-    def _extent(self, name: str) -> Extent:
+    def _member(self, name: str) -> tuple[File, Extent]:
+        """Its place, and the file through which to read it."""
         member = self._members.get(name)
         if member is None:
             raise self._damaged(f"it refers to {name[:80]}, which its zip directory does not list")
@@ -105,15 +108,17 @@ class _Archive:
                 self._file.read(member.header_offset, _LOCAL_HEADER.size)
             )
             start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-            if signature == _ZIP_SIGNATURE and start + member.file_size <= self._file.size:
-                return Extent(start, member.file_size)
+            end = start + member.file_size
+            if signature == _ZIP_SIGNATURE and end <= self._file.size:
+                file = CheckedFile(self._file, start, end, member.CRC) if member.CRC else self._file
+                return file, Extent(start, member.file_size)
         raise self._damaged(f"{name[:80]} is not where its zip directory says")
 
     def _content(self, name: str) -> bytes:
-        offset, length = self._extent(name)
+        file, (offset, length) = self._member(name)
         if length > MAX_INDEX_BYTES:
             raise InputError(f"the {name} in {self._file.name} {_TOO_MANY}")
-        return self._file.read(offset, length)
+        return file.read(offset, length)
 
     def _state_dict(self) -> dict[str, Any]:
         name = self._file.name
@@ -144,19 +149,19 @@ class _Archive:
             except (TypeError, ValueError, AttributeError, LookupError):
                 raise InputError(f"{self._file.name}: {_why_no_tensor(name, state)}") from None
         members = list(dict.fromkeys(tensor.member for tensor in tensors.values() if tensor.is_readable))
-        extents = dict(zip(members, read_each(self._extent, members, self._file), strict=True))
-        return {name: self._array(name, tensor, extents) for name, tensor in tensors.items()}
+        storages = dict(zip(members, read_each(self._member, members, self._file), strict=True))
+        return {name: self._array(name, tensor, storages) for name, tensor in tensors.items()}
 
-    def _array(self, name: str, tensor: _PickledTensor, extents: dict[str, Extent]) -> StoredArray:
+    def _array(
+        self, name: str, tensor: _PickledTensor, storages: dict[str, tuple[File, Extent]]
+    ) -> StoredArray:
         dtype = _FLOATS.get(tensor.kind)
         if dtype is None or not tensor.is_readable:
             return StoredArray(self._file, tensor.shape, dtype.label if dtype else tensor.kind[:80], ())
-        storage, size = extents[tensor.member], dtype.itemsize
+        (file, storage), size = storages[tensor.member], dtype.itemsize
         rows, columns = (1, 1, *tensor.shape)[-2:]
         row_step, column_step = (size * stride for stride in (0, 0, *tensor.strides)[-2:])
-        piece = Piece(
-            self._file, storage.offset + tensor.first * size, size, rows, columns, row_step, column_step
-        )
+        piece = Piece(file, storage.offset + tensor.first * size, size, rows, columns, row_step, column_step)
         if piece.offset + piece.span > storage.offset + storage.length:
             raise InputError(
                 f"{self._file.name} holds too few values for the shape of {name[:200]}. FSDP leaves such a "
@@ -165,7 +170,7 @@ class _Archive:
         column_major = piece.lies_by_columns
         if column_major:
             piece = piece.transposed()
-        file, extent = self._file, Extent(piece.offset, piece.span)
+        extent = Extent(piece.offset, piece.span)
         if not piece.is_row_major:
             file, extent = self._without_gaps, Extent(*self._without_gaps.append([piece]))
         return StoredArray(file, tensor.shape, dtype.label, (extent,), column_major)

@@ -95,6 +95,22 @@ def test_a_state_dict_that_torch_saved(tmp_path, out, dtype, protocol):
     assert out.read_bytes() == (DATA / "reverse_tied/model.easylm").read_bytes()
 
 
+@pytest.mark.parametrize("has_crcs", [True, False])
+def test_zeroed_bytes_are_damage_unless_torch_wrote_no_crcs(cli, tmp_path, out, has_crcs):
+    model = transformers.AutoModelForCausalLM.from_pretrained(DATA / "reverse_tied/hf", dtype=torch.float32)
+    model.config.save_pretrained(tmp_path / "hf")
+    path = tmp_path / "hf/pytorch_model.bin"
+    torch.serialization.set_crc32_options(has_crcs)
+    try:
+        torch.save(model.state_dict(), path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    row = model.state_dict()["model.layers.1.mlp.up_proj.weight"][3].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
+    outcome = cli("convert", tmp_path / "hf", out)
+    assert (outcome.code, f"{path} is damaged" in outcome.err) == (int(has_crcs), has_crcs)
+
+
 def with_attribute(tensor):
     tensor.tensor_model_parallel = True
     return tensor
