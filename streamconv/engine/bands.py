@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from streamconv.basics.arrays import Array, round_up
+from streamconv.basics.arrays import ALIGNMENT, Array, round_up
 from streamconv.engine import kernels
 from streamconv.engine.cutting import whole_heads
 from streamconv.engine.kernels import CheckAndCast, FactorValues
@@ -33,10 +33,14 @@ def make_band(
     factors: FactorValues | None,
     buffers: Buffers,
     allow_nonfinite: bool,
+    position: int,
 ) -> Array:
-    """`views` holds each term's part of these rows. The result is flat bytes at the start of a disk block."""
-    arrays, start = [], 0
-    for itemsize in band_itemsizes(tensor):
+    """`views` holds each term's part of these rows. The result is flat bytes, for this position in a file."""
+    itemsizes, arrays = band_itemsizes(tensor), []
+    # Bytes that lie in their disk blocks as they will in the file are written without another copy. But
+    # values at odd addresses would slow the kernels by more than that saves.
+    start = 0 if position % max(itemsizes) else position % ALIGNMENT
+    for itemsize in itemsizes:
         size = len(rows) * tensor.shape[1] * itemsize
         arrays.append(buffers.block[start : start + size].view(f"<u{itemsize}").reshape(len(rows), -1))
         start += round_up(size)

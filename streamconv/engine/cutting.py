@@ -19,7 +19,7 @@ from streamconv.basics.arrays import ALIGNMENT, round_up
 from streamconv.basics.sizes import KIB
 from streamconv.engine.kernels import WIDEST_TILE, transposing_pitch
 
-# A block holds up to three arrays, each of which starts on a disk block.
+# A block holds up to three arrays, each of which takes whole disk blocks. They may start inside the first.
 _BLOCK_MARGIN = 3 * ALIGNMENT
 # One read or write costs about as much processor time as copying this many bytes.
 _REQUEST_COST = 256 * KIB

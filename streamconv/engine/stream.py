@@ -166,13 +166,17 @@ class Stream:
 
     def _write_band(self, band: _Band, factors: FactorValues | None, output: OutputFile) -> int:
         shard, tensor, rows, views = band
+        row_bytes, written = tensor.entry.size // tensor.shape[0], 0
+        places = list(
+            locate(shard.layout.slots[tensor.entry.name], rows.start * row_bytes, len(rows) * row_bytes)
+        )
+        position = output.start + places[0].offset
         try:
-            data = make_band(tensor, rows, views, factors, self._buffers, self._allow_nonfinite)
+            data = make_band(tensor, rows, views, factors, self._buffers, self._allow_nonfinite, position)
         except UnfitValuesError:
             refuse_damaged([tensor])  # Damage can look like a run that diverged.
             raise
-        start, written = rows.start * data.size // len(rows), 0
-        for offset, length in locate(shard.layout.slots[tensor.entry.name], start, data.size):
+        for offset, length in places:
             output.write(offset, data[written : written + length], self._buffers.strip)
             written += length
         return written
