@@ -34,7 +34,7 @@ def draw_multipliers(columns: int) -> Array:
 
 def checksum_bytes(rows: int, columns: int, itemsize: int) -> int:
     """What the multipliers and the checksums of both sides take."""
-    return 8 * _SUMS * (2 * columns + 3 * rows * itemsize // 2)
+    return 8 * _SUMS * (2 * columns + rows * itemsize)
 
 
 def tiles(shape: tuple[int, ...], most_values: int) -> list[tuple[slice, slice]]:

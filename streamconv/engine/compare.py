@@ -18,24 +18,25 @@ import numpy as np
 
 from streamconv.basics.arrays import READ_MARGIN, Array, allocate, split
 from streamconv.basics.errors import MismatchError
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import BYTES_PER_FURTHER_TENSOR, Budget
 from streamconv.basics.sizes import MIB
 from streamconv.basics.workers import Workers, raise_if_stopping
 from streamconv.engine.checksums import TILE_BYTES, RowChecksums, checksum_bytes, draw_multipliers, tiles
 from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
 from streamconv.engine.damage import refuse_damaged
 from streamconv.engine.differences import mismatch
-from streamconv.engine.lanes import LARGEST_BLOCK, Buffers, Lanes, Needs, size_lanes
+from streamconv.engine.kernels import MATRIX_LIBRARY_BYTES, factor_bytes, form_of
+from streamconv.engine.lanes import LARGEST_BLOCK, Buffers, Lanes, Needs, least_memory, size_lanes
 from streamconv.engine.plan import Tensor, files_of, source_order
 from streamconv.engine.reference import expected_bits, stored_rows, with_heads_along_rows, with_one_nan
-from streamconv.engine.schedule import form_of
 from streamconv.engine.spill import WRITES_AT_ONCE, Room, Spill, Stores, crossing_of, plan_spill
 from streamconv.formats.views import View, Weight
+from streamconv.storage.connections import CONNECTION_MEMORY, MOST_RANGES
 from streamconv.storage.temporary import MemoryFile, TemporaryFile
 
 _STRIPS_PER_TASK = 4
-_MOST_JOINED_ROWS = 2**17  # Their checksums take 6 MiB.
-_MATRIX_LIBRARY_BYTES = 2 * MIB
+_MOST_JOINED_ROWS = 2**17  # Their checksums take 4 MiB.
+_MARGIN = 1 * MIB  # No two commands hold quite the same when they plan their lanes.
 
 
 class Pair(NamedTuple):
@@ -83,26 +84,45 @@ def differences(
 
 def plan_lanes(pairs: Sequence[Pair], budget: Budget) -> Lanes:
     """Refuses a budget that is too small. With every other budget, the comparison runs to its end."""
-    pairs = [Pair(*with_heads_along_rows(*pair)) for pair in pairs]
-    tensors = [tensor for tensor, _ in pairs]
-    diffs = {form_of(tensor): tensor for tensor in tensors if len(tensor.terms) > 1}.values()
-    factors = max((tensor.product.factor_bytes for tensor in tensors if tensor.product), default=0)
-    checksums = max(checksum_bytes(*found.shape, found.view.dtype.itemsize) for _, found in pairs)
-    if any(tensor.terms[0].view.step > tensor.terms[0].view.columns for tensor in tensors):
-        checksums = max(checksums, checksum_bytes(_MOST_JOINED_ROWS, 0, 2))
-    temporary = TILE_BYTES // 2 if all(tensor.keeps_bits for tensor in tensors) else 3 * TILE_BYTES
-    spill = max((tensor.terms[1].view.size for tensor in diffs if _base_matrix(tensor).crossings), default=0)
-    needs = Needs(
-        strip=max(weight.view.least_buffer for tensor, found in pairs for weight in (*tensor.terms, found)),
+    tensors = [with_heads_along_rows(*pair)[0] for pair in pairs]
+    needs = _needs(tensors)
+    if (
+        needs.largest_spill > needs.block
+    ):  # On a tmpfs it is memory. Its last band is padded, by under a block.
+        budget.charge_files(tempfile.gettempdir(), needs.largest_spill + max(needs.block, LARGEST_BLOCK))
+    return size_lanes(budget, needs, [*files_of(tensors), *(found.view.file for _, found in pairs)])
+
+
+def least_to_compare(tensors: Sequence[Tensor], output_is_remote: bool) -> int:
+    """What a repeat or `verify` will need for these once they are written, with their headers."""
+    read_memory = max(file.read_memory for file in files_of(tensors))
+    if output_is_remote:
+        read_memory = max(read_memory, MOST_RANGES * CONNECTION_MEMORY)
+    return least_memory(_needs(tensors), read_memory) + BYTES_PER_FURTHER_TENSOR * len(tensors) + _MARGIN
+
+
+def _needs(tensors: Sequence[Tensor]) -> Needs:
+    kinds = {form_of(tensor): tensor for tensor in tensors}.values()
+    diffs = [tensor for tensor in kinds if len(tensor.terms) > 1]
+    factors = factor_bytes(tensors)
+    checksums = [checksum_bytes(*tensor.terms[0].shape, tensor.entry.dtype.itemsize) for tensor in tensors]
+    if any(not each.is_sum and each.terms[0].view.step > each.terms[0].view.columns for each in tensors):
+        checksums += 2 * [checksum_bytes(_MOST_JOINED_ROWS, 0, 2)]
+    # The stored side may lie either way round.
+    widest = max(max(tensor.shape) * tensor.entry.dtype.itemsize for tensor in kinds)
+    temporary = TILE_BYTES // 2 if all(tensor.keeps_bits for tensor in kinds) else 3 * TILE_BYTES // 2
+    return Needs(
+        strip=max(
+            2 * widest + READ_MARGIN, *(term.view.least_buffer for each in kinds for term in each.terms)
+        ),
         block=max((least_block(_base_matrix(tensor)) for tensor in diffs), default=0),
         tile=TILE_BYTES,
-        temporary=temporary + (_MATRIX_LIBRARY_BYTES if factors else 0),
-        shared=2 * (factors + checksums),  # Two tensors are under way at once.
-        largest_spill=spill,
+        temporary=temporary + (MATRIX_LIBRARY_BYTES if factors else 0),
+        shared=factors + sum(sorted(checksums)[-2:]),  # Two tensors are under way at once.
+        largest_spill=max(
+            (each.terms[1].view.size for each in diffs if _base_matrix(each).crossings), default=0
+        ),
     )
-    if spill > needs.block:  # On a tmpfs it is memory. Its last band is padded, by less than a block.
-        budget.charge_files(tempfile.gettempdir(), spill + max(needs.block, LARGEST_BLOCK))
-    return size_lanes(budget, needs, [*files_of(tensors), *(found.view.file for _, found in pairs)])
 
 
 def plan_base(tensor: Tensor, lanes: Lanes) -> tuple[int, Spill | None]:
@@ -111,7 +131,7 @@ def plan_base(tensor: Tensor, lanes: Lanes) -> tuple[int, Spill | None]:
     band = best_band(matrix, lanes.block_bytes)
     if not matrix.crossings:
         return band, None
-    return band, plan_spill(tensor.terms[1].view, matrix, band, lanes.block_bytes, Room(), 0)
+    return band, plan_spill(tensor.terms[1].view, matrix, band, lanes.block_bytes, Room(), lanes.spare_bytes)
 
 
 def _base_matrix(tensor: Tensor) -> Matrix:
@@ -194,9 +214,10 @@ class _Comparer:
             task.result()
         for number, (pair, found) in enumerate(zip(started.pairs, started.found, strict=True)):
             count = found.sums.shape[-1]
-            expected_rows = number * count + stored_rows(count, pair.tensor.terms[0].interleaved_head)
-            found_rows = stored_rows(count, pair.found.interleaved_head)
-            differs = (started.expected.sums[..., expected_rows] != found.sums[..., found_rows]).any((0, 1))
+            expected = started.expected.sums[..., number * count : (number + 1) * count]
+            differs = (_in_order(expected, pair.tensor.terms[0]) != _in_order(found.sums, pair.found)).any(
+                (0, 1)
+            )
             if not differs.any():
                 continue
             if started.any_nan or pair.tensor.keeps_bits:
@@ -226,7 +247,9 @@ class _Comparer:
     def _scatter(self, spill: Spill) -> None:
         for reader in self._spill_readers:
             reader.result()
-        if self._stores.file is None or self._stores.file.size < spill.end.file:
+        if self._stores.memory.size < spill.end.memory:
+            self._stores = self._stores._replace(memory=MemoryFile(allocate(spill.end.memory)))
+        if (self._stores.file.size if self._stores.file else 0) < spill.end.file:
             self._temporary_files.close()
             file = TemporaryFile(tempfile.gettempdir(), spill.end.file, self._syncs_early)
             self._stores = self._stores._replace(file=self._temporary_files.enter_context(closing(file)))
@@ -250,9 +273,9 @@ class _Comparer:
     def _add_band(self, side: _Side, rows: range) -> None:
         tensor, tile = side.tensor, self._buffers.tile
         base = self._read_base(side, rows) if len(tensor.terms) > 1 else None
-        # Larger tiles are faster, but sums and wide types allocate twice as much for each value.
+        # Larger tiles are faster, but sums and wide types allocate four times as much for each value.
         is_light = not tensor.is_sum and tensor.value_dtype.itemsize == tensor.entry.dtype.itemsize == 2
-        tile_values = len(tile) // (8 if is_light else 16)
+        tile_values = len(tile) // (8 if is_light else 32)
         for first, strip in side.view.part(rows).strips(self._buffers.strip):
             raise_if_stopping()
             for down, across in tiles(strip.shape, tile_values):
@@ -269,6 +292,12 @@ class _Comparer:
                 if side.any_nan:
                     bits = with_one_nan(bits, tensor.entry.dtype)
                 side.checksums.add(bits, in_view.start, across.start, tile)
+
+
+def _in_order(sums: Array, weight: Weight) -> Array:
+    """The checksums of its stored rows, in the order of transformers' rows."""
+    head = weight.interleaved_head
+    return sums[..., stored_rows(sums.shape[-1], head)] if head else sums
 
 
 def _order_like(lead: Weight, other: Weight) -> Array:

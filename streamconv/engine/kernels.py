@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial, reduce
 
 import numpy as np
@@ -22,7 +22,7 @@ _TILE_BYTES = 512 * KIB
 _MOST_TILE_ROWS = 512
 WIDEST_TILE = 1024
 _PRODUCT_ROWS = 128
-_MATRIX_LIBRARY_BYTES = 2 * MIB
+MATRIX_LIBRARY_BYTES = 2 * MIB
 
 FactorValues = tuple[Array, Array]
 CheckAndCast = Callable[
@@ -34,6 +34,19 @@ class UnfitValuesError(InputError):
     """The weights themselves are at fault, so the same command would fail again."""
 
 
+def form_of(tensor: Tensor) -> object:
+    """Equal for tensors that are read, cast and laid out in the same way."""
+    terms = [(term.shape, term.view.dtype, term.transposed, term.interleaved_head) for term in tensor.terms]
+    return tensor.entry.dtype, tensor.transposed, tensor.interleaved_head, tensor.is_sum, *terms
+
+
+def factor_bytes(tensors: Iterable[Tensor]) -> int:
+    """One product's factors are loaded while the last one's are still in use, as float64."""
+    products = [tensor.product for tensor in tensors if tensor.product]
+    in_use = (8 * each.down.shape[0] * (each.up.shape[0] + each.down.shape[1]) for each in products)
+    return max((each.factor_bytes for each in products), default=0) + max(in_use, default=0)
+
+
 def tile_bytes(tensor: Tensor) -> int:
     """A tensor that is cast needs a second tile, for the cast's result."""
     return _TILE_BYTES if tensor.keeps_bits else 2 * _TILE_BYTES
@@ -43,7 +56,7 @@ def temporary_bytes(tensor: Tensor) -> int:
     """What the kernels allocate while they work on one tile."""
     widest = max(tensor.entry.dtype.itemsize, *(term.view.dtype.itemsize for term in tensor.terms))
     if tensor.is_sum:
-        return _TILE_BYTES // 4 * (16 + 4 * widest) + (_MATRIX_LIBRARY_BYTES if tensor.product else 0)
+        return _TILE_BYTES // 4 * (16 + 4 * widest) + (MATRIX_LIBRARY_BYTES if tensor.product else 0)
     if tensor.keeps_bits:
         return _TILE_BYTES // 4  # For `reorder_columns`.
     return _TILE_BYTES // widest * (8 + widest)

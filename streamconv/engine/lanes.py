@@ -53,6 +53,7 @@ class Needs:
     shared: int  # Outside the lanes.
     largest_spill: int  # The largest matrix that is transposed.
     uploads: bool = False  # If so, `shared` includes one connection for each upload.
+    afterwards: int = 0  # For checking the result, which the same budget must allow.
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,8 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     """Start from one lane of the least size. Uploads, more lanes and larger buffers then share the rest."""
     read_memory = max((file.read_memory for file in files), default=0)
     is_remote = read_memory > 0
-    least = _Lane(
-        strip=round_up(max(needs.strip, _LEAST_STRIP)),
-        block=needs.block and round_up(max(needs.block, _LEAST_BLOCK)),
-        other=needs.tile + needs.temporary + (CONNECTION_MEMORY if is_remote else 0),
-    )
-    shared = needs.shared + read_memory
-    spare = budget.spare(shared + least.size) - shared
+    least = _least_lane(needs, is_remote)
+    spare = budget.spare(least_memory(needs, read_memory)) - needs.shared - read_memory
 
     connections = _upload_connections(spare - least.size, is_remote) if needs.uploads else UPLOADS_AT_ONCE
     spare -= (connections - UPLOADS_AT_ONCE) * CONNECTION_MEMORY
@@ -95,6 +91,18 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
     lane = _grown(least, spare // count, is_remote)
     left = max(spare - count * lane.size - _MARGIN, 0)
     return Lanes(count, lane.strip, lane.block, needs.tile, left, connections)
+
+
+def least_memory(needs: Needs, read_memory: int) -> int:
+    return max(needs.shared + read_memory + _least_lane(needs, read_memory > 0).size, needs.afterwards)
+
+
+def _least_lane(needs: Needs, is_remote: bool) -> _Lane:
+    return _Lane(
+        strip=round_up(max(needs.strip, _LEAST_STRIP)),
+        block=needs.block and round_up(max(needs.block, _LEAST_BLOCK)),
+        other=needs.tile + needs.temporary + (CONNECTION_MEMORY if is_remote else 0),
+    )
 
 
 def _upload_connections(above_least: int, source_is_remote: bool) -> int:

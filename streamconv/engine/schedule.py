@@ -10,7 +10,9 @@ from streamconv.basics.arrays import round_up
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import GIB, KIB
 from streamconv.engine import kernels
+from streamconv.engine.compare import least_to_compare
 from streamconv.engine.cutting import Matrix, best_band, least_block, whole_heads
+from streamconv.engine.kernels import form_of
 from streamconv.engine.lanes import Lanes, Needs, size_lanes
 from streamconv.engine.plan import Shard, Tensor, files_of, source_order
 from streamconv.engine.spill import Room, Spill, crossing_of, plan_spill, side_by_side
@@ -84,12 +86,6 @@ def rotary_axis(tensor: Tensor) -> int:
     return int(tensor.transposed != is_vector)
 
 
-def form_of(tensor: Tensor) -> object:
-    """Equal for tensors that are read, cast and laid out in the same way."""
-    terms = [(term.shape, term.view.dtype, term.transposed, term.interleaved_head) for term in tensor.terms]
-    return tensor.entry.dtype, tensor.transposed, tensor.interleaved_head, tensor.is_sum, *terms
-
-
 def make_schedule(shards: Sequence[Shard], budget: Budget, write_memory: int, most_together: int) -> Schedule:
     """Refuses a budget that is too small. Every other budget gives a schedule."""
     tensors = [tensor for shard in shards for tensor in shard.tensors]
@@ -108,18 +104,17 @@ def make_schedule(shards: Sequence[Shard], budget: Budget, write_memory: int, mo
 
 def _needs(tensors: Sequence[Tensor], write_memory: int) -> Needs:
     kinds = {form_of(tensor): tensor for tensor in tensors}.values()
-    factors = max((tensor.product.factor_bytes for tensor in tensors if tensor.product), default=0)
     return Needs(
         strip=max(term.view.least_buffer for tensor in kinds for term in tensor.terms),
         block=max(least_block(_matrix([tensor])) for tensor in kinds),
         tile=max(map(kernels.tile_bytes, kinds)),
         temporary=max(map(kernels.temporary_bytes, tensors)),
-        # One tensor's factors are loaded while the last one's are still in use.
-        shared=write_memory + 2 * factors + 2 * KIB * len(tensors),
+        shared=write_memory + kernels.factor_bytes(tensors) + 2 * KIB * len(tensors),
         largest_spill=max(
             (view.size for tensor in kinds for *_, view in _crossing_views([tensor])), default=0
         ),
         uploads=write_memory > 0,
+        afterwards=least_to_compare(tensors, output_is_remote=write_memory > 0),
     )
 
 

@@ -3,19 +3,22 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from streamconv.basics import system
 from streamconv.basics.arrays import ALIGNMENT, round_up
 from streamconv.basics.dtypes import DType
 from streamconv.basics.memory import Budget
-from streamconv.basics.sizes import MIB
+from streamconv.basics.sizes import GIB, MIB
 from streamconv.engine import compare
 from streamconv.engine.plan import Shard, Tensor
 from streamconv.engine.schedule import band_itemsizes, make_schedule
 from streamconv.formats.layout import Entry, Slot, lay_out
 from streamconv.formats.views import Extent, View, Weight
+from streamconv.weights.lora import LowRank
 from tests.support import COMMAND
 from tests.support.checkpoints import (
     FLAGS,
@@ -113,7 +116,9 @@ def assert_plans_fit(shards, extra):
 
     file = shards[0].tensors[0].terms[0].view.file
     pairs = [compare.Pair(t, shard.stored(t, file, 0)) for shard in shards[:2] for t in shard.tensors]
+    allowed_to_convert = budget.allowed
     lanes = compare.plan_lanes(pairs, budget)
+    assert budget.allowed <= allowed_to_convert
     assert_lanes_fit(lanes, budget)
     for tensor in (tensor for tensor, _ in pairs if len(tensor.terms) > 1):
         (diff, base), (band, spill) = tensor.terms, compare.plan_base(tensor, lanes)
@@ -158,6 +163,53 @@ def test_the_temporary_file_is_about_twice_the_largest_tensor_at_most(name, base
     largest = max(tensor.entry.size for shard in shards for tensor in shard.tensors)
     for budget in Above(0), Above(24 * MIB), Budget(None):
         assert 0 < make_schedule(shards, budget, 0, 48).room.file <= 2.1 * largest
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """As the command line finds one with 24 GiB free, once it has read a large model's headers."""
+    monkeypatch.setattr(system, "process_memory", lambda: system.ProcessMemory(*[42 * MIB] * 3))
+    monkeypatch.setattr(system, "process_is_ours", True)
+    monkeypatch.setattr(system, "available_memory", lambda: 24 * GIB)
+    monkeypatch.setattr(system, "container_room", lambda: None)
+
+
+def pairs_of(shards):
+    return [
+        compare.Pair(t, shard.stored(t, t.terms[0].view.file, 0)) for shard in shards for t in shard.tensors
+    ]
+
+
+@pytest.mark.parametrize("base", [None, (DType.BF16, False)])
+@pytest.mark.parametrize("to_easylm", [False, True])
+def test_in_one_layer_of_65b_no_byte_goes_through_a_temporary_file(machine, to_easylm, base):
+    shards, budget = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16, base, to_easylm), Budget(None)
+    budget.allow_for_layer(2 * 8192 * (4 * 8192 + 3 * 22_016))
+    assert make_schedule(shards, budget, 0, 48).room.file == 0
+    if base and not to_easylm:
+        _, spill = compare.plan_base(shards[0].tensors[0], compare.plan_lanes(pairs_of(shards), budget))
+        assert spill.end.file == 0
+
+
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F32])
+@pytest.mark.parametrize("base_is_easylm", [False, True])
+@pytest.mark.parametrize("to_easylm", [False, True])
+def test_rank_16_products_at_65bs_widths_fit_96_mib(machine, to_easylm, base_is_easylm, dtype):
+    file = SimpleNamespace(name="file", read_memory=0)
+
+    def weight(rows, columns, dtype=DType.F32):
+        extents = (Extent(0, rows * columns * dtype.itemsize),)
+        return Weight("weight", View(file, dtype, extents, rows, columns, columns))
+
+    shards = []
+    for number, shape in enumerate([(64_256, 8192), (64_256, 8192), (22_016, 8192), (8192, 22_016)]):
+        base = weight(*shape[:: -1 if base_is_easylm else 1], DType.BF16)
+        entry = Entry("merged", dtype, shape[:: -1 if to_easylm else 1])
+        product = LowRank(weight(shape[0], 16), weight(16, shape[1]), 2.0)
+        tensor = Tensor(entry, (replace(base, transposed=base_is_easylm),), product, to_easylm)
+        shards.append(Shard(str(number), lay_out([Slot(entry.name, entry.size)]), (tensor,)))
+    assert len(make_schedule(shards, Budget(96 * MIB), 0, 48).jobs) == 4
+    assert compare.plan_lanes(pairs_of(shards), Budget(96 * MIB)).count > 0
 
 
 def test_layers_stacked_on_axis_1_convert_with_few_file_descriptors(tmp_path, out):
