@@ -16,6 +16,7 @@ from streamconv.engine.kernels import UnfitValuesError
 from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import Schedule
 from streamconv.engine.tasks import write_shards_on
+from streamconv.formats.crc import DamagedValuesError
 from streamconv.output.comparing import right_shards
 from streamconv.output.destination import Destination
 from streamconv.output.room import schedule_that_fits
@@ -111,7 +112,7 @@ def _write_missing(
             return write_shards_on(executor, missing, writer, budget.max_memory, allow_nonfinite, advance)
         assert schedule is not None
         return write_shards(schedule, writer, allow_nonfinite, advance)
-    except UnfitValuesError as error:
+    except (UnfitValuesError, DamagedValuesError) as error:
         with suppress(OSError, StorageError):
             finished = destination.staged()
             destination.clear(())
