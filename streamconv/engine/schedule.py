@@ -55,14 +55,13 @@ class Schedule:
     def room(self) -> Room:
         """Enough for two jobs' spills where that is cheap, so that one is filled while the other is read.
 
-        A job that adds a diff to its base has two spills. Room for two such jobs would be four tensors,
-        so they get room for one.
+        In memory the largest job, usually the head, gets no room beside it, as it comes only once.
+        A job that adds a diff to its base has two spills. A file for two such jobs would be four tensors,
+        so it has room for one.
         """
-        memory = file = 0
-        for job in self.jobs:
-            memory = max(memory, min(2 * job.room.memory, self.lanes.spare_bytes))
-            file = max(file, job.room.file, 2 * job.room.file // len(job.members[0][1].terms))
-        return Room(memory, round_up(file))
+        *_, second, largest = sorted([0, *(job.room.memory for job in self.jobs)])
+        file = max(max(job.room.file, 2 * job.room.file // len(job.members[0][1].terms)) for job in self.jobs)
+        return Room(min(max(largest, 2 * second), self.lanes.spare_bytes), round_up(file))
 
 
 def shards_of(batch: Sequence[Job]) -> list[Shard]:
