@@ -131,16 +131,20 @@ def _trainer_lines(trainers: Sequence[Trainer]) -> Iterator[str]:
             yield f"{trainer.name} would run this model wrongly: {trainer.problem}"
 
 
+def _cost(result: ConvertResult | ImportResult | VerifyResult) -> str:
+    return f"in {result.seconds:.1f} s, with {format_size(result.memory_allowed)} of memory allowed"
+
+
 def _conversion_lines(result: ConvertResult) -> Iterator[str]:
     if result.already_done:
-        yield f"{result.output} already holds this conversion, checked in {result.seconds:.1f} s"
+        yield f"{result.output} already holds this conversion, checked {_cost(result)}"
     else:
         kept = (
             f", {result.resumed_shards} of them kept from an earlier attempt" if result.resumed_shards else ""
         )
         yield (
             f"Wrote {result.output}: {format_size(result.output_bytes)} of {result.dtype} in "
-            f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, in {result.seconds:.1f} s"
+            f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, {_cost(result)}"
         )
     if result.lacks_tokenizer:
         yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer; the weights stay"
@@ -148,7 +152,7 @@ def _conversion_lines(result: ConvertResult) -> Iterator[str]:
 
 def _import_lines(result: ImportResult) -> Iterator[str]:
     if result.already_done:
-        yield f"{result.output} already holds this model, checked in {result.seconds:.1f} s"
+        yield f"{result.output} already holds this model, checked {_cost(result)}"
     else:
         size = f"{format_size(result.output_bytes)} of {result.dtype}"
         kept = (
@@ -156,12 +160,12 @@ def _import_lines(result: ImportResult) -> Iterator[str]:
             if result.resumed_bytes
             else ""
         )
-        yield f"Wrote {result.output} and {result.config}: {size}{kept}, in {result.seconds:.1f} s"
+        yield f"Wrote {result.output} and {result.config}: {size}{kept}, {_cost(result)}"
     yield from _trainer_lines(result.trainers)
 
 
 def _verification_lines(result: VerifyResult) -> Iterator[str]:
-    yield f"{result.output} matches {result.source}, checked in {result.seconds:.1f} s"
+    yield f"{result.output} matches {result.source}, checked {_cost(result)}"
     values = f"all {result.parameters:,} values in {result.tensors} tensors, as {result.dtype}"
     yield f"Compared: {'; '.join([values, *result.compared])}"
     if result.unchecked_settings:
@@ -175,6 +179,7 @@ def _verification_lines(result: VerifyResult) -> Iterator[str]:
 
 def _score_lines(result: ScoreResult) -> Iterator[str]:
     yield f"tokens      {result.tokens}"
+    yield f"memory      {format_size(result.memory_allowed)} allowed"
     yield from note_lines(result.notes)
     if result.reward is not None:
         yield f"reward      {result.reward:.4f}"

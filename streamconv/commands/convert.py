@@ -42,6 +42,7 @@ class ConvertResult:
     shards: int
     resumed_shards: int  # Kept from an earlier attempt.
     seconds: float
+    memory_allowed: int  # With an executor, for each of its tasks.
     settings: dict[str, Setting]
     notes: list[str]
     already_done: bool  # OUTPUT was there, and matches the source.
@@ -133,6 +134,7 @@ def convert(
             shards=len(plan.shards),
             resumed_shards=len(written.kept),
             seconds=monotonic() - started,
+            memory_allowed=(Budget(checked.max_memory) if executor else budget).allowed,
             settings=description.settings,
             notes=description.notes,
             already_done=not written.changed_output,

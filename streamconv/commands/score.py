@@ -60,6 +60,7 @@ class ScoreResult:
     reward: float | None = None
     logits: Array | None = field(default=None, repr=False)  # A row for each token, if asked for.
     notes: list[str] = field(default_factory=list)
+    memory_allowed: int = 0
 
 
 def score(
@@ -114,7 +115,7 @@ def score(
                 if model.head == SCORE_HEAD
                 else _score_predictions(forward.logits(), model.vocab_size, pieces, tokens, keep_logits)
             )
-    result = replace(result, notes=notes)
+    result = replace(result, notes=notes, memory_allowed=budget.allowed)
     if max_loss is not None and result.loss is not None and result.loss > max_loss:
         error = MismatchError(f"the loss is {result.loss:.4f}, above --max-loss {max_loss:g}")
         error.result = result

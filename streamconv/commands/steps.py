@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -42,12 +43,13 @@ def for_each_step(
         run.refuse_unknown_steps()
     outputs = {step: output_of_step(output, step) for step in run.steps}
     result, errors = StepsResult[R](), []
-    for step, step_output in outputs.items():
+    for number, (step, step_output) in enumerate(outputs.items(), 1):
+        budget.start_step(later_steps=len(outputs) - number)
         try:
             result.steps[step] = command(run.pick(step), step_output)
         except StreamconvError as error:
             result.failures[step] = str(error)
-            errors.append(error)
+            errors.append(copy(error))  # Without its traceback, which holds the step's buffers.
     if errors:
         failure, first = errors[0], next(iter(result.failures))
         told = f"{len(errors)} of {len(outputs)} steps failed ({', '.join(map(str, result.failures))})"

@@ -43,6 +43,7 @@ class ImportResult:
     resumed_bytes: int  # Kept from an interrupted conversion.
     already_done: bool  # OUTPUT was there, and matches the source.
     seconds: float
+    memory_allowed: int
     settings: dict[str, Setting]
     trainers: list[Trainer]
     notes: list[str]
@@ -94,6 +95,7 @@ def to_easylm(
         resumed_bytes=sum(shard.size for shard in written.kept),
         already_done=not written.changed_output,
         seconds=monotonic() - started,
+        memory_allowed=budget.allowed,
         settings=description.settings,
         trainers=description.trainers,
         notes=description.notes,

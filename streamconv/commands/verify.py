@@ -46,6 +46,7 @@ class VerifyResult:
     tensors: int
     parameters: int
     seconds: float
+    memory_allowed: int
     compared: list[str]  # Besides every value of those tensors.
     # Settings that the source leaves open, or that the record shows to have come from an option.
     unchecked_settings: list[str]
@@ -130,6 +131,7 @@ def _verify(
         tensors=len(pairs),
         parameters=conversion.plan.parameters,
         seconds=monotonic() - started,
+        memory_allowed=budget.allowed,
         compared=coverage.compared,
         unchecked_settings=settings_on_trust(conversion),
         unchecked_files=[*coverage.left_out, *_doubts_about_base(conversion.parts)],

@@ -161,7 +161,7 @@ class CheckedOptions:
     text_only: bool = _flag(Group.USUAL, "drop LWM's vision weights")
     max_memory: int | None = _flag(
         Group.USUAL,
-        "the most memory to use, page cache included (default: 256MiB, or less in a small container)",
+        "the most memory to use, page cache included (default: up to one layer, if that much is free)",
         "SIZE",
         _size,
     )

@@ -105,6 +105,7 @@ def read_parts(
             weights = lora.weights_without_values(source.name, model_type, claimants)
         matched = lora.match_factors(factors, weights, source.name, metadata) if factors else None
 
+    budget.allow_for_layer(sum(each.view.size for (_, layer), each in weights.stored.items() if layer == 0))
     claims = []
     for claimant in claimants:
         if claimant is metadata and metadata.describes_only_the_policy and weights.has(SCORE_HEAD):
