@@ -23,7 +23,7 @@ import numpy as np
 
 from benchmarks import measure
 from benchmarks.measure import MIB, row
-from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes
+from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes, shrunk
 from streamconv.families.llama import Llama
 from streamconv.families.matching import EASYLM
 
@@ -142,10 +142,8 @@ def main() -> None:
     parser.add_argument("--source", choices=["server", "sparse"], default="sparse")
     parser.add_argument("--max-memory", default="64MiB")
     args = parser.parse_args()
-    checkpoint, sent = (
-        Checkpoint(preset_sizes("65b", args.layers), row_step=509 if args.source == "sparse" else 1),
-        [],
-    )
+    sizes, sent = shrunk(preset_sizes("65b", args.layers), args.tiny), []
+    checkpoint = Checkpoint(sizes, row_step=509 if args.source == "sparse" else 1)
     with measure.scratch(args.folder) as folder, range_server(checkpoint, sent) as url:
         (folder / "source").mkdir()
         source = checkpoint.write(folder / "source/streaming_params") if args.source == "sparse" else url

@@ -1,10 +1,12 @@
-"""The baseline: EasyLM's method in each direction, written for this comparison.
+"""The baselines: EasyLM's method in each direction, and the usual ways with transformers and peft.
 
-It holds the whole model, and goes through flax, torch and transformers. EasyLM's export script also writes
+Each holds the whole model. The first two go through flax as well. EasyLM's export script also writes
 the weights to a temporary folder and loads them back before it saves; this skips that, so it is the faster.
 
     python -m benchmarks.in_memory_converter to-hf CHECKPOINT FOLDER PRESET
     python -m benchmarks.in_memory_converter to-easylm FOLDER CHECKPOINT
+    python -m benchmarks.in_memory_converter to-fp16 FOLDER OUTPUT
+    python -m benchmarks.in_memory_converter merge PEFT_FOLDER OUTPUT BASE
 """
 
 from __future__ import annotations
@@ -15,7 +17,6 @@ import msgpack
 import numpy as np
 import torch
 import transformers
-from flax import serialization
 from ml_dtypes import bfloat16
 
 from streamconv.families.llama import Llama
@@ -30,6 +31,8 @@ def _weights(config: transformers.LlamaConfig) -> list:
 
 
 def to_hf(checkpoint: str, output: str, preset: str) -> None:
+    from flax import serialization  # Here, so that the other baselines are not timed importing jax.
+
     with open(checkpoint, "rb") as file:
         records = msgpack.Unpacker(file, read_size=80 * 2**20, max_buffer_size=0)
         params = {"/".join(key): serialization.from_bytes(None, value) for key, value in records}
@@ -53,6 +56,8 @@ def to_hf(checkpoint: str, output: str, preset: str) -> None:
 
 
 def to_easylm(folder: str, output: str) -> None:
+    from flax import serialization
+
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     state = model.state_dict()
     with open(output, "wb") as file:
@@ -68,6 +73,17 @@ def to_easylm(folder: str, output: str) -> None:
             file.write(msgpack.packb((EASYLM.name_of(rule, layer).split("/"), serialization.to_bytes(value))))
 
 
+def to_fp16(folder: str, output: str) -> None:
+    transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16).save_pretrained(output)
+
+
+def merge(adapter: str, output: str, base: str) -> None:
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(output)
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    {"to-hf": to_hf, "to-easylm": to_easylm}[sys.argv[1]](*sys.argv[2:])
+    {"to-hf": to_hf, "to-easylm": to_easylm, "to-fp16": to_fp16, "merge": merge}[sys.argv[1]](*sys.argv[2:])

@@ -58,16 +58,13 @@ class Run:
         """The two peaks need not coincide, so this errs on the high side."""
         return self.peak_resident + self.peak_cached
 
-    @property
-    def traffic(self) -> int:
-        return self.bytes_read + self.bytes_written
-
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument(
         "--folder", default=tempfile.gettempdir(), help="where the large files go, until the end"
     )
+    result.add_argument("--tiny", action="store_true", help="only try the benchmark out, on tiny models")
     return result
 
 
@@ -156,6 +153,11 @@ def seconds_summary(runs: Sequence[Run]) -> str:
 
 def peak_mib(runs: Sequence[Run]) -> float:
     return max(run.peak_bytes for run in runs) / MIB
+
+
+def exit_code(missed: Sequence[str]) -> int:
+    print("Targets missed: " + ("; ".join(missed) or "none"))
+    return int(bool(missed))
 
 
 def row(*cells: object) -> None:

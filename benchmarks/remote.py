@@ -20,14 +20,13 @@ from typing import NamedTuple
 
 from benchmarks import measure
 from benchmarks.measure import MIB, STREAMCONV, row
-from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes
+from benchmarks.synthetic import SETTINGS, Checkpoint, default_mib, preset_sizes, shrunk
 from tests.support import contents, servers
 from tests.support.buckets import mock_gcs, mock_s3
 from tests.support.faulty_server import Link, faulty_server
 from tests.support.hub import Repository, hub_environment, mock_hub, sha256_of
 
 LINK = Link(bytes_a_second=20e6, seconds_a_request=0.03)
-BUDGET_MIB = 256
 PLACES = {"web": "the web", "s3": "S3", "gs": "GCS", "hf": "the Hub"}
 
 
@@ -36,10 +35,7 @@ class Job(NamedTuple):
     words: list[object]
     reads: bool
     writes: bool
-
-    @property
-    def target(self) -> float:
-        return 0.7 if self.reads and self.writes else 0.8
+    target: float = 0.8  # As a share of aws's speed.
 
 
 @dataclass
@@ -95,10 +91,11 @@ def _jobs(services: Services, places: list[str], source: Path, output: Path) -> 
         yield Job(f"`to-easylm` from {name}", ["to-easylm", folder, output / "model"], True, False)
         yield Job(f"`verify` against {name}", ["verify", source, folder], True, False)
         if place != "web":
-            yield Job(f"`convert` to {name}", ["convert", source, f"{url}/new", *SETTINGS], False, True)
+            words = ["convert", source, f"{url}/new", *SETTINGS]
+            yield Job(f"`convert` to {name}", words, False, True, 0.9 if place == "s3" else 0.8)
     if "s3" in places and "hf" in places:
         words = ["convert", f"{services.url('s3')}/run/{source.name}", "hf://org/new", *SETTINGS]
-        yield Job("`convert` from S3 to the Hub", words, True, True)
+        yield Job("`convert` from S3 to the Hub", words, True, True, 0.7)
 
 
 def _least_budget(command: list[object], prepare: Callable[[], None]) -> int:
@@ -118,13 +115,12 @@ def _least_budget(command: list[object], prepare: Callable[[], None]) -> int:
 def main() -> int:
     parser = measure.parser(__doc__)
     parser.add_argument("--places", nargs="+", choices=PLACES, default=list(PLACES))
-    parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--quick", action="store_true", help="one layer, a small vocabulary, no second table")
-    args, is_missed = parser.parse_args(), False
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--quick", action="store_true", help="leave out the second table")
+    args, missed = parser.parse_args(), []
     if not shutil.which("aws"):
         raise SystemExit("the AWS CLI is needed for comparison: pip install awscli")
-    layers, vocabulary = (1, 4096) if args.quick else (args.layers, 32_000)
-    sizes = replace(preset_sizes("7b", layers), vocab=vocabulary)
+    sizes = shrunk(replace(preset_sizes("7b", args.layers), vocab=32_000), args.tiny)
 
     with measure.scratch(args.folder) as scratch:
         source, output = Checkpoint(sizes).write(scratch / "streaming_params"), scratch / "output"
@@ -163,14 +159,13 @@ def main() -> int:
             jobs = list(_jobs(services, args.places, source, output))
             for job in jobs:
                 prepare(LINK)
-                command = [*STREAMCONV, *job.words, "--quiet", f"--max-memory={BUDGET_MIB}MiB"]
-                run = measure.measure(command, scratch)
+                run = measure.measure([*STREAMCONV, *job.words, "--quiet"], scratch)
                 speed = (
                     max(theirs["down"].seconds * job.reads, theirs["up"].seconds * job.writes) / run.seconds
                 )
                 fetched, peak = services.bytes_fetched() / size, run.peak_bytes / MIB
                 report(job.name, run, f"{speed:.2f}", job.target, f"{fetched:.2f}", f"{peak:.0f} MiB in all")
-                is_missed |= speed < job.target or peak > BUDGET_MIB or fetched > 1.02
+                missed += [job.name] * (speed < job.target or peak > default_mib(sizes) or fetched > 1.02)
 
             if not args.quick:
                 print()
@@ -181,8 +176,8 @@ def main() -> int:
                     command = [*STREAMCONV, *job.words, "--quiet", f"--max-memory={budget}MiB"]
                     peak = measure.measure(command, scratch).peak_bytes / MIB
                     row(job.name, f"{budget}MiB", f"{peak:.0f} MiB")
-                    is_missed |= peak > budget
-    return is_missed
+                    missed += [f"{job.name} (least budget)"] * (peak > budget)
+    return measure.exit_code(missed)
 
 
 if __name__ == "__main__":

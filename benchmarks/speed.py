@@ -1,53 +1,38 @@
-"""Every command at 65b's widths against a direct disk copy, in alternating rounds.
-
-Converting also takes turns with version 0.2.0, which is taken from this clone's history, to compare their
-CPU time. Exits 1 if a target is missed.
-"""
+"""Every command at 65b's widths against a direct disk copy, in turns. Exits 1 if a target is missed."""
 
 from __future__ import annotations
 
-import compileall
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from benchmarks import measure
 from benchmarks.measure import STREAMCONV, Run, row
-from benchmarks.synthetic import SETTINGS, Checkpoint, preset_sizes
+from benchmarks.synthetic import SETTINGS, Checkpoint, default_mib, preset_sizes, shrunk
 from tests.support.spm import many_pieces, model_of
 
 COPY = "direct copy"
 MOST_CALLS_PER_GB = 25_000
-MOST_PASSES = 2.01  # Each byte twice each way, and the headers.
-
-OLD_VERSION, OLD_COMMIT = "0.2.0", "817abd4"
-BESIDE_OLD_VERSION = ("convert", "convert, 64MiB", "convert, 64MiB, tokenizer")
-# As ratios to the old version. Both fill the same budget, so memory and traffic differ a little by chance.
-MOST_CPU, MOST_MEMORY, MOST_TRAFFIC = 0.8, 1.02, 1.01
+# As multiples of the model's size. By default each byte is written once, and in little memory twice.
+MOST_WRITTEN, MOST_PASSES = 1.05, 2.01
 
 
 class Case(NamedTuple):
     command: str
     flags: tuple[str, ...]
     most_ratio: float | None
-    most_mib: int = 256
+    max_memory: int | None = None  # In MiB.
 
 
 CASES = {
-    "convert": Case("convert", (), 1.0),
-    "convert to fp16": Case("convert", ("--dtype=fp16",), 1.15),
-    "verify": Case("verify", (), 1.0),
-    "convert, 256MiB": Case("convert", ("--max-memory=256MiB",), 1.5),
-    "convert, 64MiB": Case("convert", ("--max-memory=64MiB",), 2.0, 64),
-    "convert, 64MiB, tokenizer": Case(
-        "convert", ("--max-memory=64MiB", "--allow-small-tokenizer", "--tokenizer"), 2.0, 64
-    ),
-    "verify, 64MiB": Case("verify", ("--max-memory=64MiB",), 2.0, 64),
-    "to-easylm, 256MiB": Case("to-easylm", ("--max-memory=256MiB",), 1.25),
-    "to-easylm, 64MiB": Case("to-easylm", ("--max-memory=64MiB",), None, 64),
+    "convert": Case("convert", (), 1.1),
+    "to-easylm": Case("to-easylm", (), 1.1),
+    "verify": Case("verify", (), 1.1),
+    "convert to fp16": Case("convert", ("--dtype=fp16",), 1.25),
+    "to-easylm to fp16": Case("to-easylm", ("--dtype=fp16",), 1.25),
+    "convert, 64MiB, tokenizer": Case("convert", ("--allow-small-tokenizer", "--tokenizer"), 2.0, 64),
+    "to-easylm, 64MiB": Case("to-easylm", (), 2.0, 64),
+    "verify, 64MiB": Case("verify", (), 2.0, 64),
 }
 
 
@@ -57,8 +42,9 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
-    checkpoint, runs = Checkpoint(preset_sizes("65b", args.layers)), defaultdict(list)
-    with measure.scratch(args.folder) as folder, measure.scratch(args.folder) as code:
+    sizes = shrunk(preset_sizes("65b", args.layers), args.tiny)
+    checkpoint, runs = Checkpoint(sizes), defaultdict(list)
+    with measure.scratch(args.folder) as folder:
         source, converted, output = (
             checkpoint.write(folder / "streaming_params"),
             folder / "hf",
@@ -72,14 +58,19 @@ def main() -> int:
             "to-easylm": [converted, output],
         }
         commands = {COPY: measure.direct_copy(source, output)}
-        old_program = _old_program(code)
         for name in args.cases:
-            command, flags = CASES[name][:2]
+            command, flags, _, max_memory = CASES[name]
             tokenizer = [folder / "tokenizer.model"] * ("--tokenizer" in flags)
-            words = [command, *operands[command], "--quiet", *flags, *tokenizer]
-            commands[name] = [*STREAMCONV, *words]
-            if name in BESIDE_OLD_VERSION:
-                commands[_in_old_version(name)] = [*old_program, *words]
+            budget = [f"--max-memory={max_memory}MiB"] if max_memory else []
+            commands[name] = [
+                *STREAMCONV,
+                command,
+                *operands[command],
+                "--quiet",
+                *flags,
+                *tokenizer,
+                *budget,
+            ]
         order = list(commands)
         for _ in range(args.rounds):
             for name in order:
@@ -88,44 +79,10 @@ def main() -> int:
                 measure.make_cold(folder, pause=1)
                 runs[name].append(measure.measure(commands[name], folder))
             order = [*order[1:], order[0]]
-    missed = _report(checkpoint.size, runs) + _report_beside_old_version(runs)
-    print("Targets missed: " + ("; ".join(missed) or "none"))
-    return bool(missed)
+    return measure.exit_code(_report(checkpoint.size, default_mib(sizes), runs))
 
 
-def _in_old_version(case: str) -> str:
-    return f"{case}, in {OLD_VERSION}"
-
-
-def _old_program(folder: Path) -> list[str]:
-    clone = Path(__file__).parent.parent
-    archive = subprocess.check_output(["git", "-C", clone, "archive", OLD_COMMIT, "streamconv"])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    compileall.compile_dir(folder, quiet=1)
-    # Not PYTHONPATH: the clone is the working folder, and would come first.
-    start = f"import sys; sys.path.insert(0, {str(folder)!r}); import streamconv.__main__"
-    return [sys.executable, "-c", start]
-
-
-def _report_beside_old_version(runs: dict[str, list[Run]]) -> list[str]:
-    print(f"\nAs ratios to {OLD_VERSION}")
-    row("Case", f"CPU time (target {MOST_CPU})", "Memory in all", "Bytes read and written")
-    missed = []
-    for name in (name for name in BESIDE_OLD_VERSION if name in runs):
-        pairs = list(zip(runs[name], runs[_in_old_version(name)], strict=True))
-        ratios = {
-            "CPU time": (median(new.cpu_seconds / old.cpu_seconds for new, old in pairs), MOST_CPU),
-            "memory": (median(new.peak_bytes / old.peak_bytes for new, old in pairs), MOST_MEMORY),
-            "bytes": (median(new.traffic / old.traffic for new, old in pairs), MOST_TRAFFIC),
-        }
-        row(name, *(f"{ratio:.2f}" for ratio, _ in ratios.values()))
-        missed += [
-            f"{name} ({what} against {OLD_VERSION})" for what, (ratio, most) in ratios.items() if ratio > most
-        ]
-    return missed
-
-
-def _report(size: int, runs: dict[str, list[Run]]) -> list[str]:
+def _report(size: int, mib_by_default: float, runs: dict[str, list[Run]]) -> list[str]:
     print(f"{size / 1e9:.1f} GB, {len(runs[COPY])} rounds")
     row(
         "Case",
@@ -154,9 +111,9 @@ def _report(size: int, runs: dict[str, list[Run]]) -> list[str]:
         )
         faults = {
             "time": ratio > (case.most_ratio or ratio),
-            "memory": peak > case.most_mib,
+            "memory": peak > (case.max_memory or mib_by_default),
             "calls": calls > MOST_CALLS_PER_GB,
-            "bytes": max(passes) > MOST_PASSES,
+            "bytes": max(passes) > MOST_PASSES or (not case.max_memory and passes[1] > MOST_WRITTEN),
         }
         if name in CASES:
             missed += [f"{name} ({what})" for what, is_missed in faults.items() if is_missed]

@@ -21,12 +21,14 @@ import msgpack
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from safetensors.numpy import save_file
 
 from streamconv.families import Family
 from streamconv.families.llama import Llama
 from streamconv.families.matching import EASYLM
 from streamconv.families.rules import LM_HEAD, SCORE_HEAD, Sizes
 from tests.support import meta
+from tests.support.checkpoints import LAYER_NAMES
 
 SETTINGS = ["--set=head_dim=128", "--set=rms_norm_eps=1e-5", "--set=rope_theta=10000"]
 FLAX_CHUNK_BYTES = 2**30
@@ -44,6 +46,17 @@ def preset_sizes(name: str, layers: int | None = None, family: Family = Llama) -
         kv_width=preset["num_key_value_heads"] * preset["head_dim"],
     )
     return replace(sizes, layers=layers or sizes.layers)
+
+
+def shrunk(sizes: Sizes, tiny: bool = True) -> Sizes:
+    small = Sizes(min(sizes.vocab, 32_000), 256, 768, sizes.layers, query_width=256, kv_width=256)
+    return small if tiny else sizes
+
+
+def default_mib(sizes: Sizes, itemsize: int = 2) -> float:
+    """The most memory that a command should take without --max-memory: one layer, or 256 MiB."""
+    layer = sizes.hidden * (2 * sizes.query_width + 2 * sizes.kv_width + 3 * sizes.ffn + 2)
+    return max(itemsize * layer / 2**20, 256)
 
 
 @dataclass(frozen=True)
@@ -226,7 +239,7 @@ def write_in_metas_layout(folder: Path, sizes: Sizes, count: int, head_dim: int 
     folder.mkdir()
     heads = {"n_heads": sizes.query_width // head_dim, "n_kv_heads": sizes.kv_width // head_dim}
     params = {"dim": sizes.hidden, "n_layers": sizes.layers, "norm_eps": 1e-5, "vocab_size": -1, **heads}
-    (folder / "params.json").write_text(json.dumps(params))
+    (folder / "params.json").write_text(json.dumps(params | {"multiple_of": sizes.ffn}))
     arrays = Checkpoint(sizes).arrays
     for number in range(count):
         slices = (
@@ -234,4 +247,19 @@ def write_in_metas_layout(folder: Path, sizes: Sizes, count: int, head_dim: int 
             for name, values in arrays.items()
         )
         meta.torch_save(folder / f"consolidated.{number:02}.pth", slices)
+    return folder
+
+
+def write_peft_adapter(folder: Path, sizes: Sizes, rank: int = 16) -> Path:
+    """For every matrix in the layers of `Checkpoint(sizes)`, in float32 as peft saves it."""
+    folder.mkdir()
+    tensors = {}
+    for name, values in Checkpoint(sizes, itemsize=4, lora_rank=rank).arrays.items():
+        _, _, layer, *module, factor = name.split("/")
+        key = f"base_model.model.model.layers.{layer}.{LAYER_NAMES['/'.join(module)]}.{factor}.weight"
+        tensors[key] = values.source_columns(np.arange(values.columns)).view("<f4")
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    modules = sorted({key.split(".")[-3] for key in tensors})
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": modules}))
     return folder
