@@ -22,6 +22,8 @@ from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
+from streamconv.scoring.limits import refuse_other_mathematics
+from streamconv.scoring.windows import Windows
 from streamconv.settings.claims import ALPHA
 from streamconv.settings.options import check_callbacks, check_options, checked_location, expect
 from streamconv.sources.parts import read_parts
@@ -33,7 +35,6 @@ from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokeni
 
 MAX_TEXT_LENGTH = 1_000_000
 _LIKELIEST = 5
-_LONGEST_TOKEN = 32  # In characters, on average. Tokenizing text that cannot fit would only take memory.
 _IDLE_SETTINGS = {
     "rope_layout": "that decides how `convert` orders the rows. Convert again with --rope-layout",
     ALPHA: "that is fixed when an adapter is merged. Convert again with --set",
@@ -75,7 +76,7 @@ def score(
     keep_logits: bool = False,
     on_progress: OnProgress | None = None,
 ) -> ScoreResult:
-    """One forward pass. A text gets BOS and `ids` are used as they are; the default is an English text.
+    """Scores all of a text, which gets BOS, or of `ids` as they are. The default is an English text.
 
     Raises MismatchError, with the result as its `result`, if the loss is above `max_loss`.
     """
@@ -99,23 +100,25 @@ def score(
         model, weights = model_as_stored(parts, budget), parts.weights.with_tied_weights()
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
-        notes: list[str] = []
+        refuse_other_mathematics(weights, model)
+        bos = model.bos_token_id if ids is None else None
         tokens, pieces = (
-            _tokenize(model, location, text, budget, notes)
-            if ids is None
-            else _as_given(location, ids, budget)
+            _tokenize(location, text, bos, budget) if ids is None else _as_given(location, ids, budget)
         )
         _check_ids(model, tokens)
+        windows = Windows(tokens, model.max_position_embeddings, repeats_bos=bos is not None)
         kept_logits = 4 * len(tokens) * model.vocab_size if keep_logits else 0
-        softmax = 24 * model.vocab_size + 64 * len(tokens)  # The last token's logits, sorted, and each sum.
+        softmax = 24 * model.vocab_size + 32 * len(tokens)  # The last token's logits, sorted, and each sum.
         other_bytes = kept_logits + softmax + max(file.read_memory for file in parts.source.files)
-        with closing(ForwardPass(weights, model, tokens, budget, other_bytes, on_progress)) as forward:
+        with closing(ForwardPass(weights, model, windows, budget, other_bytes, on_progress)) as forward:
             result = (
                 _score_reward(forward.logits(), keep_logits)
                 if model.head == SCORE_HEAD
                 else _score_predictions(forward.logits(), model.vocab_size, pieces, tokens, keep_logits)
             )
-    result = replace(result, notes=notes, memory_allowed=budget.allowed)
+    result = replace(result, memory_allowed=budget.allowed)
+    if (count := len(windows.spans)) > 1:
+        result.notes.append(f"the text was scored in {count:,} windows of up to {windows.context:,} tokens")
     if max_loss is not None and result.loss is not None and result.loss > max_loss:
         error = MismatchError(f"the loss is {result.loss:.4f}, above --max-loss {max_loss:g}")
         error.result = result
@@ -149,21 +152,16 @@ def _read_text(location: str, budget: Budget) -> str:
         raise InputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _tokenize(model: Model, folder: str, text: str, budget: Budget, notes: list[str]) -> Tokenized:
-    context = model.max_position_embeddings
-    opening = text[: context * _LONGEST_TOKEN]
-    found = with_sentencepiece(folder, opening, budget) or with_tokenizer_json(folder, opening, budget)
+def _tokenize(folder: str, text: str, bos: int | None, budget: Budget) -> Tokenized:
+    found = with_sentencepiece(folder, text, budget) or with_tokenizer_json(folder, text, budget)
     if found is None:
         raise InputError(
             "scoring a text needs a tokenizer.model or a tokenizer.json in the folder. Convert with "
             "--tokenizer, or give token ids with --ids"
         )
-    ids = ([] if model.bos_token_id is None else [model.bos_token_id]) + found.ids
-    if len(ids) > context or len(opening) < len(text):
-        notes.append(
-            f"the text was cut short after {len(ids[:context]):,} tokens, to fit the model's context"
-        )
-    return Tokenized(ids[:context], found.pieces)
+    if bos is not None:
+        found.ids.insert(0, bos)
+    return found
 
 
 def _as_given(folder: str, ids: Sequence[int], budget: Budget) -> Tokenized:
@@ -176,10 +174,17 @@ def _as_given(folder: str, ids: Sequence[int], budget: Budget) -> Tokenized:
     return Tokenized(numbers, found.pieces if found else [])
 
 
-def _check_ids(model: Model, ids: list[int]) -> None:
+def _check_ids(model: Model, ids: Sequence[int]) -> None:
     least, context = 1 if model.head == SCORE_HEAD else 2, model.max_position_embeddings
-    if not least <= len(ids) <= context:
-        raise InputError(f"there are {len(ids)} tokens; this model can score from {least} to {context}")
+    if min(len(ids), context) < least:
+        raise InputError(
+            f"there are {len(ids)} tokens and the context is {context:,}; a score needs at least {least}"
+        )
+    if model.head == SCORE_HEAD and len(ids) > context:
+        raise InputError(
+            f"there are {len(ids):,} tokens, and a reward model judges a text as a whole, so it must fit "
+            f"the context of {context:,}. Give a shorter text"
+        )
     for id in ids:
         if not 0 <= id < model.vocab_size:
             raise InputError(f"the token id {id} is outside the vocabulary of {model.vocab_size}")
@@ -200,18 +205,19 @@ def _score_predictions(
     tiles: Iterable[tuple[slice, slice, Array]],
     vocab: int,
     pieces: list[str],
-    ids: list[int],
+    ids: Sequence[int],
     keep_logits: bool,
 ) -> ScoreResult:
     """All logits at once could take gigabytes, so the softmax's sums grow a tile at a time."""
     targets = np.array(ids[1:])
-    log_totals, target_logits = np.full(len(ids), -np.inf), np.empty(len(targets))
+    log_totals, target_logits = np.empty(len(ids)), np.empty(len(targets))
     last = np.empty(vocab, np.float32)
     kept = np.empty((len(ids), vocab), np.float32) if keep_logits else None
     for rows, part, logits in tiles:
         top = logits.max(axis=1)
         sums = top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
-        log_totals[rows] = np.logaddexp(log_totals[rows], sums)
+        # Where two windows share a token, the later one starts that row anew.
+        log_totals[rows] = np.logaddexp(log_totals[rows], sums) if part.start else sums
         here = np.flatnonzero((part.start <= targets[rows]) & (targets[rows] < part.stop))
         target_logits[rows][here] = logits[here, targets[rows][here] - part.start]
         last[part] = logits[-1]

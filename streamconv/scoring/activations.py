@@ -1,7 +1,7 @@
-"""What a forward pass keeps of a whole text while it works on one block of tokens.
+"""What a forward pass keeps of a whole window while it works on one block of tokens.
 
 That is the state, and the current layer's keys and values. They wait in memory where they fit, and
-otherwise in a temporary file, so a longer text takes more time but no more memory.
+otherwise in a temporary file, so a longer window takes more time but no more memory.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import tempfile
 
 import numpy as np
 
-from streamconv.basics.arrays import READ_MARGIN, Array, allocate, round_up, split
+from streamconv.basics.arrays import READ_MARGIN, Array, allocate, round_up
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import os_errors_reported
 from streamconv.basics.memory import Budget
@@ -63,7 +63,7 @@ class Activations:
             budget.charge_files(tempfile.gettempdir(), size)
             spare = budget.spare(least) - fixed
             self._file = TemporaryFile(tempfile.gettempdir(), size, budget.is_capped)
-        self.blocks = split(tokens, max(spare // per_token, 1))
+        self.block_tokens = max(spare // per_token, 1)
         self.tables = [
             Table(self._file, sum(sizes[:n]), tokens, width, buffer) for n, width in enumerate(widths)
         ]

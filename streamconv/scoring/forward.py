@@ -1,6 +1,6 @@
 """One forward pass for every family, in float32.
 
-Weights arrive a band of rows at a time, and each layer takes the text a block of tokens at a time.
+Weights arrive a band of rows at a time, and each layer takes a window a block of tokens at a time.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import numpy as np
 
 from streamconv.basics.arrays import READ_MARGIN, Array, allocate, split
 from streamconv.basics.dtypes import to_float
-from streamconv.basics.errors import InputError, some_of
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.basics.sizes import MIB
@@ -35,8 +34,8 @@ from streamconv.families.rules import (
     VALUE,
     Role,
 )
-from streamconv.formats.views import Weight
 from streamconv.scoring.activations import Activations, Table, zeros
+from streamconv.scoring.windows import Windows
 
 _KEYS_AT_ONCE = 256
 _BAND_VALUES, _BAND_ROWS = 2**19, 512
@@ -56,7 +55,7 @@ def _tanh_gelu(values: Array) -> Array:
     return result
 
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda values: values / (1 + np.exp(-values)),
     "relu": lambda values: np.maximum(values, 0),
     "gelu": lambda values: values / 2 * (1 + _erf(values / math.sqrt(2))),
@@ -108,15 +107,14 @@ class ForwardPass:
         self,
         weights: Weights,
         model: Model,
-        ids: Sequence[int],
+        windows: Windows,
         budget: Budget,
         other_bytes: int,
         on_progress: OnProgress | None,
     ) -> None:
         """`other_bytes` of the budget are left to the caller."""
-        self._weights, self._model, self._options, self._ids = weights.stored, model, model.computation(), ids
-        other_heads = set(model.heads().values()) - {model.head}
-        self._unused = {place for place in weights.stored if place[0] not in other_heads}
+        self._weights, self._model, self._options = weights.stored, model, model.computation()
+        self._windows, spans = windows, windows.spans
         views = [weight.view for weight in weights.stored.values()]
         self._band_values = max(_BAND_VALUES, *(2 * view.columns for view in views))
         itemsize = max(view.dtype.itemsize for view in views)
@@ -124,35 +122,29 @@ class ForwardPass:
         fixed = (2 * itemsize + 8) * self._band_values + _MATRIX_LIBRARY_BYTES + other_bytes
         # Each head's keys lie beside its values.
         widths = [weights.sizes.hidden, *[2 * model.head_dim] * (weights.sizes.kv_width // model.head_dim)]
-        self._activations = Activations(len(ids), widths, _bytes_per_token(weights), fixed, budget)
+        self._activations = Activations(len(spans[0]), widths, _bytes_per_token(weights), fixed, budget)
         self._states, *self._keys_and_values = self._activations.tables
-        self._blocks = self._activations.blocks
-        self._advance = progress_counter(
-            on_progress, len(self._blocks) * _bytes_read_per_block(weights, other_heads)
-        )
+        blocks = sum(len(self._blocks(len(span))) for span in spans)
+        other_heads = set(model.heads().values()) - {model.head}
+        self._advance = progress_counter(on_progress, blocks * _bytes_read_per_block(weights, other_heads))
 
     def close(self) -> None:
         self._activations.close()
 
     def logits(self) -> Iterator[tuple[slice, slice, Array]]:
-        """The head's results in order, a tile at a time, each with its tokens and its outputs."""
-        for block in self._blocks:
-            self._states.write(block, self._embed(self._ids[block.start : block.stop]))
-        for layer in range(self._model.num_hidden_layers):
-            for block in self._blocks:
-                self._run_layer(layer, block)
-        for block in self._blocks:
-            yield from self._run_head(block)
-        if self._unused:
-            names = sorted(self._weights[place].name for place in self._unused)
-            raise InputError(
-                f"`score` cannot run this {self._model.title} model, because its forward pass has no use for "
-                f"{some_of(names)}. Converting is not affected"
-            )
+        """The head's results in order, a tile at a time, each with its places in the text and its outputs."""
+        for start, ids in self._windows:
+            blocks = self._blocks(len(ids))
+            for block in blocks:
+                self._states.write(block, self._embed(ids[block.start : block.stop]))
+            for layer in range(self._model.num_hidden_layers):
+                for block in blocks:
+                    self._run_layer(layer, block)
+            for block in blocks:
+                yield from self._run_head(block, start)
 
-    def _use(self, role: Role, layer: int | None) -> Weight:
-        self._unused.discard((role, layer))
-        return self._weights[role, layer]
+    def _blocks(self, tokens: int) -> list[range]:
+        return split(tokens, self._activations.block_tokens)
 
     def _run_layer(self, layer: int, block: range) -> None:
         state = self._states.read(block)
@@ -163,10 +155,10 @@ class ForwardPass:
         state += self._feed_forward(normed, layer)
         self._states.write(block, state)
 
-    def _run_head(self, block: range) -> Iterator[tuple[slice, slice, Array]]:
+    def _run_head(self, block: range, start: int) -> Iterator[tuple[slice, slice, Array]]:
         normed = self._normed(self._states.read(block), FINAL_NORM, None)
         for part, logits in self._outputs(normed, self._model.head, None):
-            yield slice(block.start, block.stop), part, logits
+            yield slice(start + block.start, start + block.stop), part, logits
 
     def _stored_bands(self, place: Place) -> Iterator[tuple[slice, Array]]:
         view = self._weights[place].view
@@ -179,7 +171,7 @@ class ForwardPass:
 
     def _outputs(self, values: Array, role: Role, layer: int | None) -> Iterator[tuple[slice, Array]]:
         """A linear layer's results, a band of outputs at a time."""
-        weight, bias = self._use(role, layer), self._vector(role + BIAS, layer)
+        weight, bias = self._weights[role, layer], self._vector(role + BIAS, layer)
         if not weight.transposed:
             for part, band in self._stored_bands((role, layer)):
                 yield part, values @ band.T if bias is None else values @ band.T + bias[part]
@@ -198,11 +190,11 @@ class ForwardPass:
     def _vector(self, role: Role, layer: int | None) -> Array | None:
         if (role, layer) not in self._weights:
             return None
-        view = self._use(role, layer).view
+        view = self._weights[role, layer].view
         return to_float(view.read(), view.dtype).astype(np.float32).ravel()
 
     def _embed(self, ids: Sequence[int]) -> Array:
-        weight = self._use(EMBEDDING, None)
+        weight = self._weights[EMBEDDING, None]
         state = zeros(len(ids), weight.shape[1])
         if weight.transposed:
             for part, band in self._stored_bands((EMBEDDING, None)):
@@ -232,6 +224,7 @@ class ForwardPass:
 
     def _frequencies(self) -> Array:
         width, scaling = self._options.rotary_width or self._model.head_dim, self._options.rope_scaling or {}
+        assert self._options.theta is not None
         frequencies: Array = self._options.theta ** (-np.arange(0, width, 2) / width)
         kind = scaling.get("rope_type", scaling.get("type"))
         if kind == "linear":
@@ -271,7 +264,7 @@ class ForwardPass:
         return self._project(query.reshape(len(block), -1), ATTENTION_OUT, layer)
 
     def _feed_forward(self, values: Array, layer: int) -> Array:
-        activate, is_gated = _ACTIVATIONS[self._options.activation], (GATE, layer) in self._weights
+        activate, is_gated = ACTIVATIONS[self._options.activation], (GATE, layer) in self._weights
         inner = zeros(len(values), self._model.intermediate_size)
         for part, result in self._outputs(values, GATE if is_gated else UP, layer):
             inner[:, part] = activate(result)

@@ -15,6 +15,7 @@ from streamconv.tokenizer.spm_model import MAX_FIELDS
 from streamconv.tokenizer.tokenizer_json import MAX_TOKENS, LongList, TokenizerJson
 
 FOR_AN_ORDINARY_TOKENIZER = 20 * MIB  # To convert one of up to 50,000 tokens, once its files are read.
+FOR_LLAMA_3 = 32 * MIB  # To convert its tiktoken file.
 
 
 def to_read(files: Collection[File]) -> int:
@@ -60,24 +61,24 @@ def to_convert_sentencepiece(spm_model: bytes) -> int:
     return max(to_check_and_merge, to_rewrite_normalizer)
 
 
-def to_tokenize(text: str) -> int:
-    return 500 * len(text)
+def to_tokenize(characters: int) -> int:
+    """In one call of either library."""
+    return 500 * characters
 
 
-def to_tokenize_with_sentencepiece(spm_model: bytes, text: str) -> int:
+def to_tokenize_with_sentencepiece(spm_model: bytes) -> int:
     names_of_pieces = 100 * _most_pieces(spm_model) + len(spm_model)
-    return to_load_sentencepiece(spm_model) + names_of_pieces + to_tokenize(text)
+    return to_load_sentencepiece(spm_model) + names_of_pieces
 
 
-def to_tokenize_with_library(file: TokenizerJson, text: str, is_release_0: bool) -> int:
+def to_tokenize_with_library(file: TokenizerJson, is_release_0: bool) -> int:
     """In the tokenizers library, which takes more from release 1.0 on."""
     per_token, per_merge, per_merge_as_pair = (360, 220, 580) if is_release_0 else (420, 520, 620)
     if not file.vocabulary.is_object:  # A unigram model, for which the library builds a trie.
         per_token = 1400
     library = 12 * MIB + per_token * file.vocabulary.most_items
     if file.merges:
-        are_pairs = isinstance(next(iter(file.merges), None), list)
-        library += (per_merge_as_pair if are_pairs else per_merge) * file.merges.most_items
+        library += (per_merge_as_pair if file.has_merges_as_pairs else per_merge) * file.merges.most_items
     decoded_file = (4 if b"\xf0" in file.content else 2) * len(file.content)  # Set by its widest character.
     ours = to_read_ids(file.vocabulary) // 2 + _for_outline(file)
-    return library + decoded_file + ours + to_tokenize(text)
+    return library + decoded_file + ours

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from streamconv.scoring import activations, forward
+from streamconv.basics.memory import Budget
 from tests.support import COMMAND, FIXTURES, arguments, config_of, contents, expected, flax_logits
 from tests.support.checkpoints import assert_same_tensors, load_tensors
 
@@ -32,16 +32,17 @@ def test_the_config_and_the_logits_are_those_of_flax(cli, out, fixture):
 def test_a_text_taken_in_blocks_has_the_logits_of_flax(cli, out, fixture, monkeypatch):
     convert_fixture(cli, fixture, out)
     flax, progress = flax_logits(fixture), []
-    whole = streamconv.score(out, ids=flax["ids"][0])
-    monkeypatch.setattr(activations, "_LEAST_BLOCK", 1)
-    monkeypatch.setattr(forward, "_bytes_per_token", lambda _: 50 * 2**20)
-    monkeypatch.setattr(forward, "_KEYS_AT_ONCE", 5)
-    ours = streamconv.score(
-        out, ids=flax["ids"][0], keep_logits=True, on_progress=lambda *told: progress.append(told)
-    )
-    logits = ours.logits[-1] if flax["logits"].ndim == 2 else ours.logits
+    # Flax's text, and then enough more for many blocks and for several runs of keys.
+    text = flax["ids"][0].tolist()
+    options = {"ids": (text * 600)[:600], "settings": {"max_position_embeddings": 600}, "keep_logits": True}
+    whole = streamconv.score(out, **options)
+    monkeypatch.setattr(Budget, "spare", lambda _, least: least)
+    ours = streamconv.score(out, **options, on_progress=lambda *told: progress.append(told))
+    logits = ours.logits[len(text) - 1] if flax["logits"].ndim == 2 else ours.logits[: len(text)]
     assert np.abs(logits - flax["logits"][0]).max() < 1e-4
+    assert np.abs(ours.logits - whole.logits).max() < 1e-3
     assert (ours.loss, ours.reward) == pytest.approx((whole.loss, whole.reward), abs=1e-4)
+    assert len(progress) > 300
     (before, _), (done, total) = progress[-2:]
     assert before < done == total
 

@@ -1,0 +1,196 @@
+"""`score`: its loss, its windows and what it refuses. tests/families compares its logits with Flax's."""
+
+import json
+import sys
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import sentencepiece
+
+import streamconv
+from benchmarks import measure
+from streamconv.basics.memory import Budget
+from streamconv.basics.sizes import MIB
+from streamconv.families.llama import Llama
+from streamconv.families.rules import FINAL_NORM, VALUE
+from streamconv.tokenizer import load_tokenizer
+from streamconv.tokenizer.text import with_sentencepiece, with_tokenizer_json
+from tests.support import COMMAND, DATA, config_of, expected, fill
+from tests.support.checkpoints import SETTINGS, random_params, save
+from tests.support.families import registered, tiny_checkpoint
+from tests.support.probe_tokenizers import ids_of
+from tests.support.spm import hard_texts, train
+
+SAMPLE = DATA / "sample"
+TEXT = expected("sample")["text"]
+ENCODE = sentencepiece.SentencePieceProcessor(str(SAMPLE / "tokenizer.model")).encode
+
+
+@pytest.fixture
+def converted(out):
+    streamconv.convert(SAMPLE, out, tokenizer=SAMPLE / "tokenizer.model")
+    return out
+
+
+def test_the_samples_loss(cli, converted):
+    result = json.loads(cli("score", converted, "--text", TEXT, "--json").out)
+    assert round(result["loss"], 4) == 0.3699
+    assert result["perplexity"] == pytest.approx(np.exp(result["loss"]))
+    assert result["next_tokens"][0]["piece"] == "</s>"
+    ids = np.load(SAMPLE / "logits.npz")["ids"][0].tolist()
+    for typed in (ids, [str(ids)], [",".join(map(str, ids))]):
+        assert "loss        0.3699" in cli("score", converted, "--ids", *typed).out
+
+
+@pytest.mark.parametrize("wrong", [{"num_attention_heads": 2}, {"rope_theta": 10}])
+def test_wrong_settings_score_worse(converted, wrong):
+    assert streamconv.score(converted, text=TEXT, settings=wrong).loss > 0.5
+    assert config_of(converted)["num_attention_heads"] == 4
+
+
+def test_what_cannot_be_scored(cli, converted, tmp_path):
+    cli("score", converted, "--ids", 1, 448).refused("448 is outside")
+    cli("score", converted, "--text", "").refused("1 tokens")
+    cli("score", converted, "--set", "max_position_embeddings=1").refused("the context is 1")
+    cli("score", converted, "--set", "num_attention_heads=3").refused("does not fit")
+    cli("score", SAMPLE).refused("convert the checkpoint first")
+    streamconv.convert(SAMPLE, tmp_path / "bare")
+    cli("score", tmp_path / "bare").refused("--tokenizer", "--ids")
+
+
+def test_a_broken_model_does_not_get_a_number(cli, tmp_path, out):
+    params = random_params()
+    params["transformer/h/0/attention/wo/kernel"][0, 0] = np.nan
+    streamconv.convert(save(tmp_path / "model", params), out, settings=SETTINGS, allow_nonfinite=True)
+    cli("score", out, "--ids", 1, 2, "--json").refused("not a working model")
+
+
+def test_a_text_file_as_windows_saves_it_and_the_largest_loss(cli, converted, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8-sig")
+    flags = [converted, "--text-file", tmp_path / "text", "--max-loss"]
+    assert "loss        0.3699" in cli("score", *flags, 0.37).out
+    outcome = cli("score", *flags, 0.36, "--json")
+    outcome.refused("0.3699, above --max-loss 0.36")
+    assert (round(json.loads(outcome.out)["loss"], 4), json.loads(outcome.out)["error"]["retry"]) == (
+        0.3699,
+        False,
+    )
+    (tmp_path / "text").write_text("ä", encoding="latin-1")
+    cli("score", *flags, 1).refused("not UTF-8")
+
+
+@pytest.mark.parametrize("setting", ["rope_layout=half", "lora_alpha=2", "eos_token_id=3", "pad_token_id=3"])
+def test_score_takes_no_setting_that_it_would_ignore(cli, converted, setting):
+    cli("score", converted, "--set", setting).refused(setting.partition("=")[0], code=2)
+
+
+def losses(logits, targets):
+    logits = logits.astype(float)
+    return np.log(np.exp(logits).sum(axis=1)) - logits[range(len(targets)), targets]
+
+
+@pytest.mark.parametrize("count", [8, 9, 15, 16, 30])
+def test_every_id_after_the_first_is_scored_once(tmp_path, out, count):
+    """The vocabulary is large enough for the head to come in several tiles."""
+    streamconv.convert(save(tmp_path / "model", random_params(vocab=1500)), out, settings=SETTINGS)
+    ids, progress = np.random.default_rng(count).integers(1500, size=count).tolist(), []
+    windows = [ids[start : start + 8] for start in range(0, count - 1, 7)]
+    alone = [streamconv.score(out, ids=window, keep_logits=True) for window in windows]
+    wanted = np.concatenate([*(each.logits[:-1] for each in alone), alone[-1].logits[-1:]])
+    found = streamconv.score(
+        out,
+        ids=ids,
+        settings={"max_position_embeddings": 8},
+        keep_logits=True,
+        on_progress=lambda *told: progress.append(told),
+    )
+    assert np.array_equal(found.logits, wanted)
+    assert found.loss == pytest.approx(losses(wanted[:-1], ids[1:]).mean(), abs=1e-6)
+    assert (found.tokens, found.next_tokens) == (count, alone[-1].next_tokens)
+    assert bool(found.notes) == (count > 8)
+    (before, _), (done, total) = progress[-2:]
+    assert before < done == total
+
+
+def test_each_window_of_a_text_starts_with_bos(cli, converted):
+    text = " ".join([TEXT] * 30)
+    ids = ENCODE(text)
+    windows = [[1, *ids[start : start + 255]] for start in range(0, len(ids), 255)]
+    total = sum(streamconv.score(converted, ids=window).loss * (len(window) - 1) for window in windows)
+    assert streamconv.score(converted, text=text).loss == pytest.approx(total / len(ids))
+    outcome = cli("score", converted, "--text", text)
+    assert f"tokens      {len(ids) + 1}\nnote        the text was scored in 3 windows" in outcome.out
+    assert "100%" in outcome.err
+
+
+def test_garbage_after_the_first_window_is_seen(cli, converted):
+    good = " ".join([TEXT] * 13)
+    limit = streamconv.score(converted, text=good).loss + 1
+    outcome = cli("score", converted, "--text", good + " qzx jv" * 300, "--max-loss", limit)
+    outcome.refused("above --max-loss")
+
+
+def test_a_reward_model_takes_no_more_than_its_context(cli, out):
+    streamconv.convert(DATA / "reward", out)
+    command = ["score", out, "--set", "max_position_embeddings=8", "--ids"]
+    assert "reward" in cli(*command, *range(8)).out
+    cli(*command, *range(9)).refused("9 tokens", "context of 8")
+
+
+@pytest.mark.parametrize("kind", ["llama", "ahma", "across_words", "no_dummy_prefix"])
+def test_a_long_text_gets_the_ids_that_it_would_get_whole(tmp_path, out, kind):
+    given = str(fill(tmp_path / "given", {"tokenizer.model": train(kind)}))
+    fill(out, load_tokenizer(given, Budget(None)).files(64))
+    text = " ".join([*hard_texts(3000), "1" * 9000, " " * 9000, "\n" * 9001, *hard_texts(300, seed=2)])
+    processor = sentencepiece.SentencePieceProcessor(model_proto=train(kind))
+    assert list(with_sentencepiece(given, text, Budget(None)).ids) == processor.encode(text)
+    assert list(with_tokenizer_json(str(out), text, Budget(None)).ids) == ids_of(out, [text])[0][1:]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is measured through /proc")
+def test_a_long_text_fits_a_small_budget(tmp_path, out):
+    """Tokenized whole, this text would need 150 MiB."""
+    source = save(tmp_path / "model", random_params(vocab=448, layers=1))
+    settings = SETTINGS | {"max_position_embeddings": 128}
+    streamconv.convert(source, out, tokenizer=SAMPLE / "tokenizer.model", settings=settings)
+    fill(tmp_path, {"text": "\n".join([TEXT] * 4000)})
+    command = [*COMMAND, "score", out, "--text-file", tmp_path / "text", "--max-memory=72MiB", "--quiet"]
+    assert measure.measure(command, tmp_path).peak_bytes <= 72 * MIB
+
+
+def family_with(without=None, **computation):
+    @dataclass(frozen=True, kw_only=True)
+    class Other(Llama):
+        model_type, class_prefix = "other", "Other"
+        rules = tuple(rule for rule in Llama.rules if rule.role != without)
+
+        def computation(self):
+            return replace(super().computation(), **computation)
+
+    return Other
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"theta": None}, "needs a rotary embedding"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, '"yarn"'),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0, "partial_rotary_factor": 0.5}}, "partial_rotary"),
+        ({"rope_scaling": {"type": "linear", "factor": "4"}}, "rope scaling"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope scaling"),
+        ({"rope_scaling": {"type": ["linear"]}}, "rope scaling"),
+        ({"activation": "mish"}, "activation mish"),
+        ({"parallel_block": True}, "no use for model.layers.0.post_attention_layernorm.weight"),
+        ({"without": VALUE}, "lacks: value"),
+        ({"without": FINAL_NORM}, "lacks: final norm"),
+    ],
+)
+def test_other_mathematics_is_refused_before_any_work(tmp_path, out, changes, reason):
+    family, progress = family_with(**changes), []
+    with registered(family):
+        _, settings = tiny_checkpoint(family, tmp_path / "model")
+        streamconv.convert(tmp_path / "model", out, settings=settings)
+        with pytest.raises(streamconv.InputError, match=reason):  # And not for its lack of a tokenizer.
+            streamconv.score(out, on_progress=lambda *told: progress.append(told))
+    assert progress == []
