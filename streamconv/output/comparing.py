@@ -32,7 +32,7 @@ def right_shards(
 ) -> dict[str, File]:
     """The file of each, by its name. With `all_or_none`, the first wrong shard ends the comparison."""
     right: dict[str, File] = {}
-    pairs, shard_of = [], {}
+    pairs, shard_of = list[Pair](), dict[str, str]()
     for found in shards:
         shard = found.shard
         if not (found.is_proven and trusts_proof):

@@ -1,4 +1,4 @@
-"""From a sentencepiece model, a tokenizer.json or a folder to the files that AutoTokenizer loads."""
+"""From a tokenizer.model, a tokenizer.json or a folder to the files that AutoTokenizer loads."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from streamconv.tokenizer.folder import (
     UnsupportedTokenizerError,
     has_tokenizer,
 )
+from streamconv.tokenizer.old_release import loads_in_trainers
 
 __all__ = [
     "TEMPLATE_FOLDER",
@@ -22,4 +23,5 @@ __all__ = [
     "fit_to_embedding",
     "has_tokenizer",
     "load_tokenizer",
+    "loads_in_trainers",
 ]

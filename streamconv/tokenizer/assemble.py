@@ -1,45 +1,32 @@
 """From gathered files to a tokenizer that gives the same ids in transformers 4 and 5.
 
-A vocabulary comes in one of three forms, each with a function here. A tokenizer.json is carried over. A
-sentencepiece model without one gets one, since transformers' own conversion gives other ids. GPT-2's
-vocab.json and merges.txt are carried over. Files change only where they must.
+A vocabulary comes in one of four forms, each with a function here. A tokenizer.json is carried over. A
+sentencepiece model without one gets one, since transformers' own conversion gives other ids, and so does
+Llama 3's tiktoken file. GPT-2's vocab.json and merges.txt are carried over. Files change only where they
+must, and a change that a user could notice leaves a note.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
+from streamconv.tokenizer import classes, from_spm, from_tiktoken, memory_needs, old_release
 from streamconv.tokenizer import config as configs
 from streamconv.tokenizer import folder as names
-from streamconv.tokenizer import from_spm, memory_needs
 from streamconv.tokenizer.chat_template import Templates, templates_in
-from streamconv.tokenizer.config import (
-    GENERIC_ALIASES,
-    GENERIC_CLASS,
-    LLAMA_CLASSES,
-    AddedTokens,
-    TokenizerConfig,
-)
+from streamconv.tokenizer.config import AddedTokens, TokenizerConfig
 from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import TokenizerFolder, UnsupportedTokenizerError, gather
 from streamconv.tokenizer.spm_model import is_tiktoken, load_processor, parse_spm_model
-from streamconv.tokenizer.tokenizer_json import LongList, TokenizerJson, read_ids
+from streamconv.tokenizer.tokenizer_json import LongList, TokenizerJson, inserted_ids, new_file, read_ids
 from streamconv.tokenizer.turns import END_TOKENS
 from streamconv.tokenizer.vocabulary import Vocabulary
 
-# The classes that add nothing of their own to the ids of a sentencepiece model.
-_SPM_CLASSES = (
-    *LLAMA_CLASSES,
-    *GENERIC_ALIASES,
-    GENERIC_CLASS,
-    "PreTrainedTokenizer",
-    "CodeLlamaTokenizer",
-    "CodeLlamaTokenizerFast",
-    "GemmaTokenizer",
-    "GemmaTokenizerFast",
-)
+_NO_LENGTH_LIMIT = int(1e30)  # As transformers writes it.
 
 
 @dataclass(frozen=True)
@@ -50,6 +37,7 @@ class _Assembled:
     added: AddedTokens
     config: TokenizerConfig
     contents: dict[str, bytes]
+    outline: dict[str, Any] = field(default_factory=dict)  # Of a tokenizer.json that is carried over.
 
 
 def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokenizer:
@@ -58,30 +46,37 @@ def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokeni
 
 
 def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
-    try:
+    with found.faults_reported():
         if names.TOKENIZER_JSON in found.contents:
             parts = _from_tokenizer_json(found, stays)
         elif names.SPM_MODEL in found.contents:
-            parts = _from_sentencepiece(found)
+            is_metas = is_tiktoken(found.contents[names.SPM_MODEL])
+            parts = _from_tiktoken(found) if is_metas else _from_sentencepiece(found)
         elif names.VOCAB in found.contents and names.MERGES in found.contents:
-            parts = _from_vocab_and_merges(found)
+            parts = _from_vocab_and_merges(found, stays)
         else:
             raise InputError(
                 f"{found.name} holds no {names.TOKENIZER_JSON}, {names.SPM_MODEL}, or {names.VOCAB} with "
                 f"{names.MERGES}. Give the tokenizer that the model was trained with"
             )
         return _tokenizer_of(parts, found, stays)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        reason = error if type(error) is ValueError else "a token or an option in it is missing or malformed"
-        raise InputError(
-            f"{found.name} is not a sound Hugging Face tokenizer: {reason}. Download or save it again"
-        ) from None
 
 
-def _wanted_tokens(config: TokenizerConfig) -> set[str]:
-    """The tokens whose ids we may need."""
-    usual = (text for texts in configs.USUAL_TOKENS.values() for text in texts)
-    return {*configs.named_tokens(config), *usual, *END_TOKENS}
+def _config(found: TokenizerFolder) -> TokenizerConfig:
+    stated = configs.stated_config(found)
+    config = configs.without_blank_roles(stated)
+    if blank := [role for role in stated if role not in config]:
+        found.notes.append(f"the tokenizer's config names an empty {', '.join(blank)}, which is left out")
+    return config
+
+
+def _read_vocabulary(
+    pieces: Iterable[tuple[str, int]], config: TokenizerConfig, added: Iterable[dict[str, Any]]
+) -> Vocabulary:
+    """Keeps the ids of all the tokens that a file or a class may name."""
+    wanted = {token["content"] for token in (*configs.named_tokens(config), *added)}
+    wanted.update(text for tokens in classes.DEFAULT_TOKENS.values() for text in tokens.values())
+    return Vocabulary.of(pieces, wanted)
 
 
 def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Assembled:
@@ -93,88 +88,116 @@ def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Assembled:
     if spm_model:  # Checked although transformers will not use it, because llama.cpp does.
         load_processor(spm_model, found.describe(names.SPM_MODEL))
 
-    config = configs.without_blank_roles(configs.stated_config(found))
-    vocabulary = Vocabulary.of(file.read_ids().items(), _wanted_tokens(config))
-    outline = file.read_outline(found.describe(names.TOKENIZER_JSON), found.budget)
-    added = configs.checked({token["id"]: token for token in outline.get("added_tokens") or ()})
-    added |= configs.stated_added_tokens(found, config)
-    if stays and names.TOKENIZER_CONFIG in found.contents:
-        return _Assembled(vocabulary, added, config, found.contents)
+    config, stated = _config(found), file.read_outline(found.describe(names.TOKENIZER_JSON), found.budget)
+    tokens = [*(stated.get("added_tokens") or ()), *configs.stated_added_tokens(found, config).values()]
+    vocabulary = _read_vocabulary(file.read_ids().items(), _padding_options(stated) | config, tokens)
+    added = configs.with_tokens({}, tokens, vocabulary)
+    ids, name = vocabulary.ids | configs.ids_of(added), classes.class_of(config, found.model_config)
+    config, outline = classes.config_under(name, config, ids, found, stays), stated
+    if stays:
+        return _Assembled(vocabulary, added, config, found.contents, outline)
 
-    ids, contents = vocabulary.ids | configs.ids_of(added), dict(found.contents)
-    has_llama_class = config.get("tokenizer_class") in LLAMA_CLASSES
-    config = configs.for_transformers_4(_with_generic_class(config, ids))
-    # LLaMA's class applies these two options as it loads, but the generic class needs them in the file.
-    if has_llama_class and ("add_bos_token" in config or "add_eos_token" in config):
-        step = configs.post_processor(config, ids)
-        if step != outline.get("post_processor"):
-            contents[names.TOKENIZER_JSON] = file.with_outline(outline | {"post_processor": step})
-    return _Assembled(vocabulary, added, config, contents)
-
-
-def _with_generic_class(config: TokenizerConfig, ids: dict[str, int]) -> TokenizerConfig:
-    """Replace a class that some release cannot load, or loads wrongly, and write out what it implied."""
-    stated_class = config.get("tokenizer_class")
-    implied: TokenizerConfig
-    if stated_class in LLAMA_CLASSES:
-        implied = {**configs.usual_roles(ids), "padding_side": "left"}
-    elif stated_class is None:
-        implied = configs.usual_roles(ids)
-    elif stated_class in GENERIC_ALIASES:
-        implied = {}
+    if name == classes.LLAMA:  # It applies these as it loads, but the generic class needs them in the files.
+        config = {"padding_side": "left"} | _padding_options(outline) | config
+        outline = outline | classes.llama_prefix_steps(config, outline)
+        if "add_bos_token" in config or "add_eos_token" in config:
+            outline["post_processor"] = configs.post_processor(config, ids)
+    is_too_new = old_release.has_newer_step(outline)
+    if file.has_merges_as_pairs and old_release.can_write_merges_as_text(file):
+        content = new_file(outline, file.vocabulary, map(" ".join, file.merges or ()))
     else:
-        return config
-    kept = {key: value for key, value in config.items() if key != "auto_map"}
-    return {**implied, **configs.GENERIC_OPTIONS, **kept, "tokenizer_class": GENERIC_CLASS}
+        content = file.content if outline == stated else file.with_outline(outline)
+        is_too_new |= file.has_merges_as_pairs
+    if is_too_new:
+        found.notes.append("transformers 4.41, which some trainers use, has no way to load this tokenizer")
+    return _Assembled(vocabulary, added, config, found.contents | {names.TOKENIZER_JSON: content}, outline)
+
+
+def _padding_options(outline: dict[str, Any]) -> TokenizerConfig:
+    """What transformers takes from the padding step of a tokenizer.json, unless the config says otherwise."""
+    step = outline.get("padding")
+    return {"pad_token": step["pad_token"], "padding_side": step["direction"].lower()} if step else {}
 
 
 def _from_sentencepiece(found: TokenizerFolder) -> _Assembled:
     content, name = found.contents[names.SPM_MODEL], found.describe(names.SPM_MODEL)
-    if is_tiktoken(content):
-        raise UnsupportedTokenizerError(
-            f"{name} is a tiktoken file, as in Meta's download of Llama 3, and streamconv cannot convert "
-            "that kind of tokenizer. Give --tokenizer the Hugging Face folder of the same model, which has "
-            "a tokenizer.json"
-        )
     found.require_memory(memory_needs.to_convert_sentencepiece(content))
-    config = configs.with_roles_as_text(configs.without_blank_roles(configs.stated_config(found)))
-    config = configs.for_transformers_4(config)
-    if stated_class := config.get("tokenizer_class"):
-        if stated_class not in _SPM_CLASSES:
+    config = configs.for_transformers_4(_config(found))
+    if class_name := classes.class_of(config, found.model_config):
+        if class_name not in classes.OF_SENTENCEPIECE:
             raise UnsupportedTokenizerError(
-                f"{found.name} is a {stated_class[:80]}, whose ids streamconv cannot reproduce from "
+                f"{found.name} is a {class_name[:80]}, whose ids streamconv cannot reproduce from "
                 f"{names.SPM_MODEL} alone. Give a folder that has its {names.TOKENIZER_JSON}"
             )
         config.setdefault("padding_side", "left")  # As LLaMA's and Gemma's classes do.
+        found.notes.append(
+            f"the tokenizer gets a {names.TOKENIZER_JSON} that gives exactly sentencepiece's ids. From "
+            f"{names.SPM_MODEL} alone, transformers ignores the model's normalization and user symbols, and "
+            "may give other ids for a space at the start of a text or around an added token"
+        )
 
     model = parse_spm_model(content, name)
     load_processor(content, name)
-    vocabulary = Vocabulary.of(((text, id) for id, text in enumerate(model.pieces)), _wanted_tokens(config))
+    vocabulary = _read_vocabulary(((text, id) for id, text in enumerate(model.pieces)), config, ())
     added = configs.with_named_tokens(configs.stated_added_tokens(found, config), config, vocabulary)
     tokenizer_json, config, added = from_spm.convert(model, config, added, name, found.budget)
     contents = {file: data for file, data in found.contents.items() if file != names.ADDED_TOKENS}
     return _Assembled(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
 
 
-def _from_vocab_and_merges(found: TokenizerFolder) -> _Assembled:
+def _from_tiktoken(found: TokenizerFolder) -> _Assembled:
+    """The tiktoken file is not kept, as other tools take a tokenizer.model for sentencepiece's."""
+    if not from_tiktoken.is_llama_3(found.contents[names.SPM_MODEL]):
+        raise UnsupportedTokenizerError(
+            f"{found.describe(names.SPM_MODEL)} is a tiktoken file, but not that of Meta's Llama 3, the only "
+            "one that streamconv can convert. If it should be, download it again. Otherwise give --tokenizer "
+            f"the Hugging Face folder of the same model, which has a {names.TOKENIZER_JSON}"
+        )
+    found.require_memory(memory_needs.FOR_LLAMA_3)
+    if not found.meta_params:
+        found.notes.append(
+            "the special tokens have the names that Meta has used since Llama 3.1. For those of Llama 3, "
+            "which has no <|eom_id|> and numbers its reserved tokens otherwise, put the model's params.json "
+            f"beside {names.SPM_MODEL}"
+        )
+    # Llama 3.1 brought both the scaling and the new names.
+    is_first_release = bool(found.meta_params) and not found.meta_params.get("use_scaled_rope")
+    config = configs.for_transformers_4(_config(found))
+    added = from_tiktoken.special_tokens(is_first_release) | configs.stated_added_tokens(found, config)
+    tokenizer_json, config, vocabulary = from_tiktoken.convert(found.contents[names.SPM_MODEL], added, config)
+    found.listed_ends += [id for id, token in added.items() if token["content"] in from_tiktoken.STOP_TOKENS]
+    contents = {file: data for file, data in found.contents.items() if file != names.SPM_MODEL}
+    return _Assembled(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
+
+
+def _from_vocab_and_merges(found: TokenizerFolder, stays: bool) -> _Assembled:
     content = found.contents[names.VOCAB]
     if not content.lstrip().startswith(b"{"):
         raise ValueError(f"its {names.VOCAB} is not a JSON object")
     pieces = LongList(content, content.index(b"{"))
     found.require_memory(memory_needs.to_read_ids(pieces))
-    config = configs.for_transformers_4(configs.without_blank_roles(configs.stated_config(found)))
-    vocabulary = Vocabulary.of(read_ids(pieces).items(), _wanted_tokens(config))
-    added = configs.stated_added_tokens(found, config)
-    return _Assembled(vocabulary, added, {"tokenizer_class": "GPT2Tokenizer", **config}, found.contents)
+    config = _config(found)
+    tokens = configs.stated_added_tokens(found, config).values()
+    vocabulary = _read_vocabulary(read_ids(pieces).items(), config, tokens)
+    added = configs.with_tokens({}, tokens, vocabulary)
+    name = classes.class_of(config, {}) or classes.GPT2
+    config = classes.config_under(name, config, vocabulary.ids | configs.ids_of(added), found, stays)
+    return _Assembled(vocabulary, added, config, found.contents)
 
 
 def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tokenizer:
-    vocabulary, config = parts.vocabulary, parts.config
+    vocabulary, defaults = (
+        parts.vocabulary,
+        classes.DEFAULT_TOKENS.get(classes.class_of(parts.config, {}), {}),
+    )
+    padding = {key: value for key, value in _padding_options(parts.outline).items() if key not in defaults}
+    config = padding | parts.config
+    if found.is_for_transformers:
+        config.setdefault("model_max_length", config.get("max_len", _NO_LENGTH_LIMIT))
     added = configs.with_named_tokens(parts.added, config, vocabulary)
     ids = vocabulary.ids | configs.ids_of(added)
-    role_texts = configs.usual_roles(ids) | {
-        role: configs.text_of(config[role]) for role in configs.ROLES if role in config
-    }
+    named = configs.usual_roles(ids) | defaults | config
+    role_texts = {role: configs.text_of(named[role]) for role in configs.ROLES if role in named}
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
     special |= {text: ids[text] for text in (*role_texts.values(), *END_TOKENS) if text in ids}
     # In OUTPUT the configs are the old model's, and may have been written for another tokenizer.
@@ -187,18 +210,24 @@ def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tok
         added={id: token["content"] for id, token in added.items()},
         roles={role: None if text is None else ids[text] for role, text in role_texts.items()},
         special=special,
+        inserted=inserted_ids(parts.outline),
         listed_ends=listed_ends,
-        rows_of_own_model=found.rows_of_own_model,
+        rows_of_own_model=found.model_config.get("vocab_size"),
         templates=_templates(found, config),
         contents=parts.contents,
         config=config,
         inputs=found.inputs,
+        notes=() if stays else tuple(found.notes),
         budget=found.budget,
     )
+    if stays and names.TOKENIZER_CONFIG in found.contents and found.contents == parts.contents:
+        return tokenizer
     if found.named_templates and not stays:  # Their folder is not carried over, so they go into the config.
         return tokenizer.with_templates(tokenizer.templates)
-    is_unchanged = names.TOKENIZER_CONFIG in parts.contents and config == configs.stated_config(found)
-    return tokenizer if is_unchanged else tokenizer.with_config(config)
+    is_unchanged = names.TOKENIZER_CONFIG in parts.contents and parts.config == configs.stated_config(found)
+    return (
+        tokenizer if is_unchanged and not old_release.has_newer_map(found) else tokenizer.with_config(config)
+    )
 
 
 def _templates(found: TokenizerFolder, config: TokenizerConfig) -> Templates:

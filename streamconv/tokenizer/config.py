@@ -5,7 +5,7 @@ These functions raise LookupError, TypeError or AttributeError where a value has
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from streamconv.tokenizer.folder import (
@@ -23,24 +23,17 @@ AddedTokens = dict[int, dict[str, Any]]  # By id. Each has its "content", and fl
 # In the order in which transformers gives ids to those that the vocabulary lacks.
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # For a config that leaves these roles to its class.
-USUAL_TOKENS = {
+_USUAL_TOKENS = {
     "bos_token": ("<|begin_of_text|>", "<bos>", "<s>", "<|endoftext|>"),
     "eos_token": ("<|end_of_text|>", "<eos>", "</s>", "<|endoftext|>"),
     "unk_token": ("<unk>",),
 }
 
-# The class that uses tokenizer.json just as it is, in transformers 4 and 5.
-GENERIC_CLASS = "PreTrainedTokenizerFast"
-GENERIC_OPTIONS = {
-    "clean_up_tokenization_spaces": False,
-    "model_input_names": ["input_ids", "attention_mask"],
-}
-# transformers 5 rebuilds LlamaTokenizer from the vocabulary alone, and ignores the rest of tokenizer.json.
-# The earliest folders spell it LLaMATokenizer, which no release knows.
-LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast", "LLaMATokenizer")
-# Other names for the generic class: that of transformers 5, and those of OLMo's own package.
-_OLMO_CLASSES = ("OLMoTokenizer", "OLMoTokenizerFast")
-GENERIC_ALIASES = ("TokenizersBackend", *_OLMO_CLASSES)
+OLMO_CLASSES = ("OLMoTokenizer", "OLMoTokenizerFast")
+
+_LISTED, _EXTRA = "additional_special_tokens", "extra_special_tokens"
+# With these keys, transformers 4 would pass over the tokenizer.json in the folder.
+_OTHER_FILE_KEYS = ("tokenizer_file", "from_slow")
 
 
 def text_of(token: Any) -> str | None:
@@ -54,7 +47,7 @@ def text_of(token: Any) -> str | None:
 def stated_config(found: TokenizerFolder) -> TokenizerConfig:
     config, special_tokens = found.document(TOKENIZER_CONFIG), found.document(SPECIAL_TOKENS_MAP)
     # OLMo's tokenizer names code of its own too, but that code adds nothing to the generic class.
-    needs_own_code = config.get("auto_map") and config.get("tokenizer_class") not in _OLMO_CLASSES
+    needs_own_code = config.get("auto_map") and config.get("tokenizer_class") not in OLMO_CLASSES
     if needs_own_code or config.get("fast_tokenizer_files"):
         raise UnsupportedTokenizerError(
             f"the tokenizer {found.name} depends on code or files that streamconv cannot check or copy: its "
@@ -67,11 +60,14 @@ def stated_config(found: TokenizerFolder) -> TokenizerConfig:
     # transformers reads the map of special tokens only if the config does not list the added tokens.
     if "added_tokens_decoder" in config:
         return config
-    return with_roles_as_text(config | special_tokens)
+    listed = [*(config.get(_LISTED) or ()), *map(_as_in_config, special_tokens.get(_LISTED) or ())]
+    named = {key: token if key == _EXTRA else _as_in_config(token) for key, token in special_tokens.items()}
+    return config | named | ({_LISTED: listed} if listed else {})
 
 
-def with_roles_as_text(config: TokenizerConfig) -> TokenizerConfig:
-    return config | {role: text_of(config[role]) for role in ROLES if role in config}
+def _as_in_config(token: Any) -> Any:
+    """A token with flags, from the map of special tokens."""
+    return token | {"special": True, "__type": "AddedToken"} if isinstance(token, dict) else token
 
 
 def without_blank_roles(config: TokenizerConfig) -> TokenizerConfig:
@@ -80,53 +76,71 @@ def without_blank_roles(config: TokenizerConfig) -> TokenizerConfig:
 
 
 def for_transformers_4(config: TokenizerConfig) -> TokenizerConfig:
-    """transformers 5 saves a list where 4 expects an object. Both read the list under its older key."""
-    extra = config.get("extra_special_tokens")
-    if not isinstance(extra, list):
-        return config
-    others = {key: value for key, value in config.items() if key != "extra_special_tokens"}
-    return others | {"additional_special_tokens": [*(config.get("additional_special_tokens") or ()), *extra]}
+    """extra_special_tokens is a list in 5, an object in 4.57 and unknown to 4.41. All read its older key."""
+    config = {key: value for key, value in config.items() if key not in _OTHER_FILE_KEYS}
+    older = config.get(_LISTED) or ()
+    if isinstance(config.get(_EXTRA), list):
+        unlisted = config.pop(_EXTRA)
+    else:
+        listed = set(map(text_of, (*config.get("added_tokens_decoder", {}).values(), *older)))
+        unlisted = [token for token in (config.get(_EXTRA) or {}).values() if text_of(token) not in listed]
+    return config | {_LISTED: [*older, *unlisted]} if unlisted else config
 
 
 def stated_added_tokens(found: TokenizerFolder, config: TokenizerConfig) -> AddedTokens:
     if "added_tokens_decoder" in config:
-        return checked({int(id): dict(token) for id, token in config["added_tokens_decoder"].items()})
-    return checked({id: {"content": text} for text, id in found.document(ADDED_TOKENS).items()})
-
-
-def checked(added: AddedTokens) -> AddedTokens:
+        added = {int(id): dict(token) for id, token in config["added_tokens_decoder"].items()}
+    else:
+        added = {id: {"content": text} for text, id in found.document(ADDED_TOKENS).items()}
     if not all(type(id) is int and id >= 0 and text_of(token) for id, token in added.items()):
         raise TypeError
-    return added
+    return dict(sorted(added.items()))
 
 
 def ids_of(added: AddedTokens) -> dict[str, int]:
     return {token["content"]: id for id, token in added.items()}
 
 
-def named_tokens(config: TokenizerConfig) -> list[str]:
-    """Every token that the config calls special."""
-    extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    tokens = [*(config.get(role) for role in ROLES), *(extra.values() if isinstance(extra, dict) else extra)]
-    return [text for text in map(text_of, tokens) if text]
+def named_tokens(config: TokenizerConfig) -> list[dict[str, Any]]:
+    """Every token that the config calls special in some release, such as image_token in transformers 5."""
+    extra = config.get(_EXTRA) or []
+    # Code Llama's class splits a text at its fill_token, and never gives an id for it.
+    others = (token for key, token in config.items() if key.endswith("_token") and key != "fill_token")
+    tokens = [
+        *(config.get(role) for role in ROLES),
+        *(config.get(_LISTED) or ()),
+        *(extra.values() if isinstance(extra, dict) else extra),
+        *(token for token in others if isinstance(token, (str, dict))),
+    ]
+    return [{"content": text, "special": True} for text in map(text_of, tokens) if text]
 
 
 def usual_roles(known: Collection[str]) -> dict[str, str]:
-    present = {role: [text for text in texts if text in known] for role, texts in USUAL_TOKENS.items()}
+    present = {role: [text for text in texts if text in known] for role, texts in _USUAL_TOKENS.items()}
     return {role: texts[0] for role, texts in present.items() if texts}
 
 
-def with_named_tokens(added: AddedTokens, config: TokenizerConfig, vocabulary: Vocabulary) -> AddedTokens:
-    """Mark the tokens that the config names as special, and append any that are new, as transformers does."""
+def with_tokens(added: AddedTokens, tokens: Iterable[dict[str, Any]], vocabulary: Vocabulary) -> AddedTokens:
+    """Add tokens as transformers does: a new one gets the next id, whichever id a file states for it."""
     added, known = dict(added), vocabulary.ids | ids_of(added)
-    next_id = max(vocabulary.size, max(added, default=0) + 1)
-    for text in named_tokens(config):
+    next_id = max(vocabulary.count, max(added, default=0) + 1)
+    for token in tokens:
+        text = text_of(token)
+        if not text:
+            raise TypeError
         if text not in known:
-            if text in (text_of(config.get("bos_token")), text_of(config.get("eos_token"))):
-                raise ValueError(f"its vocabulary lacks {text[:80]!r}, which it names as BOS or EOS")
             known[text], next_id = next_id, next_id + 1
-        added[known[text]] = {**added.get(known[text], {}), "content": text, "special": True}
+        added[known[text]] = added.get(known[text], {}) | token
     return added
+
+
+def with_named_tokens(added: AddedTokens, config: TokenizerConfig, vocabulary: Vocabulary) -> AddedTokens:
+    """Mark the tokens that the config names as special, and append any that are new."""
+    for role in ("bos_token", "eos_token"):
+        text = text_of(config.get(role))
+        if text and text not in vocabulary.ids | ids_of(added):
+            raise ValueError(f"its vocabulary lacks {text[:80]!r}, which it names as BOS or EOS")
+    return with_tokens(added, named_tokens(config), vocabulary)
 
 
 def post_processor(config: TokenizerConfig, ids: Mapping[str, int]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from streamconv.formats import json_file
 from streamconv.tokenizer.chat_template import Templates
 from streamconv.tokenizer.config import TokenizerConfig
 from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
-from streamconv.tokenizer.turns import find_turn_ends
+from streamconv.tokenizer.turns import find_turn_ends, may_write_any
 from streamconv.tokenizer.vocabulary import Vocabulary
 
 
@@ -20,12 +20,14 @@ class Tokenizer:
     added: dict[int, str]  # Tokens that are matched whole in a text. Some are in the vocabulary too.
     roles: dict[str, int | None]  # The id of its bos_token, eos_token and so on. None: it has no such token.
     special: dict[str, int]  # The ids of the tokens that are marked special, and of well-known end tokens.
+    inserted: list[int]  # The ids that its tokenizer.json puts around a text, such as BOS and padding.
     listed_ends: list[int]  # The eos_token_id of the model in the tokenizer's folder.
     rows_of_own_model: object  # That model's vocab_size.
     templates: Templates
     contents: dict[str, bytes]  # By file name.
     config: TokenizerConfig  # Written as tokenizer_config.json, unless `contents` has that file.
     inputs: list[str]  # The locations that it was read from.
+    notes: tuple[str, ...]  # For the user: each way in which it behaves otherwise than what was read.
     budget: Budget
 
     @property
@@ -56,7 +58,8 @@ class Tokenizer:
             return self
         text = next(text for text, known in self.special.items() if known == id)
         changed = self.with_config(self.config | {"pad_token": text})
-        return replace(changed, roles=self.roles | {"pad_token": id})
+        note = f"the tokenizer now pads with {text}"
+        return replace(changed, roles=self.roles | {"pad_token": id}, notes=(*self.notes, note))
 
     @property
     def turn_ends(self) -> list[int]:
@@ -65,7 +68,14 @@ class Tokenizer:
 
     @property
     def has_unknown_turn_end(self) -> bool:
-        return not all(self._ends_by_template())
+        """A template that writes no special token but BOS and EOS has no other to end a turn with."""
+        usual = (self.roles.get("bos_token"), self.roles.get("eos_token"))
+        tokens = [*self.vocabulary.ids.items(), *((text, id) for id, text in self.added.items())]
+        others = [text for text, id in tokens if id not in usual and text.strip()]
+        return any(
+            not ends and may_write_any(template, others)
+            for template, ends in zip(self.templates.values(), self._ends_by_template(), strict=True)
+        )
 
     def _ends_by_template(self) -> list[list[int]]:
         eos, bos = self.roles.get("eos_token"), self.roles.get("bos_token")
@@ -73,6 +83,6 @@ class Tokenizer:
         return [find_turn_ends(text, self.special, eos, listed) for text in self.templates.values()]
 
     def files(self, context: int) -> dict[str, bytes]:
-        """For the folder of a model that has this context length."""
+        """For the folder of a model that has this context length, which a bare vocabulary takes on."""
         config = self.config | {"model_max_length": self.config.get("model_max_length", context)}
         return {TOKENIZER_CONFIG: json_file.serialize(config), **self.contents}

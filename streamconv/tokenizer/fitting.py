@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from streamconv.basics.errors import InputError
 from streamconv.formats import json_file
-from streamconv.tokenizer.config import ROLES, TokenizerConfig, text_of
+from streamconv.tokenizer.config import ROLES, TokenizerConfig
 from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import ADDED_TOKENS, TOKENIZER_JSON
-from streamconv.tokenizer.tokenizer_json import TokenizerJson
+from streamconv.tokenizer.tokenizer_json import TokenizerJson, inserted_ids
 
 MOST_UNUSED_ROWS = 1024  # Embeddings are padded to a round size, but seldom by more than this.
 
@@ -26,6 +26,12 @@ def fit_to_embedding(tokenizer: Tokenizer, vocab: int, allow_small: bool) -> Tok
         raise InputError(
             f"the tokenizer {tokenizer.name} has {tokenizer.size:,} tokens, more than the {vocab:,} rows "
             f"of the model's embedding. {advice}"
+        )
+    if outside := [id for id in tokenizer.inserted if id >= vocab]:
+        raise InputError(
+            f"the tokenizer {tokenizer.name} adds the id {outside[0]:,} to texts, but the model's embedding "
+            f"has only {vocab:,} rows. The id is in the post_processor or the padding of {TOKENIZER_JSON}. "
+            f"{advice}"
         )
     unused = vocab - tokenizer.size
     if unused > MOST_UNUSED_ROWS and tokenizer.rows_of_own_model != vocab and not allow_small:
@@ -47,12 +53,13 @@ def _is_added_padding(tokenizer: Tokenizer, id: int) -> bool:
 
 def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
     """Its id would crash the model, so no file may give it, neither for padding nor for its text."""
-    text, contents = tokenizer.added[id], dict(tokenizer.contents)
+    text, contents, inserted = tokenizer.added[id], dict(tokenizer.contents), []
     if TOKENIZER_JSON in contents:
         file = TokenizerJson(contents[TOKENIZER_JSON])
         outline = file.read_outline(tokenizer.name, tokenizer.budget)
         added = [token for token in outline.get("added_tokens") or () if token["id"] != id]
-        contents[TOKENIZER_JSON] = file.with_outline(outline | {"added_tokens": added, "padding": None})
+        outline |= {"added_tokens": added, "padding": None}
+        contents[TOKENIZER_JSON], inserted = file.with_outline(outline), inserted_ids(outline)
     if ADDED_TOKENS in contents:
         ids = json_file.parse_object(contents[ADDED_TOKENS], tokenizer.name, tokenizer.budget)
         contents[ADDED_TOKENS] = json_file.serialize({other: ids[other] for other in ids if other != text})
@@ -62,8 +69,10 @@ def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
         roles={role: other for role, other in tokenizer.roles.items() if other != id},
         special={content: other for content, other in tokenizer.special.items() if other != id},
         listed_ends=[other for other in tokenizer.listed_ends if other != id],
+        inserted=inserted,
         contents=contents,
-    ).with_config(_config_without(tokenizer.config, text, id))
+        notes=(*tokenizer.notes, f"the padding token {text} is left out, as the model has no row for it"),
+    ).with_config(_config_without(tokenizer.config, text))
 
     # Padded positions are masked, so any token that has a row can stand in.
     stand_ins = [smaller.roles.get(role) for role in ("pad_token", "unk_token", "eos_token")]
@@ -72,14 +81,17 @@ def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
     return smaller.with_padding(stand_in) if was_padding and stand_in is not None else smaller
 
 
-def _config_without(config: TokenizerConfig, text: str, id: int) -> TokenizerConfig:
-    config = dict(config)
-    if text_of(config.get("pad_token")) == text:
-        config["pad_token"] = None
-    if "added_tokens_decoder" in config:
-        added = config["added_tokens_decoder"]
-        config["added_tokens_decoder"] = {key: token for key, token in added.items() if int(key) != id}
-    if config.get("additional_special_tokens"):
-        listed = config["additional_special_tokens"]
-        config["additional_special_tokens"] = [token for token in listed if text_of(token) != text]
-    return config
+def _config_without(config: TokenizerConfig, text: str) -> TokenizerConfig:
+    """A token may be named under any key, on its own or in a list or an object of tokens."""
+
+    def is_it(value: object) -> bool:
+        return (value.get("content") if isinstance(value, dict) else value) == text
+
+    def without(value: object) -> object:
+        if is_it(value):
+            return None
+        if isinstance(value, dict):
+            return {key: token for key, token in value.items() if not is_it(token)}
+        return [token for token in value if not is_it(token)] if isinstance(value, list) else value
+
+    return {key: without(value) for key, value in config.items()}

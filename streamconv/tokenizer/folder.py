@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import codecs
 import io
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamconv.basics.errors import InputError, StorageError
+from streamconv.basics.errors import InputError, StorageError, some_of
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.sizes import KIB, MIB
 from streamconv.formats.hf_folder import CONFIG, GENERATION_CONFIG
@@ -16,7 +18,7 @@ from streamconv.formats.json_file import MAX_JSON_BYTES, memory_to_parse, parse_
 from streamconv.formats.signatures import bad_download
 from streamconv.storage import File, is_folder, locations, open_file, open_folder, open_if_present
 from streamconv.tokenizer import memory_needs
-from streamconv.tokenizer.spm_model import MAX_MODEL_BYTES
+from streamconv.tokenizer.spm_model import MAX_MODEL_BYTES, is_tiktoken
 
 MAX_TOKENIZER_BYTES = 64 * MIB  # Gemma's tokenizer.json is 17 to 34 MB.
 
@@ -29,11 +31,20 @@ VOCAB, MERGES = "vocab.json", "merges.txt"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 TEKKEN = "tekken.json"
+# Mistral's sentencepiece models. Its own code reads the version from the name.
+_VERSIONED_MODELS = tuple(f"{SPM_MODEL}.{version}" for version in ("v1", "v2", "v3", "v7", "v7m1"))
+_META_PARAMS = "params.json"
 
-VOCABULARY_FILES = frozenset((SPM_MODEL, TOKENIZER_JSON, VOCAB))
+VOCABULARY_FILES = frozenset((SPM_MODEL, *_VERSIONED_MODELS, TOKENIZER_JSON, VOCAB))
 _DOCUMENTS = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, TEMPLATE_JSON)
-TOKENIZER_FILES = VOCABULARY_FILES | {*_DOCUMENTS, MERGES, TEMPLATE}
-_LIMITS = {SPM_MODEL: MAX_MODEL_BYTES} | dict.fromkeys((TOKENIZER_JSON, VOCAB, MERGES), MAX_TOKENIZER_BYTES)
+TOKENIZER_FILES = VOCABULARY_FILES | {*_DOCUMENTS, MERGES, TEMPLATE, TEKKEN}
+_MODELS = (SPM_MODEL, *_VERSIONED_MODELS)
+_LIMITS = {
+    **dict.fromkeys(_MODELS, MAX_MODEL_BYTES),
+    **dict.fromkeys((TOKENIZER_JSON, VOCAB, MERGES, TEKKEN), MAX_TOKENIZER_BYTES),
+}
+_LIKE_A_VOCABULARY = re.compile(r"(?i)(tokenizer|piece).*\.model|tekken.*\.json|vocab\.txt|tiktoken")
+_LIKE_A_TOKENIZERS_FILE = re.compile(rf"{_LIKE_A_VOCABULARY.pattern}|tokeniz|vocab|merges|template")
 
 
 class UnsupportedTokenizerError(InputError):
@@ -42,7 +53,7 @@ class UnsupportedTokenizerError(InputError):
 
 def has_tokenizer(names: Collection[str]) -> bool:
     """Whether a folder with these files holds a tokenizer, even one of a kind that is not supported."""
-    return any(name in names for name in (*VOCABULARY_FILES, TEKKEN))
+    return any(name in VOCABULARY_FILES or _LIKE_A_VOCABULARY.search(name) for name in names)
 
 
 @dataclass
@@ -52,9 +63,29 @@ class TokenizerFolder:
     contents: dict[str, bytes] = field(default_factory=dict)
     named_templates: dict[str, str] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)  # The location of each file that was read.
-    # The eos_token_id and the vocab_size in the configs of the model beside the tokenizer, if there is one.
-    listed_ends: list[int] = field(default_factory=list)
-    rows_of_own_model: object = None
+    has_byte_order_mark: bool = False
+    # Of the model beside the tokenizer, if there is one.
+    model_config: dict[str, Any] = field(default_factory=dict)
+    meta_params: dict[str, Any] = field(default_factory=dict)
+    listed_ends: list[int] = field(default_factory=list)  # The eos_token_id in its configs.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_for_transformers(self) -> bool:
+        """Whether AutoTokenizer would try to load it, so that it has a behaviour there which we must keep."""
+        return TOKENIZER_CONFIG in self.contents or bool(self.model_config)
+
+    @contextmanager
+    def faults_reported(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            reason = (
+                error if type(error) is ValueError else "a token or an option in it is missing or malformed"
+            )
+            raise InputError(
+                f"{self.name} is not a sound Hugging Face tokenizer: {reason}. Download or save it again"
+            ) from None
 
     def describe(self, name: str) -> str:
         """One of its files, for a message."""
@@ -74,37 +105,51 @@ class TokenizerFolder:
 
 def gather(location: str, budget: Budget) -> TokenizerFolder:
     """From a folder, or from one file. A file named tokenizer.json brings its neighbours."""
-    name = locations.base_name(location)
-    if is_folder(location):
-        files = _open_folder(location)
-    else:
-        file = open_file(location)
-        if name == TOKENIZER_JSON and not _has_unreachable_neighbours(location):
-            files = _open_folder(locations.parent(location))
-        elif name.lower() == TEKKEN:
-            files = {TEKKEN: file}
-        else:
-            files = {TOKENIZER_JSON if name.lower().endswith(".json") else SPM_MODEL: file}
-    if TEKKEN in files:
+    found = TokenizerFolder(location, budget)
+    files, others = _open_folder(location) if is_folder(location) else _open_one_file(location)
+    if VOCABULARY_FILES.isdisjoint(files) and has_tokenizer([*files, *others]):
+        kind = "in Mistral's own Tekken format" if TEKKEN in files else f"in {some_of(others)}"
         raise UnsupportedTokenizerError(
-            f"{files[TEKKEN].name} is in Mistral's own Tekken format, which streamconv cannot convert. Give "
-            f"--tokenizer the Hugging Face folder of the same model, which has a {TOKENIZER_JSON}"
+            f"the tokenizer {location} is {kind}, which streamconv cannot convert. Give --tokenizer the "
+            f"Hugging Face folder of the same model, which has a {TOKENIZER_JSON}, or a sentencepiece model"
+        )
+    if others:
+        found.notes.append(
+            f"the tokenizer {location} comes without {some_of(others)}, which streamconv does not know"
         )
 
-    found = TokenizerFolder(location, budget)
-    for name in (GENERATION_CONFIG, CONFIG):
-        config = read_object(files.pop(name), budget) if name in files else {}
-        ends = config.get("eos_token_id")
+    generation_config, found.model_config, found.meta_params = (
+        read_object(files.pop(name), budget) if name in files else {}
+        for name in (GENERATION_CONFIG, CONFIG, _META_PARAMS)
+    )
+    for ends in (generation_config.get("eos_token_id"), found.model_config.get("eos_token_id")):
         found.listed_ends += [id for id in (ends if isinstance(ends, list) else [ends]) if type(id) is int]
-        if name == CONFIG:
-            found.rows_of_own_model = config.get("vocab_size")
     for name, content in read_files(files, budget).items():
         found.inputs.append(files[name].location)
+        found.has_byte_order_mark |= files[name].size == len(content) + len(codecs.BOM_UTF8)
         if name in TOKENIZER_FILES:
             found.contents[name] = content
         else:
             found.named_templates[locations.base_name(name).removesuffix(".jinja")] = content.decode()
+
+    versioned = [name for name in _VERSIONED_MODELS if name in files]
+    if versioned and SPM_MODEL not in files and TOKENIZER_JSON not in files:
+        if len(versioned) > 1:
+            raise InputError(f"{location} holds {some_of(versioned)}. Give --tokenizer the one that is right")
+        found.contents[SPM_MODEL] = found.contents[versioned[0]]
     return found
+
+
+def _open_one_file(location: str) -> tuple[dict[str, File], list[str]]:
+    file, name, parent = open_file(location), locations.base_name(location), locations.parent(location)
+    if name == TOKENIZER_JSON and not _has_unreachable_neighbours(location):
+        return _open_folder(parent)
+    if name.lower().endswith(".json"):
+        return {TEKKEN if name.lower() == TEKKEN else TOKENIZER_JSON: file}, []
+    if is_tiktoken(file.read(0, 64)) and not _has_unreachable_neighbours(location):
+        params = open_if_present(locations.child(parent, _META_PARAMS))  # It tells Llama 3 from 3.1.
+        return {SPM_MODEL: file} | ({_META_PARAMS: params} if params else {}), []
+    return {SPM_MODEL: file}, []
 
 
 def _has_unreachable_neighbours(location: str) -> bool:
@@ -120,24 +165,21 @@ def _has_unreachable_neighbours(location: str) -> bool:
     return False
 
 
-def _open_folder(location: str) -> dict[str, File]:
-    """By their paths within it. tekken.json is among them only if there is no other vocabulary."""
-    wanted = [*sorted(TOKENIZER_FILES), GENERATION_CONFIG, CONFIG]
+def _open_folder(location: str) -> tuple[dict[str, File], list[str]]:
+    """The files that we read, by their paths within it, and the names of others that may be a tokenizer's."""
+    wanted = [*sorted(TOKENIZER_FILES), GENERATION_CONFIG, CONFIG, _META_PARAMS]
     if locations.is_web(location):  # A web server lists no files, so ask for each.
         answers = {name: open_if_present(locations.child(location, name)) for name in wanted}
-        if not any(answers[name] for name in VOCABULARY_FILES):
-            answers[TEKKEN] = open_if_present(locations.child(location, TEKKEN))
-        return {name: file for name, file in answers.items() if file}
+        return {name: file for name, file in answers.items() if file}, []
 
     folder = open_folder(location)
-    listed = folder.files()  # A link to nowhere is listed, so that it fails to open and is reported.
-    if VOCABULARY_FILES.isdisjoint(listed):
-        wanted.append(TEKKEN)
-    paths = [name for name in wanted if name in listed]
+    listed = list(folder.files())  # A link to nowhere is listed, so that it fails to open and is reported.
     if TEMPLATE_FOLDER in folder.subfolders():
-        templates = sorted(name for name in folder.files(TEMPLATE_FOLDER) if name.endswith(".jinja"))
-        paths += [f"{TEMPLATE_FOLDER}/{name}" for name in templates]
-    return {path: folder.open(path) for path in paths}
+        templates = [f"{TEMPLATE_FOLDER}/{name}" for name in sorted(folder.files(TEMPLATE_FOLDER))]
+        listed += templates
+        wanted += [path for path in templates if path.endswith(".jinja")]
+    others = sorted(path for path in listed if path not in wanted and _LIKE_A_TOKENIZERS_FILE.search(path))
+    return {path: folder.open(path) for path in wanted if path in listed}, others
 
 
 def read_files(files: dict[str, File], budget: Budget) -> dict[str, bytes]:
@@ -161,8 +203,8 @@ def _read(file: File, name: str) -> bytes:
     kind = bad_download(content)
     if kind and not (is_free_text and content.lstrip()[:1] in (b"", b"<")):
         raise InputError(f"{file.name} is {kind}")
-    if name == SPM_MODEL:
-        return content
+    if name in _MODELS:
+        return content.removeprefix(codecs.BOM_UTF8)  # Llama 3's is text.
     try:  # In parts, since the whole text could take four times the file's size.
         with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8") as text:
             while text.read(64 * KIB):

@@ -3,36 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import io
-import json
 from array import array
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
-from streamconv.tokenizer.config import (
-    GENERIC_CLASS,
-    GENERIC_OPTIONS,
-    AddedTokens,
-    TokenizerConfig,
-    ids_of,
-    post_processor,
-)
+from streamconv.tokenizer.classes import GENERIC, GENERIC_OPTIONS
+from streamconv.tokenizer.config import AddedTokens, TokenizerConfig, ids_of, post_processor
 from streamconv.tokenizer.folder import UnsupportedTokenizerError
-from streamconv.tokenizer.normalizer import SPACE, normalizer_steps
-from streamconv.tokenizer.patterns import replace, replace_matches
+from streamconv.tokenizer.normalizer import decoder, normalizer_steps
 from streamconv.tokenizer.spm_model import Kind, SpmModel
 from streamconv.tokenizer.symbols import symbol_steps
+from streamconv.tokenizer.tokenizer_json import PLAIN_TOKEN, new_file
 
 MAX_MERGES_BYTES = 24 * MIB  # Gemma's 580,000 merges take 7 MB.
 _MOST_MERGES_PER_PIECE, _MOST_MERGES_BEYOND = 8, 100_000  # Real models have about two for each piece.
 _BYTES_TO_SORT = 16  # For each merge.
-
-_PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
 def convert(
@@ -73,7 +62,7 @@ def _refuse_inexact(model: SpmModel) -> None:
 def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> AddedTokens:
     """`is_legacy` is transformers' word for starting a new text, with a prefix, after each added token."""
     added = {
-        id: {"content": model.pieces[id], **_PLAIN_TOKEN, "special": True}
+        id: {"content": model.pieces[id], **PLAIN_TOKEN, "special": True}
         for id, kind in enumerate(model.kinds)
         if kind in (Kind.UNKNOWN, Kind.CONTROL)
     }
@@ -87,8 +76,8 @@ def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> Adde
         if id not in added and (
             token.get("special") or id >= len(model.pieces) or model.kinds[id] != Kind.USER_DEFINED
         ):
-            flags = {flag: bool(token.get(flag)) for flag in _PLAIN_TOKEN if flag != "normalized"}
-            added[id] = {"content": token["content"], **_PLAIN_TOKEN, **flags}
+            flags = {flag: bool(token.get(flag)) for flag in PLAIN_TOKEN if flag != "normalized"}
+            added[id] = {"content": token["content"], **PLAIN_TOKEN, **flags}
     # The library puts the dummy prefix, a space, before each stretch of text between added tokens. That
     # would double a space after a token. The normalizer can prevent it only for tokens that are marked
     # "normalized", and need not if it collapses spaces anyway.
@@ -101,7 +90,7 @@ def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> Adde
 def _config(model: SpmModel, stated: TokenizerConfig, added: AddedTokens) -> dict[str, Any]:
     ids = {"bos_token": model.bos, "eos_token": model.eos, "pad_token": model.pad}
     config = {
-        "tokenizer_class": GENERIC_CLASS,
+        "tokenizer_class": GENERIC,
         **{role: model.pieces[id] for role, id in ids.items() if id is not None},
         "unk_token": model.texts(Kind.UNKNOWN)[0],
         "add_bos_token": model.bos is not None,
@@ -152,22 +141,9 @@ def _ranked_merges(model: SpmModel, budget: Budget) -> Iterator[str]:
     return (f"{model.pieces[ids[at]][: cuts[at]]} {model.pieces[ids[at]][cuts[at] :]}" for at in order)
 
 
-def _write_items(out: io.BytesIO, items: Iterable[Any], kind: type) -> None:
-    """Into an open JSON object or array, a batch at a time."""
-    waiting, separator = iter(items), b""
-    while batch := kind(islice(waiting, 2000)):
-        out.write(separator + json.dumps(batch, ensure_ascii=False)[1:-1].encode())
-        separator = b", "
-
-
 def _tokenizer_json(model: SpmModel, config: TokenizerConfig, added: AddedTokens, budget: Budget) -> bytes:
     normalized_tokens = [token["content"] for token in added.values() if token["normalized"]]
     splitters = symbol_steps(model)
-    decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if model.remove_extra_whitespace:
-        decoders.append(replace_matches(r"\A +", ""))
-    elif model.dummy_prefix:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     outline: dict[str, Any] = {
         "version": "1.0",
         "truncation": None,
@@ -179,7 +155,7 @@ def _tokenizer_json(model: SpmModel, config: TokenizerConfig, added: AddedTokens
         },
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters} if splitters else None,
         "post_processor": post_processor(config, ids_of(added)),
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": decoder(model.dummy_prefix, model.remove_extra_whitespace),
         "model": {
             "type": "BPE",
             "dropout": None,
@@ -189,14 +165,8 @@ def _tokenizer_json(model: SpmModel, config: TokenizerConfig, added: AddedTokens
             "fuse_unk": True,
             "byte_fallback": model.byte_fallback,
             "ignore_merges": bool(model.texts(Kind.USER_DEFINED)),
-            "vocab": {},
         },
     }
-    merges = _ranked_merges(model, budget)
-    out = io.BytesIO()
-    out.write(json.dumps(outline, ensure_ascii=False).encode().removesuffix(b"}}}"))
-    _write_items(out, ((text, id) for id, text in enumerate(model.pieces)), dict)
-    out.write(b'}, "merges": [')
-    _write_items(out, merges, list)
-    out.write(b"]}}")
-    return out.getvalue()
+    return new_file(
+        outline, ((text, id) for id, text in enumerate(model.pieces)), _ranked_merges(model, budget)
+    )

@@ -60,6 +60,16 @@ def normalizer_steps(
     return steps
 
 
+def decoder(strips_prefix: bool, strips_spaces: bool = False) -> dict[str, Any]:
+    """The step of a tokenizer.json that turns sentencepiece's pieces back into text."""
+    steps = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if strips_spaces:
+        steps.append(replace_matches(r"\A +", ""))
+    elif strips_prefix:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": steps}
+
+
 @lru_cache(maxsize=1)
 def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[NormalizerStep]:
     root = read_charsmap(charsmap)
@@ -67,9 +77,10 @@ def _charsmap_steps(charsmap: bytes, symbols: tuple[str, ...]) -> list[Normalize
     followers, exceptions = _check_rules(root, mapped)
     stand_ins = _stand_ins(symbols, root)
 
-    # A gap goes wherever a character could join the next, and wherever a match could end. The gap after each
-    # match then becomes a fence. Marking the matches directly would take empty ones, on which releases
-    # differ.
+    # The fences are set in two steps. The first puts a gap character at every place where a fence may be
+    # needed. The second finds each match of sentencepiece's, and replaces the gap after it with a fence. A
+    # single step would have to replace the empty text after a match, and releases 0 and 1 of the library
+    # do that differently.
     gap = literal(_GAP)
     gap_before = one_of([*mapped, *followers], also=_COMPOSING)
     gap_after = one_of([*mapped, *followers, *(symbol[-1] for symbol in symbols)])

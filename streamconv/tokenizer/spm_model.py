@@ -18,7 +18,7 @@ MAX_MODEL_BYTES = 8 * MIB  # LLaMA's is 0.5 MB, and one with 256,000 pieces is 4
 MAX_FIELDS = 300_000  # Nearly all of them are pieces.
 MAX_PIECE_LENGTH = 512  # The most that sentencepiece's trainer allows.
 
-_TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")  # A token in base64, and its id.
+_TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* 0\r?\n")  # A token in base64, and its id.
 _ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 
 T = TypeVar("T", int, bytes)

@@ -22,19 +22,19 @@ def symbol_steps(model: SpmModel) -> list[dict[str, Any]]:
     symbols = model.texts(Kind.USER_DEFINED)
     if not symbols:
         return []
-    scores = {
-        text: model.scores[id] for id, text in enumerate(model.pieces) if model.kinds[id] == Kind.NORMAL
+    ranks = {
+        text: -model.scores[id] for id, text in enumerate(model.pieces) if model.kinds[id] == Kind.NORMAL
     }
     texts = (text for text, kind in zip(model.pieces, model.kinds, strict=True) if kind != Kind.USER_DEFINED)
-    unreachable = {text: cut for text in texts if (cut := len(_first_token(text, scores))) < len(text)}
+    unreachable = {text: cut for text in texts if (cut := len(merged(text, ranks)[0])) < len(text)}
     if sum(map(len, (*symbols, *unreachable))) > MAX_PATTERN_CHARACTERS:
         raise ValueError(
             f"its user symbols and unreachable pieces are over the limit of {MAX_PATTERN_CHARACTERS:,} "
             "characters"
         )
     heads = (f"{literal(text[:cut])}(?={literal(text[cut:])}\\z)" for text, cut in unreachable.items())
-    cut_once = _isolate(f"\\A(?:{'|'.join(heads)})")
-    steps = [_isolate(longest_of(symbols))]
+    cut_once = isolate(f"\\A(?:{'|'.join(heads)})")
+    steps = [isolate(longest_of(symbols))]
     left = set(unreachable)
     while left:  # What remains after a cut may be another such piece.
         if len(steps) > _MOST_CUTS:
@@ -44,14 +44,17 @@ def symbol_steps(model: SpmModel) -> list[dict[str, Any]]:
     return steps
 
 
-def _isolate(pattern: str) -> dict[str, Any]:
+def isolate(pattern: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def _first_token(text: str, scores: Mapping[str, float]) -> str:
-    """Merge as sentencepiece does: the best score first, and the leftmost of equals."""
+def merged(text: str, ranks: Mapping[str, float], least_parts: int = 1) -> list[str]:
+    """Merge as sentencepiece and tiktoken do: the lowest rank first, and the leftmost of equals."""
     parts = list(text)
-    while pairs := [(-scores[a + b], at) for at, (a, b) in enumerate(pairwise(parts)) if a + b in scores]:
+    while len(parts) > least_parts:
+        pairs = [(ranks[a + b], at) for at, (a, b) in enumerate(pairwise(parts)) if a + b in ranks]
+        if not pairs:
+            break
         at = min(pairs)[1]
         parts[at : at + 2] = [parts[at] + parts[at + 1]]
-    return parts[0]
+    return parts

@@ -1,4 +1,4 @@
-"""Reading a tokenizer.json without holding all of it as objects, which would take many times its size.
+"""Reading and writing a tokenizer.json without holding it as objects, which would take many times its size.
 
 Nearly all of the file is two long lists, the vocabulary and the merges. They are parsed a batch of items
 at a time. The rest, which we call the outline, is parsed as usual.
@@ -6,15 +6,19 @@ at a time. The rest, which we call the outline, is parsed as usual.
 
 from __future__ import annotations
 
+import io
 import json
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from streamconv.basics.memory import Budget
 from streamconv.formats.json_file import parse_object
 
 MAX_TOKENS = 2**20
+PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _MODEL_TYPES = ("BPE", "Unigram", "WordPiece", "WordLevel")
 
 _BATCH = 500
@@ -89,6 +93,11 @@ class TokenizerJson:
             raise ValueError("it has no vocabulary")
         self.vocabulary, self.merges = self._long_lists["vocab"], self._long_lists.get("merges")
 
+    @property
+    def has_merges_as_pairs(self) -> bool:
+        """The tokenizers library writes ["a", "b"] from release 0.20 on, and "a b" before."""
+        return isinstance(next(iter(self.merges or ()), None), list)
+
     def outline_spans(self) -> list[slice]:
         """What lies before, between and after the long lists."""
         spans, position = [], 0
@@ -126,3 +135,35 @@ class TokenizerJson:
             items = self._long_lists[key]
             parts += [before, memoryview(self.content)[items.start : items.end]]
         return b"".join([*parts, rest])
+
+
+def new_file(outline: dict[str, Any], vocabulary: Iterable[tuple[str, int]], merges: Iterable[str]) -> bytes:
+    """The file of a BPE model, with its merges in the form that every release reads."""
+    model = {key: value for key, value in outline["model"].items() if key not in ("vocab", "merges")}
+    steps = {key: value for key, value in outline.items() if key != "model"}
+    opening = json.dumps(steps | {"model": model | {"vocab": {}}}, ensure_ascii=False).removesuffix("}}}")
+    out = io.BytesIO()
+    out.write(opening.encode())
+    _write_items(out, vocabulary, dict)
+    out.write(b'}, "merges": [')
+    _write_items(out, merges, list)
+    out.write(b"]}}")
+    return out.getvalue()
+
+
+def _write_items(out: io.BytesIO, items: Iterable[Any], kind: type) -> None:
+    """Into an open JSON object or array, a batch at a time."""
+    waiting, separator = iter(items), b""
+    while batch := kind(islice(waiting, _BATCH)):
+        out.write(separator + json.dumps(batch, ensure_ascii=False)[1:-1].encode())
+        separator = b", "
+
+
+def inserted_ids(step: dict[str, Any]) -> list[int]:
+    """The ids that an outline's steps put around a text. Nothing ties them to the vocabulary."""
+    inner = [step.get("post_processor"), step.get("padding"), *step.get("processors", ())]
+    ids = [id for other in inner if other for id in inserted_ids(other)]
+    ids += [id for token in step.get("special_tokens", {}).values() for id in token["ids"]]
+    ids += [step[role][1] for role in ("cls", "sep") if role in step]
+    ids += [step["pad_id"]] if "pad_id" in step else []
+    return list(map(operator.index, ids))

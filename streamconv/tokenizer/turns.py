@@ -27,6 +27,8 @@ END_TOKENS = tuple(token for tokens in _FORMATS for token in tokens)
 
 _LOOP_START = re.compile(r"\{%[-+]?\s*for\s")
 _EOS_VARIABLE = re.compile(r"\beos_token\b")
+# A variable such as sep_token, or a token that is put together, as in '<|' + role + '|>'.
+_INDIRECT_TOKEN = re.compile(r"""\b(?!bos_|eos_)\w+_token\b|<\|?(['"]|\{\{)""")
 
 
 def find_turn_ends(
@@ -48,6 +50,11 @@ def find_turn_ends(
     if eos is not None and _EOS_VARIABLE.search(loop):
         written.append(eos)
     return written
+
+
+def may_write_any(template: str, tokens: Collection[str]) -> bool:
+    template = _without_comments(template)
+    return any(text in template for text in tokens) or bool(_INDIRECT_TOKEN.search(template))
 
 
 def _without_comments(template: str) -> str:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 FIRST_PIECES = 4096  # Enough to compare a tokenizer with the rows of an embedding.
+
+_LOOKS_SPECIAL = re.compile(r"[<\[](?=.*[A-Za-z]).*[>\]]")  # <s>, <|im_end|>, [INST]
 
 
 @dataclass(frozen=True)
@@ -13,18 +16,19 @@ class Vocabulary:
     """Without the tokens that were added to it."""
 
     size: int  # One more than its largest id.
-    ids: dict[str, int]  # Of the pieces that were asked for.
+    count: int  # Less than its size, if it skips some ids.
+    ids: dict[str, int]  # Of the pieces that were asked for, and of those that look like special tokens.
     first_pieces: dict[str, int]  # Those with the lowest ids, which are the commonest.
 
     @classmethod
     def of(cls, pieces: Iterable[tuple[str, int]], wanted: Collection[str]) -> Vocabulary:
-        size, ids, first_pieces = 0, {}, {}
+        size, count, ids, first_pieces = 0, 0, {}, {}
         for text, id in pieces:
-            size = max(size, id + 1)
-            if text in wanted:
+            size, count = max(size, id + 1), count + 1
+            if text in wanted or _LOOKS_SPECIAL.fullmatch(text):
                 ids[text] = id
             if id < FIRST_PIECES:
                 first_pieces[text] = id
         if not size:
             raise ValueError("its vocabulary is empty")
-        return cls(size, ids, first_pieces)
+        return cls(size, count, ids, first_pieces)

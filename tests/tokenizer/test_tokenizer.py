@@ -10,7 +10,13 @@ import sentencepiece
 
 import streamconv
 from streamconv.basics.memory import Budget
-from streamconv.tokenizer import UnsupportedTokenizerError, fit_to_embedding, has_tokenizer, load_tokenizer
+from streamconv.tokenizer import (
+    UnsupportedTokenizerError,
+    fit_to_embedding,
+    has_tokenizer,
+    load_tokenizer,
+    loads_in_trainers,
+)
 from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.probe_tokenizers import ids_of
@@ -18,6 +24,18 @@ from tests.support.spm import hard_texts, train
 
 GQA, SAMPLE = DATA / "gqa", DATA / "sample/tokenizer.model"
 BYTES = contents(CASES / "pad_token")
+
+
+def loaded(folder, files, **options):
+    return load_tokenizer(str(fill(folder, files)), Budget(None), **options)
+
+
+def bytes_with(config=(), **steps):
+    """The tokenizer of 261 tokens, with other options or other steps."""
+    return BYTES | {
+        "tokenizer.json": json.loads(BYTES["tokenizer.json"]) | steps,
+        "tokenizer_config.json": json.loads(BYTES["tokenizer_config.json"]) | dict(config),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +141,8 @@ TEMPLATES = {
     LOOP % "{{ m.content }}<|end_of_text|>": [257],
     LOOP % "{{ m.content }}<|pad|>": [],
     LOOP % "{{ m.content }}<|pad|>" + "{{ eos_token }}": [],
-    LOOP % "{{ m.content }}<|im_end|>": [],  # This tokenizer would spell it out.
+    LOOP % "{{ m.content + pad_token }}": [],
+    LOOP % "{{ m.content + '<|' + 'pad' + '|>' }}": [],
 }
 
 
@@ -134,6 +153,26 @@ def test_the_token_that_ends_a_turn_is_found_or_said_to_be_unknown(template):
     tokenizer = plain.with_templates({"default": template})
     assert tokenizer.turn_ends == TEMPLATES[template]
     assert tokenizer.has_unknown_turn_end == (not TEMPLATES[template])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        LOOP % "### {{ m['role'] }}:\n{{ m.content }}\n\n",
+        "{{ bos_token }}" + LOOP % "{{ m.content }}{# <|pad|> #}" + "{{ eos_token }}",
+        LOOP % "{{ m.content }}<|im_end|>",  # This tokenizer would spell it out.
+    ],
+    ids=range(3),
+)
+def test_a_template_that_writes_no_special_token_needs_no_further_end(tmp_path, out, template):
+    given = fill(tmp_path, {"template": template}) / "template"
+    streamconv.convert(GQA, out, tokenizer=CASES / "pad_token", chat_template=given)
+    assert config_of(out, "generation_config.json")["eos_token_id"] == 257
+
+
+def test_a_user_symbol_in_a_template_may_end_a_turn(tmp_path):
+    tokenizer = loaded(tmp_path, {"tokenizer.model": train("llama", user_defined_symbols="[END]")})
+    assert tokenizer.with_templates({"default": LOOP % "{{ m.content }}[END]"}).has_unknown_turn_end
 
 
 def exported_again(case, tmp_path, **options):
@@ -186,6 +225,7 @@ def test_a_padding_token_past_the_last_row_is_dropped(tmp_path, out, form, rows,
     assert (given.size, fitted.size, fitted.roles.get("pad_token")) == (rows + 1, rows, pad)
     assert max(ids_of(fill(out, fitted.files(64)), ["a<pad><|pad|>"])[0]) < rows
     assert load_tokenizer(str(out), Budget(None)).size == rows
+    assert any("is left out" in note for note in fitted.notes)
     assert fit_to_embedding(given, rows + 1, allow_small=False) is given
 
 
@@ -310,3 +350,92 @@ def test_a_new_tokenizer_leaves_nothing_of_the_old(cli, tmp_path, out):
     streamconv.convert(GQA, out, tokenizer=SAMPLE, overwrite=True)
     streamconv.convert(GQA, tmp_path / "fresh", tokenizer=SAMPLE)
     assert model_files(out) == model_files(tmp_path / "fresh")
+
+
+TEMPLATE_STEP = {
+    "type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
+    "pair": [],
+    "special_tokens": {"<s>": {"id": "<s>", "ids": [300], "tokens": ["<s>"]}},
+}
+PADDING_STEP = {"strategy": "BatchLongest", "direction": "Left", "pad_id": 0, "pad_token": "<|pad|>"}
+PAST_THE_LAST_ROW = {
+    "post-processor": bytes_with(post_processor=TEMPLATE_STEP),
+    "nested": bytes_with(post_processor={"type": "Sequence", "processors": [TEMPLATE_STEP]}),
+    "bert": bytes_with(post_processor={"type": "BertProcessing", "cls": ["a", 1], "sep": ["b", 300]}),
+    "padding": bytes_with(padding=PADDING_STEP | {"pad_id": 300}),
+    "role": bytes_with({"mask_token": "<new>"}),
+    "own role": bytes_with({"image_token": {"content": "<new>"}}),
+    "listed": bytes_with({"additional_special_tokens": ["<new>"]}),
+    "extra": bytes_with({"additional_special_tokens": ["a"], "extra_special_tokens": {"x_token": "<new>"}}),
+    "map": BYTES | {"special_tokens_map.json": {"additional_special_tokens": [{"content": "<new>"}]}},
+    "low id": bytes_with({"added_tokens_decoder": {"5": {"content": "<new>"}}}),  # It gets the next id.
+    "low id in a file": BYTES | {"added_tokens.json": {"<new>": 5}},
+}
+
+
+@pytest.mark.parametrize("stays", [False, True])
+@pytest.mark.parametrize("way", PAST_THE_LAST_ROW)
+def test_every_way_to_an_id_without_a_row_is_refused(tmp_path, way, stays):
+    tokenizer = loaded(tmp_path, PAST_THE_LAST_ROW[way], stays=stays)
+    with pytest.raises(streamconv.InputError, match="261 rows"):
+        fit_to_embedding(tokenizer, 261, allow_small=False)
+    assert fit_to_embedding(tokenizer, 301, allow_small=False) is tokenizer
+
+
+def test_a_token_that_only_the_class_would_add_is_left_out(tmp_path):
+    files = bytes_with({"tokenizer_class": "Qwen2Tokenizer"})
+    tokenizer = loaded(tmp_path, files)
+    assert (tokenizer.size, json.loads(tokenizer.files(64)["tokenizer_config.json"])["unk_token"]) == (
+        261,
+        None,
+    )
+    assert "lacks <|endoftext|>" in tokenizer.notes[0]
+    assert loaded(tmp_path, files, stays=True).size == 262
+
+
+def test_a_sound_folder_is_copied_without_a_note(tmp_path):
+    files = BYTES | {"tekken.json": b"{}", "tokenizer.model.v3": train("llama"), "chat_template.jinja": b"a"}
+    tokenizer = loaded(tmp_path, files)
+    assert (tokenizer.files(64), tokenizer.notes) == (files, ())
+    assert loads_in_trainers(str(tmp_path), Budget(None))
+
+
+def test_the_prefix_that_the_config_turns_off_is_not_added(out):
+    source = CASES / "add_prefix_space/hf"
+    streamconv.convert(source, out)
+    vocab = config_of(source, "tokenizer.json")["model"]["vocab"]
+    assert ids_of(out, ["a", " a"]) == [[1, vocab["a"]], [1, vocab["\u2581a"]]]
+
+
+@pytest.mark.parametrize("name", ["spiece.model", "qwen.tiktoken", "vocab.txt", "tokenizer.model.v99"])
+def test_a_file_that_we_do_not_know_is_named(tmp_path, name):
+    assert has_tokenizer([name])
+    with pytest.raises(UnsupportedTokenizerError, match=name):
+        loaded(tmp_path, {name: "a"})
+    assert name in loaded(tmp_path, BYTES).notes[0]
+
+
+def test_mistrals_name_for_a_sentencepiece_model(tmp_path, out):
+    folder, texts = CASES / "mistral_finetune/consolidated", hard_texts(100)
+    model = (folder / "tokenizer.model.v3").read_bytes()
+    assert has_tokenizer(contents(folder))
+    files = load_tokenizer(str(folder), Budget(None)).files(64)
+    assert files["tokenizer.model"] == files["tokenizer.model.v3"] == model
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    assert ids_of(fill(out, files), texts) == processor.encode(texts, add_bos=True)
+    with pytest.raises(streamconv.InputError, match="the one that is right"):
+        loaded(tmp_path / "two", {"tokenizer.model.v3": model, "tokenizer.model.v7": train("llama")})
+
+
+@pytest.mark.parametrize(("left", "is_rewritten"), [("a", True), ("a a", False), ("#version", False)])
+def test_merges_as_pairs_become_texts_where_they_can(tmp_path, out, left, is_rewritten):
+    model = {"type": "BPE", "vocab": {left: 0, "b": 1, left + "b": 2}, "merges": [[left, "b"]]}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    tokenizer = loaded(
+        tmp_path / "given", {"tokenizer.json": {"model": model}, "tokenizer_config.json": config}
+    )
+    assert not loads_in_trainers(str(tmp_path / "given"), Budget(None))
+    written = config_of(fill(out, tokenizer.files(64)), "tokenizer.json")["model"]
+    assert written == (model | {"merges": ["a b"]} if is_rewritten else model)
+    assert loads_in_trainers(str(out), Budget(None)) == is_rewritten == (not tokenizer.notes)

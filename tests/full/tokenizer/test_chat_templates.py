@@ -4,7 +4,7 @@ import re
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from streamconv.tokenizer.turns import find_turn_ends
+from streamconv.tokenizer.turns import find_turn_ends, may_write_any
 from tests.support import TOOLS
 
 TEMPLATES = {path.stem: path.read_text() for path in (TOOLS / "trl/trl/chat_templates").glob("*.jinja")}
@@ -47,3 +47,9 @@ def test_generation_stops_right_after_the_answer_or_the_user_is_asked():
     assert len(TEMPLATES) > 200
     assert len(unknown) < len(TEMPLATES) / 5
     assert not [name for name in unknown if name.startswith(("llama", "gemma", "mistral", "olmo", "qwen"))]
+
+
+def test_a_template_that_writes_a_token_after_the_answer_is_never_taken_for_plain():
+    for name, template in TEMPLATES.items():
+        written = set(TOKEN.findall(after_the_answer(template, "Again"))) - {EOS, "<bos>"}
+        assert not written or may_write_any(template, written), name

@@ -75,7 +75,9 @@ def large(tmp_path_factory):
 
 def refusals_until_it_works(python, *args):
     """Starts at 64 MiB, and follows the budget that each refusal names. None may be exceeded."""
-    program = "import atexit, sys; from streamconv import system; from streamconv.cli.main import main\n"
+    program = (
+        "import atexit, sys; from streamconv.basics import system; from streamconv.cli.main import main\n"
+    )
     program += "atexit.register(lambda: print(system.process_memory().peak)); sys.exit(main())"
     budget = 64
     for refusals in range(4):

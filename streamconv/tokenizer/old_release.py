@@ -1,0 +1,57 @@
+"""What transformers 4.41 cannot load. The trainers that read a Hugging Face tokenizer still use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from streamconv.basics.memory import Budget
+from streamconv.tokenizer import classes
+from streamconv.tokenizer import config as configs
+from streamconv.tokenizer.folder import (
+    MERGES,
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER_JSON,
+    VOCAB,
+    TokenizerFolder,
+    gather,
+)
+from streamconv.tokenizer.tokenizer_json import TokenizerJson
+
+
+def loads_in_trainers(location: str, budget: Budget) -> bool:
+    """Whether a folder's tokenizer will do as it lies there. Reads its files, but no vocabulary's ids."""
+    found = gather(location, budget)
+    with found.faults_reported():
+        config = configs.stated_config(found)
+        name = classes.class_of(config, {})
+        if (
+            found.has_byte_order_mark
+            or has_newer_map(found)
+            or name not in classes.DEFAULT_TOKENS
+            or config["tokenizer_class"] in classes.OTHER_NAMES
+            or config != configs.for_transformers_4(configs.without_blank_roles(config))
+            # With this option, LLaMA's class passes tokenizer.json over and converts tokenizer.model anew.
+            or (name == classes.LLAMA and config.get("add_prefix_space") is not None)
+        ):
+            return False
+        if TOKENIZER_JSON not in found.contents:
+            return VOCAB in found.contents and MERGES in found.contents
+        file = TokenizerJson(found.contents[TOKENIZER_JSON])
+        outline = file.read_outline(found.describe(TOKENIZER_JSON), budget)
+        return not (file.has_merges_as_pairs or has_newer_step(outline))
+
+
+def has_newer_map(found: TokenizerFolder) -> bool:
+    """4.41 fails on a token in the map of special tokens that has the flag "special"."""
+    return b'"special"' in found.contents.get(SPECIAL_TOKENS_MAP, b"")
+
+
+def has_newer_step(outline: Mapping[str, Any]) -> bool:
+    return "'ByteLevel'" in str(outline.get("normalizer"))
+
+
+def can_write_merges_as_text(file: TokenizerJson) -> bool:
+    """The old form is "a b". The library takes one that starts with #version for a comment."""
+    merges = (" ".join(merge) for merge in file.merges or ())
+    return all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges)
