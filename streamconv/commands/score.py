@@ -6,7 +6,7 @@ import io
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from streamconv.basics.arrays import Array
 from streamconv.basics.errors import InputError, MismatchError, UsageError, os_errors_reported
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.settle import model_as_stored
 from streamconv.families.family import Model
@@ -102,9 +102,7 @@ def score(
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
         refuse_other_mathematics(weights, model)
         bos = model.bos_token_id if ids is None else None
-        tokens, pieces = (
-            _tokenize(location, text, bos, budget) if ids is None else _as_given(location, ids, budget)
-        )
+        tokens, pieces = _tokenize(location, text, bos, budget) if ids is None else _as_given(ids)
         _check_ids(model, tokens)
         windows = Windows(tokens, model.max_position_embeddings, repeats_bos=bos is not None)
         kept_logits = 4 * len(tokens) * model.vocab_size if keep_logits else 0
@@ -114,9 +112,15 @@ def score(
             result = (
                 _score_reward(forward.logits(), keep_logits)
                 if model.head == SCORE_HEAD
-                else _score_predictions(forward.logits(), model.vocab_size, pieces, tokens, keep_logits)
+                else _score_predictions(forward.logits(), model.vocab_size, tokens, keep_logits)
             )
-    result = replace(result, memory_allowed=budget.allowed)
+        del forward  # Its buffers make room for a tokenizer.
+        pieces = pieces or _pieces_if_cheap(location, budget)
+    named = [
+        replace(token, piece=pieces[token.id]) if token.id < len(pieces) else token
+        for token in result.next_tokens
+    ]
+    result = replace(result, next_tokens=named, memory_allowed=budget.allowed)
     if (count := len(windows.spans)) > 1:
         result.notes.append(f"the text was scored in {count:,} windows of up to {windows.context:,} tokens")
     if max_loss is not None and result.loss is not None and result.loss > max_loss:
@@ -164,14 +168,19 @@ def _tokenize(folder: str, text: str, bos: int | None, budget: Budget) -> Tokeni
     return found
 
 
-def _as_given(folder: str, ids: Sequence[int], budget: Budget) -> Tokenized:
-    """A tokenizer.json is too heavy to load only for the names of five tokens."""
+def _as_given(ids: Sequence[int]) -> Tokenized:
     try:
-        numbers = [operator.index(id) for id in ids]
+        return Tokenized([operator.index(id) for id in ids], [])
     except TypeError:
         raise UsageError("--ids must be a list of whole numbers") from None
-    found = with_sentencepiece(folder, "", budget)
-    return Tokenized(numbers, found.pieces if found else [])
+
+
+def _pieces_if_cheap(folder: str, budget: Budget) -> list[str]:
+    """They only name five tokens, which is not worth a refusal, or the loading of a tokenizer.json."""
+    with suppress(BudgetError):
+        if found := with_sentencepiece(folder, "", budget):
+            return found.pieces
+    return []
 
 
 def _check_ids(model: Model, ids: Sequence[int]) -> None:
@@ -204,7 +213,6 @@ def _score_reward(tiles: Iterable[tuple[slice, slice, Array]], keep_logits: bool
 def _score_predictions(
     tiles: Iterable[tuple[slice, slice, Array]],
     vocab: int,
-    pieces: list[str],
     ids: Sequence[int],
     keep_logits: bool,
 ) -> ScoreResult:
@@ -225,7 +233,7 @@ def _score_predictions(
             kept[rows, part] = logits
     loss, last_total = _finite(np.mean(log_totals[:-1] - target_logits)), _finite(log_totals[-1])
     likeliest = [
-        NextToken(id, pieces[id] if id < len(pieces) else None, math.exp(float(last[id]) - last_total))
+        NextToken(id, None, math.exp(float(last[id]) - last_total))
         for id in np.argsort(-last, kind="stable")[:_LIKELIEST].tolist()
     ]
     perplexity = math.exp(min(loss, 700))  # Beyond this it is no longer a float.
