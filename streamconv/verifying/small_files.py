@@ -118,9 +118,9 @@ def _compare_document(
             coverage.left_out.append(f"{name}, which OUTPUT lacks")
             return
         found, expected = json_file.read_object(file, budget), conversion.documents[name]
+    found.pop(RECORD_KEY, None)
     checksum = output.record and output.record.sha256.get(name)
     is_edited = checksum and checksum != digest(json_file.serialize(found))
-    found.pop(RECORD_KEY, None)
 
     listed = []
     for key, ours, theirs in _differences(expected, found):

@@ -163,16 +163,16 @@ def fail_import_in_turn(tmp_path, monkeypatch, fatal, step):
 @pytest.mark.parametrize(
     ("stored", "dtype"), [("fp32", "bf16"), ("fp16", "bf16"), ("bf16", "fp16"), ("bf16", "fp32")]
 )
-def test_verify_takes_a_pair_whichever_way_it_was_cast(cli, tmp_path, out, stored, dtype):
+def test_verify_takes_a_checkpoint_whichever_way_it_was_cast(cli, tmp_path, out, stored, dtype):
     streamconv.convert(
         DATA / "chunked_fp32", tmp_path / "hf", config=DATA / "released/0.1.0/flax_fp16", dtype=stored
     )
     streamconv.to_easylm(tmp_path / "hf", out, dtype=dtype)
-    assert cli("verify", out, tmp_path / "hf").code == 0
+    assert cli("verify", tmp_path / "hf", out).code == 0
     content = bytearray(out.read_bytes())
     content[-1] ^= 0x80
     out.write_bytes(content)
-    cli("verify", out, tmp_path / "hf").refused("lm_head.weight differs at [447, 23]")
+    cli("verify", tmp_path / "hf", out).refused("lm_head.weight differs at [447, 23]")
 
 
 def test_the_half_layout_for_tulu(cli, out):

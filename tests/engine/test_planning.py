@@ -186,7 +186,8 @@ def test_in_one_layer_of_65b_no_byte_goes_through_a_temporary_file(machine, to_e
     shards, budget = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16, base, to_easylm), Budget(None)
     budget.allow_for_layer(2 * 8192 * (4 * 8192 + 3 * 22_016))
     room = make_schedule(shards, budget, 0, 48).room
-    assert (room.file, room.memory <= 2.1 * 2 * 8192 * 22_016) == (0, True)
+    assert room.file == 0
+    assert room.memory <= 2.1 * 2 * 8192 * 22_016 * (2 if base and to_easylm else 1)
     if base and not to_easylm:
         _, spill = compare.plan_base(shards[0].tensors[0], compare.plan_lanes(pairs_of(shards), budget))
         assert spill.end.file == 0

@@ -79,7 +79,7 @@ def test_the_round_trip_is_bit_for_bit(cli, tmp_path, out, fixture):
     convert_fixture(cli, fixture, out)
     tied = {"tie_word_embeddings": config_of(out)["tie_word_embeddings"]}
     back = streamconv.to_easylm(out, tmp_path / "model.easylm", settings=tied)
-    streamconv.verify(back.output, out)
+    streamconv.verify(out, back.output)
     streamconv.convert(back.output, tmp_path / "again", config=back.config)
     assert_same_tensors(load_tensors(tmp_path / "again"), load_tensors(out))
     assert config_of(tmp_path / "again") == config_of(out)

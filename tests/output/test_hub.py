@@ -6,7 +6,8 @@ import pytest
 import streamconv
 from streamconv import InputError
 from tests.output.test_adapter_folder import adapters, publish  # noqa: F401
-from tests.storage.test_hub import URL, holding, model_in, run  # noqa: F401
+from tests.storage.conftest import run  # noqa: F401
+from tests.storage.test_hub import URL, holding, model_in
 from tests.support import DATA
 
 GQA = DATA / "gqa"

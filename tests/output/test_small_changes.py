@@ -12,7 +12,8 @@ import streamconv
 from streamconv import InputError, StorageError
 from tests.output.test_crashes import Faults
 from tests.output.test_hub import downloaded
-from tests.storage.test_hub import URL, model_in, run  # noqa: F401
+from tests.storage.conftest import run  # noqa: F401
+from tests.storage.test_hub import URL, model_in
 from tests.support import DATA, config_of, contents, edit, fill
 from tests.support.checkpoints import flip_bit
 from tests.support.states import assert_old_new_or_nothing, visible

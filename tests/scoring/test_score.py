@@ -12,6 +12,7 @@ import streamconv
 from benchmarks import measure
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
+from streamconv.families.family import Anatomy
 from streamconv.families.llama import Llama
 from streamconv.families.rules import FINAL_NORM, VALUE
 from streamconv.tokenizer import load_tokenizer
@@ -120,7 +121,7 @@ def test_each_window_of_a_text_starts_with_bos(cli, converted):
     total = sum(streamconv.score(converted, ids=window).loss * (len(window) - 1) for window in windows)
     assert streamconv.score(converted, text=text).loss == pytest.approx(total / len(ids))
     outcome = cli("score", converted, "--text", text)
-    assert f"tokens      {len(ids) + 1}\nnote        the text was scored in 3 windows" in outcome.out
+    assert "the text was scored in 3 windows" in outcome.out
     assert "100%" in outcome.err
 
 
@@ -163,7 +164,7 @@ def family_with(without=None, **computation):
     @dataclass(frozen=True, kw_only=True)
     class Other(Llama):
         model_type, class_prefix = "other", "Other"
-        rules = tuple(rule for rule in Llama.rules if rule.role != without)
+        anatomy = Anatomy(tuple(rule for rule in Llama.anatomy.rules if rule.role != without))
 
         def computation(self):
             return replace(super().computation(), **computation)

@@ -125,39 +125,6 @@ def test_a_wrong_head_count_is_caught_even_when_taken_from_the_config(cli, tmp_p
     cli("verify", source, out).refused("q_proj.weight differs")
 
 
-def test_the_samples_loss(cli, converted):
-    result = json.loads(cli("score", converted, "--text", TEXT, "--json").out)
-    assert round(result["loss"], 4) == 0.3699
-    assert result["perplexity"] == pytest.approx(np.exp(result["loss"]))
-    assert result["next_tokens"][0]["piece"] == "</s>"
-    ids = np.load(SAMPLE / "logits.npz")["ids"][0].tolist()
-    for typed in (ids, [str(ids)], [",".join(map(str, ids))]):
-        assert "loss        0.3699" in cli("score", converted, "--ids", *typed).out
-
-
-@pytest.mark.parametrize("wrong", [{"num_attention_heads": 2}, {"rope_theta": 10}])
-def test_wrong_settings_score_worse(converted, wrong):
-    assert streamconv.score(converted, text=TEXT, settings=wrong).loss > 0.5
-    assert config_of(converted)["num_attention_heads"] == 4
-
-
-def test_what_cannot_be_scored(cli, converted, tmp_path):
-    cli("score", converted, "--ids", 1, 448).refused("448 is outside")
-    cli("score", converted, "--text", "").refused("1 tokens")
-    cli("score", converted, "--ids", *[1] * 300).refused("from 2 to 256")
-    cli("score", converted, "--set", "num_attention_heads=3").refused("does not fit")
-    cli("score", SAMPLE).refused("convert the checkpoint first")
-    streamconv.convert(SAMPLE, tmp_path / "bare")
-    cli("score", tmp_path / "bare").refused("--tokenizer", "--ids")
-
-
-def test_a_broken_model_does_not_get_a_number(cli, tmp_path, out):
-    params = random_params()
-    params["transformer/h/0/attention/wo/kernel"][0, 0] = np.nan
-    streamconv.convert(save(tmp_path / "model", params), out, settings=SETTINGS, allow_nonfinite=True)
-    cli("score", out, "--ids", 1, 2, "--json").refused("not a working model")
-
-
 def test_changes_that_cancel_in_a_plain_sum(converted):
     path = converted / "model-00001-of-00004.safetensors"
     content = bytearray(path.read_bytes())
@@ -172,27 +139,6 @@ def test_the_record_answers_what_was_typed_and_a_new_answer_is_compared(cli, out
     streamconv.convert(source, out, settings={"rope_theta": 10_000, "rms_norm_eps": 0.1}, dtype="fp16")
     assert streamconv.verify(source, out).unchecked_settings == ["rms_norm_eps", "rope_theta"]
     cli("verify", source, out, "--set=rope_theta=500000").refused("10000.0 for rope_theta")
-
-
-def test_a_long_text_is_cut_to_the_context_and_says_so(cli, converted):
-    outcome = cli("score", converted, "--text", "a " * 300)
-    assert "tokens      256\nnote        the text was cut short" in outcome.out
-    assert "100%" in outcome.err
-    assert streamconv.score(converted, text=TEXT).notes == []
-
-
-def test_a_text_file_as_windows_saves_it_and_the_largest_loss(cli, converted, tmp_path):
-    (tmp_path / "text").write_text(TEXT, encoding="utf-8-sig")
-    flags = [converted, "--text-file", tmp_path / "text", "--max-loss"]
-    assert "loss        0.3699" in cli("score", *flags, 0.37).out
-    outcome = cli("score", *flags, 0.36, "--json")
-    outcome.refused("0.3699, above --max-loss 0.36")
-    assert (round(json.loads(outcome.out)["loss"], 4), json.loads(outcome.out)["error"]["retry"]) == (
-        0.3699,
-        False,
-    )
-    (tmp_path / "text").write_text("ä", encoding="latin-1")
-    cli("score", *flags, 1).refused("not UTF-8")
 
 
 @pytest.fixture
@@ -315,11 +261,6 @@ def test_the_name_of_a_metadata_file_means_nothing(run_folder, out):
     metadata = (run_folder / "metadata.pkl").rename(run_folder / "default.pkl")
     streamconv.convert(run_folder, out, metadata=metadata)
     assert "rms_norm_eps" in streamconv.verify(run_folder, out).unchecked_settings
-
-
-@pytest.mark.parametrize("setting", ["rope_layout=half", "lora_alpha=2", "eos_token_id=3", "pad_token_id=3"])
-def test_score_takes_no_setting_that_it_would_ignore(cli, converted, setting):
-    cli("score", converted, "--set", setting).refused(setting.partition("=")[0], code=2)
 
 
 def test_the_record_stands_in_for_a_tokenizer_that_replaced_the_sources(converted, tmp_path):
