@@ -30,11 +30,14 @@ _BF16_BITS = 8  # Significant bits, with the leading 1.
 _LEAST_SHARE_SPARING_A_BIT, _LEAST_SHARE_SPARING_ANOTHER = 0.55, 0.57
 _LEAST_VALUES, _LEAST_DISTINCT_VALUES = 2000, 200  # A quantized model's few values could be coarse by chance.
 
-# A base is tested against stand-ins, which are bases that we know to be wrong. It wins if its inexact sums
-# are under this share of the stand-in's, and fewer by this many standard errors.
-_TO_WIN, _TO_WIN_CLEARLY = (0.85, 4.0), (0.78, 7.0)
+# A base is tested against stand-ins, which are bases that we know to be wrong. It beats one if its inexact
+# sums are under this share of the stand-in's, and fewer by this many standard errors.
+_TO_BEAT, _TO_BEAT_CLEARLY = (0.85, 4.0), (0.78, 7.0)
 _LEAST_CHANGES, _LEAST_CHANGES_ALONE = 100, 1500  # In all, and to judge one kind of weight by itself.
 _LIKE_COARSENESS = 0.15  # Two diffs are alike if their mean significant bits differ by less than this.
+# A diff's values are rounded, and the changes that training makes are not. Any factor near 1 with no short
+# binary form turns the first into the second.
+_UNROUND = 1.0471975511965976
 
 Rounding = Callable[[Array], Array]
 
@@ -111,10 +114,12 @@ def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> 
 
 def _is_the_base(changes: Array, bases: Array) -> bool | None:
     """None if the sums cannot tell."""
-    wins = _contests(changes, bases, _TO_WIN)
-    if wins.all(axis=1).any():  # In one of the two types, it wins against both stand-ins.
+    beats = _stand_ins_beaten(changes, bases, _TO_BEAT)
+    if beats.all(axis=1).any():  # In one of the two types, it beats both stand-ins.
         return True
-    return None if changes.size < _LEAST_CHANGES or _wins_all_that_it_could(wins, changes, bases) else False
+    if changes.size < _LEAST_CHANGES or _does_as_well_as_a_true_base(beats, changes, bases):
+        return None
+    return False
 
 
 def _sample(roles: Sequence[Role], *models: Weights) -> Array:
@@ -186,7 +191,7 @@ def _rounding_of(values: Array) -> Rounding:
     return next((rounding for rounding in (_to_bf16, _to_fp16) if _fits(values, rounding).all()), _to_float32)
 
 
-def _contests(changes: Array, bases: Array, limits: tuple[float, float]) -> Array:
+def _stand_ins_beaten(changes: Array, bases: Array, limits: tuple[float, float]) -> Array:
     """Whether the sums fit a 16-bit type more often with this base than with a stand-in for it.
 
     There is a row for each type, and a column for each stand-in: the base shifted by one value, which is
@@ -195,11 +200,11 @@ def _contests(changes: Array, bases: Array, limits: tuple[float, float]) -> Arra
     last_bits: dict[Rounding, int] = {_to_bf16: 2**16, _to_fp16: 2**13, _to_float32: 1}
     flipped = bases.astype(np.float32).view(np.uint32) ^ last_bits[_rounding_of(bases)]
     stand_ins = np.roll(bases, 1), flipped.view(np.float32)
-    wins = []
+    beats = []
     for rounding in (_to_bf16, _to_fp16):
         exact = _fits(changes + bases, rounding)
-        wins.append([_misses_less(exact, _fits(changes + other, rounding), *limits) for other in stand_ins])
-    return np.array(wins)
+        beats.append([_misses_less(exact, _fits(changes + other, rounding), *limits) for other in stand_ins])
+    return np.array(beats)
 
 
 def _misses_less(exact: Array, by_chance: Array, most_misses: float, least_certainty: float) -> bool:
@@ -208,21 +213,22 @@ def _misses_less(exact: Array, by_chance: Array, most_misses: float, least_certa
     return bool(misses < most_misses * chance_misses and chance_misses - misses > least_certainty * error)
 
 
-def _wins_all_that_it_could(wins: Array, changes: Array, bases: Array) -> bool:
-    """Whether this base wins wherever the right base would.
+def _does_as_well_as_a_true_base(beats: Array, changes: Array, bases: Array) -> bool:
+    """Whether this base beats every stand-in that a true base would beat.
 
-    That depends on how the tuned model was saved, which no file says. If in float32, for example, even the
-    right base wins nothing. So for each type we make a diff of our own from this base, with changes of the
-    same size. One that is as coarse as the real diff shows what the right base could be expected to win.
+    That depends on the type in which the tuned model was saved, which no file says. With float32, even the
+    true base beats none. So we rehearse each type: tune this base ourselves by changes of the real size,
+    save the result in that type, and take the diff. This base is then the true one. If our diff is as
+    coarse as the real diff, the type may be right, and the rehearsal shows what a true base achieves.
     """
     bits, stored = _significant_bits(changes), _rounding_of(changes)
     tolerance = _LIKE_COARSENESS + 5 * bits.std() / bits.size**0.5
-    unrounded = bases + changes * (np.pi / 3)  # A factor near 1 that fills every bit.
+    tuned = bases + changes * _UNROUND
     for saved in (_to_bf16, _to_fp16, _to_float32):
-        ours = stored(saved(unrounded) - bases)
-        changed = (ours != 0) & np.isfinite(ours)
-        if changed.any() and abs(_significant_bits(ours[changed]).mean() - bits.mean()) < tolerance:
-            expected = _contests(ours[changed], bases[changed], _TO_WIN_CLEARLY)
-            if wins[expected].all():
+        our_diff = stored(saved(tuned) - bases)
+        changed = (our_diff != 0) & np.isfinite(our_diff)
+        if changed.any() and abs(_significant_bits(our_diff[changed]).mean() - bits.mean()) < tolerance:
+            expected = _stand_ins_beaten(our_diff[changed], bases[changed], _TO_BEAT_CLEARLY)
+            if beats[expected].all():
                 return True
     return False
