@@ -35,7 +35,10 @@ class Parser(argparse.ArgumentParser):
             flag = FLAGS[name]
             kind = {"action": "store_true"}
             if flag.metavar:
-                kind = {"action": "append" if name == "settings" else "store", "metavar": flag.metavar}
+                kind = {
+                    "action": "append" if name in ("settings", "ignore_key") else "store",
+                    "metavar": flag.metavar,
+                }
             groups[flag.group].add_argument(flag_of(name), dest=name, help=flag.help, **kind)
         self.add_argument("--json", action="store_true", help="print the result, or the failure, as JSON")
         self.add_argument("--quiet", action="store_true", help="print no progress and no summary")
@@ -75,7 +78,7 @@ def parse_ids(words: Iterable[str]) -> list[int]:
 
 
 def build_parser() -> Parser:
-    to_hf = "streamconv convert run hf --tokenizer tokenizer.model"
+    to_hf = "streamconv convert run hf --base hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     parser = Parser(
         prog="streamconv", description="Convert checkpoints between EasyLM and Hugging Face.", example=to_hf
     )

@@ -170,8 +170,8 @@ def _verification_lines(result: VerifyResult) -> Iterator[str]:
     yield f"Compared: {'; '.join([values, *result.compared])}"
     if result.unchecked_settings:
         yield (
-            "Taken on trust from OUTPUT, as SOURCE does not give these values: "
-            f"{', '.join(result.unchecked_settings)}. Give verify the options that they came from"
+            f"Taken on trust from OUTPUT: {', '.join(result.unchecked_settings)}. They came from options, or "
+            "SOURCE leaves them open. To check them, give verify the options of the conversion"
         )
     for files in result.unchecked_files:
         yield f"Not compared: {files}"

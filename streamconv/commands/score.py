@@ -24,7 +24,7 @@ from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
 from streamconv.scoring.limits import refuse_other_mathematics
 from streamconv.scoring.windows import Windows
-from streamconv.settings.claims import ALPHA
+from streamconv.settings.claims import ALPHA, SAMPLING
 from streamconv.settings.options import check_callbacks, check_options, checked_location, expect
 from streamconv.sources.parts import read_parts
 from streamconv.sources.readers import read_hf_folder
@@ -37,6 +37,7 @@ MAX_TEXT_LENGTH = 1_000_000
 _LIKELIEST = 5
 _IDLE_SETTINGS = {
     "rope_layout": "that decides how `convert` orders the rows. Convert again with --rope-layout",
+    **dict.fromkeys(SAMPLING, "it generates no text"),
     ALPHA: "that is fixed when an adapter is merged. Convert again with --set",
     "eos_token_id": "the loss does not depend on it",
     "pad_token_id": "the loss does not depend on it",
@@ -97,7 +98,7 @@ def score(
             else _read_text(checked_location(text_file, "--text-file"), budget)
         )
         parts = read_parts(_open_folder(location, budget), options, budget)
-        model, weights = model_as_stored(parts, budget), parts.weights.with_tied_weights()
+        model, weights = model_as_stored(parts, budget), parts.terms.weights.with_tied_weights()
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
         refuse_other_mathematics(weights, model)

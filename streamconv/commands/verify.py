@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -134,7 +134,7 @@ def _verify(
         memory_allowed=budget.allowed,
         compared=coverage.compared,
         unchecked_settings=settings_on_trust(conversion),
-        unchecked_files=[*coverage.left_out, *_doubts_about_base(conversion.parts)],
+        unchecked_files=[*coverage.left_out, *_doubts_about_source(conversion.parts)],
     )
 
 
@@ -151,10 +151,11 @@ def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
     return run.pick(step) if isinstance(step, int) and len(run.checkpoints) > 1 else given
 
 
-def _doubts_about_base(parts: Parts) -> list[str]:
-    if not parts.base_is_unconfirmed:
-        return []
-    return ["whether --base is the model that SOURCE was made from, which SOURCE's values cannot show"]
+def _doubts_about_source(parts: Parts) -> Iterator[str]:
+    if parts.terms.base_is_unconfirmed:
+        yield "whether --base is the model that SOURCE was made from, which SOURCE's values cannot show"
+    for key, (_, file) in parts.unknown_keys.items():
+        yield f"whether {key[:80]} ({file}), which streamconv does not know, changes the model"
 
 
 def _compare_values(

@@ -12,7 +12,7 @@ from streamconv.conversion.record import shown_settings
 from streamconv.conversion.settle import CUT_TO_WINDOW, Conversion, Format
 from streamconv.conversion.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
 from streamconv.families.rules import SCORE_HEAD
-from streamconv.formats.hf_folder import file_names
+from streamconv.formats.hf_folder import ADAPTER_CONFIG, file_names
 from streamconv.settings.claims import (
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
@@ -22,6 +22,7 @@ from streamconv.settings.claims import (
     as_typed,
 )
 from streamconv.settings.precedence import ranked
+from streamconv.sources.companions import holder_of_tokenizer
 from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.sources.runs import Checkpoint
@@ -78,7 +79,7 @@ class Description:
             self.train_state = self.step is not None or source.catalog.optimizer_bytes > 0
 
     def add_parts(self, parts: Parts) -> None:
-        weights, arrays, pattern = parts.weights, parts.source.arrays, parts.pattern
+        weights, arrays, pattern = parts.terms.weights, parts.source.arrays, parts.pattern
         self.family, self.stack_axis, self.step = weights.family.title, weights.stack_axis, parts.step
         shapes = weights.family.settings_in_shapes(weights.sizes)
         self.settings = shown_settings(
@@ -88,11 +89,11 @@ class Description:
         if pattern:
             self.rotary_period, self.rotary_signs = (
                 pattern.period,
-                describe_pattern(parts.trained_weights, pattern),
+                describe_pattern(parts.terms.trained, pattern),
             )
 
     def add_conversion(self, conversion: Conversion) -> None:
-        model, plan, weights = conversion.model, conversion.plan, conversion.parts.weights
+        model, plan, weights = conversion.model, conversion.plan, conversion.parts.terms.weights
         self.settings = shown_settings(conversion.parts, conversion.decisions)
         self.settings_to_check = [
             model.config_name(key)
@@ -110,7 +111,7 @@ class Description:
             self.shards = {shard.name: shard.size for shard in plan.shards}
             self.output_bytes += sum(map(len, conversion.small_files.values()))
         self.notes += [
-            *conversion.companions.notes,
+            *conversion.notes,
             *_notes_on_settings(conversion),
             *_notes_on_source(conversion),
         ]
@@ -128,7 +129,8 @@ def _trainers(conversion: Conversion) -> list[Trainer]:
     target, parts = conversion.target, conversion.parts
     location = absolute(target.location)  # A trainer is started in its own folder.
     checkpoint = f"{'params' if target.streaming else 'flax_params'}::{location}"
-    folder = parts.source.folder or (parts.base and parts.base.folder)
+    holder = holder_of_tokenizer(parts)
+    folder = holder and holder.folder
     names = file_names(folder, also=TOKENIZER_FILES) if folder else ()
     files = TrainerFiles(checkpoint, json_beside(location), absolute(folder.name) if folder else None, names)
     return describe_trainers(conversion.model, files)
@@ -152,6 +154,8 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
             f"an adapter holds no settings, so load it on a base that has rope_theta {as_typed(rope.theta)} "
             f"and rope_scaling {as_typed(rope.rope_scaling)}, as in training"
         )
+        if not conversion.documents[ADAPTER_CONFIG]["base_model_name_or_path"]:
+            yield "the adapter names no base, so AutoPeftModel cannot load it. Give --base hf://OWNER/REPO"
     if target is Format.FOLDER and model.head == SCORE_HEAD and model.pad_token_id is None:
         yield (
             "without a padding token, transformers scores one text at a time; give --tokenizer, or "
@@ -166,10 +170,22 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
 
 def _notes_on_source(conversion: Conversion) -> Iterator[str]:
     parts = conversion.parts
-    if parts.base_is_unconfirmed:
+    if parts.terms.base_is_unconfirmed:
         yield (
             "with these dtypes, the diff's values cannot show whether --base is the right model. Check the "
             "result with `streamconv score`"
+        )
+    tokenizer, vocab = conversion.companions.tokenizer, conversion.model.vocab_size
+    rows = tokenizer and tokenizer.rows_of_own_model
+    if (
+        parts.base
+        and conversion.companions.tokenizer_came_with is parts.base
+        and isinstance(rows, int)
+        and rows < vocab
+    ):
+        yield (
+            f"the model has {vocab - rows:,} more rows than its base, whose tokenizer has no tokens for "
+            "them. If training added tokens, give that tokenizer with --tokenizer"
         )
     if parts.step is None and parts.metadata and parts.metadata.step is not None:
         yield (

@@ -68,7 +68,7 @@ def digest(content: bytes) -> str:
 
 def shown_settings(parts: Parts, decisions: Mapping[str, Decision]) -> dict[str, Setting]:
     """Under their names in config.json."""
-    name_of = parts.weights.family.config_name
+    name_of = parts.terms.weights.family.config_name
     return {name_of(key): Setting(value, origin.label) for key, (value, origin) in decisions.items()}
 
 
@@ -79,14 +79,14 @@ def make_record(
     dtype: DType | None,
     small_files: Mapping[str, bytes],
 ) -> Record:
-    source, base = parts.source, parts.base
+    source, base = parts.source, parts.base if parts.terms.adds_base else None
     # Of most options it says only that they were given, as their values are paths.
     given = {name: True for name, value in vars(options).items() if value and name not in _UNRECORDED_OPTIONS}
     named = {"dtype": next(name for name in DTYPES if DTYPES[name] is dtype), "preset": options.preset}
     return Record(
         source={"name": source.published_name, "size": source.size, "step": parts.step},
         base={"name": base.published_name, "size": base.size} if base else None,
-        model_type=parts.weights.family.model_type,
+        model_type=parts.terms.weights.family.model_type,
         settings=shown_settings(parts, decisions),
         options={name: value for name, value in sorted((given | named).items()) if value},
         sha256={

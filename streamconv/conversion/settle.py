@@ -8,7 +8,7 @@ what was written. Any source can become any target.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -25,12 +25,13 @@ from streamconv.families.matching import Weights
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
-from streamconv.settings import hf_config, tokens
+from streamconv.settings import generation, hf_config, tokens
 from streamconv.settings.claims import (
     ALPHA,
     CONTEXT,
     EOS,
     PAD,
+    SAMPLING,
     TIED,
     Claim,
     Decision,
@@ -40,6 +41,7 @@ from streamconv.settings.claims import (
 )
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
+from streamconv.settings.other_keys import refuse_unknown
 from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.sources.companions import Companions, read_companions
@@ -81,6 +83,7 @@ class Conversion:
     documents: Mapping[str, dict[str, Any]]  # The JSON files that follow from the model, by name.
     record: Record
     small_files: Mapping[str, bytes]  # Every file but the weights.
+    notes: Sequence[str]  # How the small files differ from what was read.
 
     @property
     def weight_files(self) -> list[File]:
@@ -88,30 +91,37 @@ class Conversion:
 
     @property
     def other_inputs(self) -> list[str]:
-        """The locations of the small files that it was made from."""
-        of_sources = [location for source in self.parts.sources for location in source.small_files]
-        return [*of_sources, *self.parts.config_files, *self.companions.inputs]
+        """The locations of the other files that it was made from."""
+        return [*self.parts.inputs, *self.companions.inputs]
 
 
 def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget) -> Conversion:
     """Decide the settings, hold them against the weights, and plan every file."""
     _refuse_idle_options(parts, target, options)
+    refuse_unknown(parts.unknown_keys, options.ignore_key or ())
     companions = Companions()
     if target.format is Format.FOLDER:
         staying = target.location if target.has_tokenizer else None
-        companions = read_companions(parts, options, staying, budget, target.takes_tokenizer)
+        vocab = parts.terms.weights.sizes.vocab
+        companions = read_companions(parts, vocab, options, staying, budget, target.takes_tokenizer)
 
-    claims = companions.with_token_claims(prepare_claims(parts.weights, parts.claims))
+    claims = companions.with_token_claims(prepare_claims(parts.terms.weights, parts.claims), parts)
     decisions = _decide(parts, target, claims, companions.tokenizer, budget)
-    model = model_of(parts.weights, decisions)
+    model = model_of(parts.terms.weights, decisions)
     if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
         companions = replace(companions, tokenizer=companions.tokenizer.with_padding(model.pad_token_id))
     _refuse_misfits(parts, model, decisions, companions, options)
 
-    adapter = lora.Adapter(parts.factors, decisions[ALPHA].value) if parts.factors else None
+    adapter = lora.Adapter(parts.terms.factors, decisions[ALPHA].value) if parts.terms.factors else None
     dtype = _dtype(target, options, merges=adapter is not None and target.format is not Format.ADAPTER)
-    ingredients = Ingredients(model, parts.weights, parts.diff_base, adapter)
-    plan, documents = _plan(ingredients, dtype, target, companions, options)
+    ingredients = Ingredients(model, parts.terms.weights, parts.terms.diff_base, adapter)
+    plan, documents = _plan(ingredients, dtype, target, parts)
+    notes = [*companions.notes, *(companions.tokenizer.notes if companions.tokenizer else ())]
+    if target.format is Format.FOLDER:
+        carried = generation.carried_generation(companions.generations)
+        document = generation.generation_config(carried, decisions, parts.terms.weights)
+        documents[hf_folder.GENERATION_CONFIG] = document
+        notes += generation.notes_on_generation(document, carried, decisions)
 
     small_files = {name: json_file.serialize(document) for name, document in documents.items()}
     if companions.tokenizer:
@@ -123,16 +133,26 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
     else:
         small_files[RECORD] = json_file.serialize(record.document())
     return Conversion(
-        parts, target, model, decisions, tuple(claims), companions, plan, documents, record, small_files
+        parts,
+        target,
+        model,
+        decisions,
+        tuple(claims),
+        companions,
+        plan,
+        documents,
+        record,
+        small_files,
+        notes,
     )
 
 
 def _decide(
     parts: Parts, target: Target, claims: list[Claim], tokenizer: Tokenizer | None, budget: Budget
 ) -> Decisions:
-    weights = parts.weights
+    weights = parts.terms.weights
     decisions = decide_settings(
-        weights, claims, rotary_pattern.describe_pattern(parts.trained_weights, parts.pattern)
+        weights, claims, rotary_pattern.describe_pattern(parts.terms.trained, parts.pattern)
     )
     _refuse_untied_head(weights, decisions[TIED], budget)
     if parts.source.is_checkpoint:
@@ -151,8 +171,9 @@ def _decide(
     elif target.verified_record is None:  # A folder that is being verified has been accepted as it is.
         _refuse_what_transformers_cannot_do(weights, decisions)
     in_order = {key: decisions[key] for key in weights.family.specs() if key in decisions}
-    alpha = {ALPHA: _lora_alpha(claims)} if parts.factors else {}
-    return {"model_type": parts.model_type, **in_order, **alpha}
+    alpha = {ALPHA: _lora_alpha(claims)} if parts.terms.factors else {}
+    sampling = {key: opinions[0] for key in SAMPLING if (opinions := ranked(claims, key))}
+    return {"model_type": parts.model_type, **in_order, **alpha, **sampling}
 
 
 def _refuse_misfits(
@@ -160,19 +181,19 @@ def _refuse_misfits(
 ) -> None:
     """Settings, or a tokenizer from elsewhere, that do not go with these weights."""
     if not options.no_weight_check:
-        rotary_pattern.refuse_contradiction(parts.trained_weights, model, parts.pattern)
-    if companions.tokenizer and not companions.tokenizer_came_along:
-        tokens.refuse_endless_generation(companions.tokenizer, decisions[EOS])
-        if not options.no_weight_check:
-            refuse_foreign_tokenizer(parts.trained_weights.stored[EMBEDDING, None], companions.tokenizer)
+        rotary_pattern.refuse_contradiction(parts.terms.trained, model, parts.pattern)
+    tokenizer, came_with = companions.tokenizer, companions.tokenizer_came_with
+    if tokenizer and came_with is None:
+        tokens.refuse_endless_generation(tokenizer, decisions[EOS])
+    if tokenizer and came_with is not parts.source and not options.no_weight_check:
+        refuse_foreign_tokenizer(parts.terms.trained.stored[EMBEDDING, None], tokenizer)
 
 
 def _plan(
     ingredients: Ingredients,
     dtype: DType | None,
     target: Target,
-    companions: Companions,
-    options: CheckedOptions,
+    parts: Parts,
 ) -> tuple[Plan, dict[str, dict[str, Any]]]:
     """The weights, and the JSON files that go with them."""
     model, adapter = ingredients.model, ingredients.adapter
@@ -180,14 +201,23 @@ def _plan(
         name = locations.base_name(json_beside(target.location))
         return plan_checkpoint(ingredients, dtype, target.streaming), {name: model.trainer_config()}
     if adapter and target.format is Format.ADAPTER:
-        config = lora.peft_config(adapter, model, options.base)
+        config = lora.peft_config(adapter, model, _name_for_peft(parts, target))
         return plan_adapter(ingredients, dtype), {hf_folder.ADAPTER_CONFIG: config}
     plan = plan_folder(ingredients, dtype)
     return plan, {
-        hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype),
-        hf_folder.GENERATION_CONFIG: hf_config.generation_config(model, companions.generation_config),
+        hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype, parts.configs),
         hf_folder.INDEX: plan.index(),
     }
+
+
+def _name_for_peft(parts: Parts, target: Target) -> tuple[str | None, str | None]:
+    """The base's name and revision. A path is given only to an adapter that stays on this machine."""
+    for folder in parts.base_folders:
+        if on_hub := locations.hub_repository(folder):
+            return on_hub
+        if not (locations.scheme_of(folder) or locations.scheme_of(target.location)):
+            return locations.absolute(folder), None
+    return None, None
 
 
 def model_of(weights: Weights, decisions: Decisions) -> Model:
@@ -196,9 +226,9 @@ def model_of(weights: Weights, decisions: Decisions) -> Model:
 
 def model_as_stored(parts: Parts, budget: Budget) -> Model:
     """For a model that is only to be run or compared, with no target."""
-    decisions = decide_settings(parts.weights, prepare_claims(parts.weights, parts.claims))
-    _refuse_untied_head(parts.weights, decisions[TIED], budget)
-    return model_of(parts.weights, decisions)
+    decisions = decide_settings(parts.terms.weights, prepare_claims(parts.terms.weights, parts.claims))
+    _refuse_untied_head(parts.terms.weights, decisions[TIED], budget)
+    return model_of(parts.terms.weights, decisions)
 
 
 def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) -> None:
@@ -210,12 +240,12 @@ def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) 
         )
     if options.metadata and not source.is_checkpoint:
         raise UsageError(f"--metadata describes a checkpoint, and {source.name} is a folder")
-    if ALPHA in options.settings and not parts.factors:
+    if ALPHA in options.settings and not parts.terms.factors:
         raise UsageError(f"{ALPHA} is set, but {source.name} holds no LoRA tensors")
-    if (options.tokenizer or options.chat_template) and target.format is not Format.FOLDER:
-        raise UsageError(
-            "--tokenizer and --chat-template are for a whole model's folder, which OUTPUT is not"
-        )
+    given = {"--tokenizer": options.tokenizer, "--chat-template": options.chat_template}
+    given |= {f"--set {key}": "given" for key in SAMPLING if key in options.settings}
+    if target.format is not Format.FOLDER and (idle := [flag for flag, value in given.items() if value]):
+        raise UsageError(f"{idle[0]} is for a whole model's folder, which OUTPUT is not")
 
 
 def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> None:
@@ -234,7 +264,7 @@ def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> No
 
 
 def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
-    family, model, changes = parts.weights.family, model_of(parts.weights, decisions), Decisions()
+    family, model, changes = parts.terms.weights.family, model_of(parts.terms.weights, decisions), Decisions()
     if parts.source.is_checkpoint:  # A trainer has already run this model as it is.
         return changes
     if reason := model.why_unloadable():

@@ -78,6 +78,7 @@ class Gemma(Model):
             "rope_theta": 10_000.0,
             "hidden_act": _TANH_GELU,
             "tie_word_embeddings": True,
+            "max_position_embeddings": 8192,
         },
     )
     training = Training(

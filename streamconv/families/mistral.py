@@ -32,7 +32,12 @@ class Mistral(Llama):
     class_prefix = "Mistral"
     anatomy = LlamaLike.anatomy
     config_keys = replace(
-        LlamaLike.config_keys, defaults={**LlamaLike.config_keys.defaults, "sliding_window": 4096}
+        LlamaLike.config_keys,
+        defaults={
+            **LlamaLike.config_keys.defaults,
+            "sliding_window": 4096,
+            "max_position_embeddings": 131_072,
+        },
     )
     training = Training(
         scripts=(_HXSSGAA, *Llama.training.scripts),

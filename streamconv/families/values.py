@@ -31,6 +31,12 @@ def positive(value: Any) -> float:
     return _number(value)
 
 
+def share(value: Any) -> float:
+    if not 0 <= _number(value) <= 1:
+        raise ValueError("a number from 0 to 1")
+    return _number(value)
+
+
 def count(value: Any, least: int = 1) -> int:
     number = _number(value)
     if not (least <= number <= _LARGEST_COUNT and number.is_integer()):

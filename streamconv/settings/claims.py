@@ -11,12 +11,13 @@ import difflib
 import json
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from streamconv.basics.errors import Remedy
-from streamconv.families import FAMILIES, Family
+from streamconv.families import FAMILIES, Family, values
 from streamconv.families.rules import Sizes
 from streamconv.families.train_script import Values
 from streamconv.families.values import Check, one_of
@@ -27,7 +28,16 @@ BOS, EOS, PAD = TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 ARCHITECTURES, TIED = "architectures", "tie_word_embeddings"
 LAYOUT, LAYOUT_OF_BASE = "rope_layout", "the base's rope_layout"
 CONTEXT, WINDOW = "max_position_embeddings", "sliding_window"
-ALPHA = "lora_alpha"  # The one setting that belongs to an adapter, and to no family.
+ALPHA, VOCAB_SIZE = "lora_alpha", "vocab_size"
+# The keys of a generation config that --set takes. With null, one is removed.
+SAMPLING: dict[str, Check] = {
+    "do_sample": values.flag,
+    **dict.fromkeys(("temperature", "repetition_penalty"), values.positive),
+    **dict.fromkeys(("top_p", "min_p", "typical_p"), values.share),
+    **dict.fromkeys(("top_k", "no_repeat_ngram_size"), partial(values.count, least=0)),
+    **dict.fromkeys(("num_beams", "max_length", "max_new_tokens"), values.count),
+}
+OF_NO_FAMILY = {ALPHA: values.positive} | {key: values.optional(check) for key, check in SAMPLING.items()}
 _LARGEST_HEAD = 512  # Of the sizes that we suggest.
 # In these, null asks for the usual value.
 _NULL_MEANS_UNSET = ("architectures", "num_key_value_heads", "head_dim")
@@ -91,6 +101,7 @@ class Doubt:
 class Claim:
     origin: Origin
     values: Values
+    unknown: Values = field(default_factory=dict)  # The keys beside them that may change what they mean.
 
     def without(self, keys: Collection[str]) -> Claim:
         return replace(self, values={key: value for key, value in self.values.items() if key not in keys})

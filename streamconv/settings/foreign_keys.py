@@ -1,8 +1,8 @@
 """Keys of a config.json that are no setting of its family, and yet would change what the model computes.
 
 transformers acts on some of them in any model. The others belong to relatives of our families, whose
-configs are sometimes passed off as LLaMA's. Every key that is not listed here is ignored, as transformers
-ignores it. tests/full/settings/test_config_keys.py holds this list against the keys that transformers reads.
+configs are sometimes passed off as LLaMA's. transformers ignores every other key.
+tests/full/settings/test_config_keys.py holds this list against the keys that transformers reads.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from streamconv.families.values import holds_only
 from streamconv.settings.claims import TOKEN_KEYS, checks_of
 
 # Each key with the value that changes nothing. So does null.
-_HARMLESS_VALUES: dict[str, Any] = {
+HARMLESS_VALUES: dict[str, Any] = {
     "add_cross_attention": False,
     "alibi": False,
     "attention_bias": False,
@@ -101,7 +101,7 @@ def _is_harmless(key: str, value: Any, family: Family, document: Values) -> bool
         if holds_only(value, "sliding_attention"):
             return "sliding_window" in family.specs() or _is_window_idle(family, document)
         return holds_only(value, "full_attention")
-    return key not in _HARMLESS_VALUES or bool(value == _HARMLESS_VALUES[key])
+    return key not in HARMLESS_VALUES or bool(value == HARMLESS_VALUES[key])
 
 
 def _is_window_idle(family: Family, document: Values) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamconv.basics.dtypes import DType
@@ -15,7 +16,8 @@ from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats.json_file import read_object
 from streamconv.settings.claims import (
-    TOKEN_KEYS,
+    ARCHITECTURES,
+    CONTEXT,
     Claim,
     Doubt,
     Origin,
@@ -25,6 +27,7 @@ from streamconv.settings.claims import (
     check_settings,
 )
 from streamconv.settings.foreign_keys import refuse_foreign_keys
+from streamconv.settings.other_keys import carried_keys, unknown_keys
 from streamconv.storage import File
 
 RECORD_KEY = "streamconv"  # Holds the record in the JSON beside a checkpoint.
@@ -40,6 +43,15 @@ class Config:
     document: Values
     # transformers ignores the keys that only trainers know, so in a model's own folder we do too.
     may_be_a_trainers: bool = True
+    as_written: Values = field(default_factory=dict)  # In `document` the keys are in lower case.
+
+    @property
+    def is_a_trainers(self) -> bool:
+        """Trainers have their own name for the context, and name no class of transformers."""
+        document = self.document
+        return (
+            self.may_be_a_trainers and "max_sequence_length" in document and not document.get(ARCHITECTURES)
+        )
 
     @property
     def model_type(self) -> str | None:
@@ -61,10 +73,12 @@ class Config:
         }
         if not self.may_be_a_trainers:
             implied |= own.config_keys.fixed
-        by_default = Origin(self.origin.party, f"transformers' default for {self.origin.label}")
+        by_default = f"transformers' default for {self.origin.label}"
+        unknown = unknown_keys(self.document) if self.is_a_trainers else {}
         return [
-            Claim(self.origin, stated).only(family.specs()),
-            Claim(by_default, implied).only(family.specs()),
+            Claim(self.origin, stated, unknown).only(family.specs()),
+            Claim(Origin(self.origin.party, by_default), implied).only(family.specs()).without([CONTEXT]),
+            Claim(Origin(Party.DEFAULT, by_default), implied).only([CONTEXT]),  # Any stated one is likelier.
         ]
 
     def _stated(self, family: Family) -> dict[str, Any]:
@@ -98,12 +112,12 @@ class Config:
 
 
 def read_config(file: File, origin: Origin, budget: Budget, may_be_a_trainers: bool = True) -> Config:
-    tidy: dict[str, Any] = {}
-    for key, value in read_object(file, budget).items():
+    written, tidy = read_object(file, budget), dict[str, Any]()
+    for key, value in written.items():
         earlier = tidy.setdefault(key.strip().lower(), value)
         if earlier is not value and earlier != value:
             raise InputError(f"{file.name}: {key[:80]} is given twice, with different values")
-    return Config(file.name, origin, tidy, may_be_a_trainers)
+    return Config(file.name, origin, tidy, may_be_a_trainers, written)
 
 
 def _with_flat_rope(document: Values) -> Values:
@@ -122,18 +136,15 @@ def _with_flat_rope(document: Values) -> Values:
     return {**document, **flat}
 
 
-def model_config(model: Model, dtype: DType) -> dict[str, Any]:
-    config = model.config() | {
-        "torch_dtype": dtype.label,
-        "transformers_version": _TRANSFORMERS_VERSION,
-        "use_cache": True,
-    }
-    if model.head == SCORE_HEAD:
+def model_config(model: Model, dtype: DType, configs: Sequence[Config]) -> dict[str, Any]:
+    """Every other key comes from the first of `configs` that has it."""
+    config: dict[str, Any] = {"use_cache": True}
+    for other in reversed(configs):
+        if not other.is_a_trainers:
+            config |= carried_keys(other.as_written or other.document)
+    config |= model.config() | {"torch_dtype": dtype.label, "transformers_version": _TRANSFORMERS_VERSION}
+    labels = config.get("id2label")
+    if model.head == SCORE_HEAD and not (isinstance(labels, dict) and len(labels) == 1):
+        config.pop("num_labels", None)
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     return dict(sorted(config.items()))
-
-
-def generation_config(model: Model, carried: Values) -> dict[str, Any]:
-    """`carried` is the source's or the base's. Its way of sampling holds, but its token ids need not."""
-    kept = {key: value for key, value in carried.items() if key not in (*TOKEN_KEYS, "_from_model_config")}
-    return kept | {key: getattr(model, key) for key in TOKEN_KEYS if getattr(model, key) is not None}

@@ -3,6 +3,7 @@
 Only the config gives settings: in 2023, `flags` and `variant` held 7B's defaults whatever was trained.
 But the config also holds every key of a JSON that the trainer was given, whether it read the key or not.
 So we first tell which script wrote the file, and then believe only the keys that this script reads.
+A key that the script declares, and that we do not know, is asked about.
 """
 
 from __future__ import annotations
@@ -28,10 +29,12 @@ from streamconv.settings.claims import (
     check_constants,
     check_settings,
 )
+from streamconv.settings.other_keys import unknown_keys
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
 
 _IGNORE_IT = "Pass --no-metadata to ignore it"
+_IN_EVERY_CONFIG = (".hidden_size", ".n_embd", ".base_model")
 _SAME_TYPE = {"video_llama": "llama"}
 # If all three are present they came from the JSON of `to-easylm`, and do not identify the trainer.
 _KEYS_OF_OUR_JSON = {"theta", "use_scaled_rope", "use_hf_rotary_emb"}
@@ -65,6 +68,16 @@ class Metadata:
             if isinstance(self.flags.get(f"{verb}_llama_config_policy"), str)
         )
 
+    @property
+    def _declared(self) -> Values:
+        """The config less what a JSON brought in. Most scripts have a flag for each key of their own."""
+        groups = {flag.partition(".")[0] for flag in self.flags if flag.endswith(_IN_EVERY_CONFIG)}
+        return {
+            key: value
+            for key, value in self.config.items()
+            if not groups or any(f"{group}.{key}" in self.flags for group in groups)
+        }
+
     def claims(self, family: Family) -> list[Claim]:
         if self.model_type is None:
             return []
@@ -88,7 +101,9 @@ class Metadata:
         except ValueError as error:
             raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
         return [
-            Claim(self.origin, read | doubts).without([ARCHITECTURES, *TOKEN_KEYS]).only(family.specs()),
+            Claim(self.origin, read | doubts, unknown_keys(self._declared))
+            .without([ARCHITECTURES, *TOKEN_KEYS])
+            .only(family.specs()),
             Claim(Origin(Party.RUN_IDS, self.name), read).only(TOKEN_KEYS),
             Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes)
             .without(read | doubts)

@@ -27,9 +27,9 @@ class OfBase:
             values = dict(claim.without([LAYOUT]).values) if self.describes else {}
             if isinstance(claim.values.get(LAYOUT), str):
                 values[LAYOUT_OF_BASE] = claim.values[LAYOUT]
-            claims.append(Claim(as_the_bases(claim.origin), values))
+            claims.append(Claim(as_the_bases(claim.origin), values, claim.unknown if self.describes else {}))
         return claims
 
 
 def as_the_bases(origin: Origin) -> Origin:
-    return Origin(Party.DEFAULT if origin.party is Party.DEFAULT else Party.BASE, f"--base: {origin.label}")
+    return Origin(Party.BASE if origin.party is Party.SOURCE else origin.party, f"--base: {origin.label}")

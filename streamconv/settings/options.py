@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import UsageError
 from streamconv.basics.sizes import parse_size
-from streamconv.settings.claims import ALPHA, every_setting_name, unknown_setting
+from streamconv.settings.claims import OF_NO_FAMILY, every_setting_name, unknown_setting
 from streamconv.settings.presets import preset_name
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
@@ -65,7 +65,7 @@ def _choice(*choices: str, also: Mapping[str, str] | None = None) -> OptionCheck
 
 def _settings(value: object, flag: str) -> dict[str, Any]:
     """Only the names are checked here. What a value may be depends on the family."""
-    known, tidy = [*every_setting_name(), ALPHA], dict[str, Any]()
+    known, tidy = [*every_setting_name(), *OF_NO_FAMILY], dict[str, Any]()
     for typed, setting in expect(value, Mapping, flag, "a dict").items():
         key = expect(typed, str, "a setting's name", "a text").strip().lower()
         if key not in known:
@@ -96,6 +96,11 @@ def _flag(group: Group, help: str, metavar: str | None = None, check: OptionChec
     return field(default_factory=default, metadata={"flag": Flag(group, help, metavar, check)})
 
 
+def _keys(value: object, flag: str) -> list[str]:
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    return [key.strip().lower() for text in listed for key in expect(text, str, flag, "a text").split(",")]
+
+
 def _size(value: object, flag: str) -> int:
     return parse_size(expect(value, (int, str), flag, "a size"))
 
@@ -123,6 +128,7 @@ class ImportOptions(TypedDict, total=False):
     rope_layout: str | None
     no_weight_check: bool
     no_diff_check: bool
+    ignore_key: str | Sequence[str] | None
     allow_nonfinite: bool
 
 
@@ -153,7 +159,8 @@ class CheckedOptions:
     )
     base: str | None = _flag(
         Group.USUAL,
-        "the model under a diff or a LoRA adapter: a checkpoint or a folder",
+        "the model that SOURCE was trained from. Its settings and tokenizer come along, and under a diff or "
+        "an adapter its weights too",
         "MODEL",
         checked_location,
     )
@@ -166,13 +173,16 @@ class CheckedOptions:
         _size,
     )
     config: str | None = _flag(
-        Group.SETTINGS, "the base model's config.json, or its folder", "PATH", checked_location
+        Group.SETTINGS, "a config.json, or its folder, in place of the base's", "PATH", checked_location
     )
     preset: str | None = _flag(
         Group.SETTINGS, "a known model, such as llama2_13b, llama3_8b or gemma_7b", "NAME", _preset
     )
     settings: Mapping[str, Any] = _flag(
-        Group.SETTINGS, "one setting, as named in config.json; may be repeated", "KEY=VALUE", _settings
+        Group.SETTINGS,
+        "one key of config.json, or one such as temperature; may be repeated",
+        "KEY=VALUE",
+        _settings,
     )
     metadata: str | None = _flag(
         Group.SETTINGS, "the run's metadata.pkl, if it is not beside the checkpoint", "FILE", checked_location
@@ -189,6 +199,12 @@ class CheckedOptions:
     )
     no_diff_check: bool = _flag(
         Group.OVERRIDES, "do not test whether SOURCE is a diff, or whether --base is its base"
+    )
+    ignore_key: Sequence[str] | None = _flag(
+        Group.OVERRIDES,
+        "a trainer's key that streamconv does not know is harmless; may be repeated",
+        "KEY",
+        _keys,
     )
     allow_small_tokenizer: bool = _flag(
         Group.OVERRIDES, "accept a tokenizer that leaves many of the embedding's rows unused"

@@ -107,13 +107,19 @@ def without_mistaken_tokens(values: Values, weights: Weights) -> Values:
 
 
 def _after_training(claims: list[Claim]) -> list[Claim]:
-    """No trainer has a sliding window. So a base's window is lost in a run on longer texts."""
+    """No trainer has a sliding window, so `to-easylm` cuts the context to it.
+
+    A run on texts of just that length gets the base's context back. One on longer texts has lost the window.
+    """
     of_source = [claim for claim in claims if claim.origin.party is Party.SOURCE]
+    of_base = [claim for claim in claims if claim.origin.party is Party.BASE]
     contexts, windows = ranked(of_source, CONTEXT), ranked(claims, WINDOW)
-    if not (contexts and windows and windows[0].value):
+    if not (contexts and windows and windows[0].value and isinstance(contexts[0].value, int)):
         return claims
     context, (window, origin) = contexts[0].value, windows[0]
-    if isinstance(context, int) and context > window and origin.party not in (Party.USER, Party.SOURCE):
+    if context == window and any(other.value > window for other in ranked(of_base, CONTEXT)[:1]):
+        return [claim.without([CONTEXT]) if claim in of_source else claim for claim in claims]
+    if context > window and origin.party not in (Party.USER, Party.SOURCE):
         return [
             Claim(Origin(Party.SOURCE, "trained past its window"), {WINDOW: None}),
             *_without(claims, WINDOW),

@@ -145,7 +145,7 @@ def _unsettled_error(
     blanks = {family.config_name(key): "N" if key == _HEAD_COUNT else "VALUE" for key in unsettled}
     reasons = dict.fromkeys(doubt.reason for doubt in unsettled.values() if doubt)
     hints = (
-        "Or give the base model's config.json with --config",
+        "Or give the model that it was trained from with --base, or its config.json with --config",
         hint_at_heads if _HEAD_COUNT in unsettled else "",
         presets.suggestion(weights),
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from streamconv.basics.errors import InputError, UsageError
-from streamconv.families import FAMILIES, Family, values
+from streamconv.families import FAMILIES, Family
 from streamconv.families.train_script import Values
 from streamconv.settings.claims import (
-    ALPHA,
     FROM_ROPE_LAYOUT,
     FROM_SET,
+    OF_NO_FAMILY,
     Claim,
     Origin,
     check_settings,
@@ -36,18 +36,18 @@ class StatedSettings:
         return name
 
     def claims(self, family: Family) -> list[Claim]:
-        given = {key: value for key, value in self.given.items() if key not in (ALPHA, "model_type")}
+        given = {key: value for key, value in self.given.items() if key not in (*OF_NO_FAMILY, "model_type")}
         if self.origin not in _TYPED:  # The record may be of a relative with more settings.
             given = {key: value for key, value in given.items() if key in checks_of(family)}
         try:
             checked = check_settings(family, given)
         except ValueError as error:
             raise self._error(str(error)) from None
-        if ALPHA in self.given:
+        for key in self.given.keys() & OF_NO_FAMILY.keys():
             try:
-                checked[ALPHA] = values.positive(self.given[ALPHA])
+                checked[key] = OF_NO_FAMILY[key](self.given[key])
             except ValueError as rule:
-                raise self._error(f"{ALPHA} must be {rule}") from None
+                raise self._error(f"{key} must be {rule}") from None
         return [Claim(self.origin, checked)]
 
     def _error(self, message: str) -> Exception:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import values
-from streamconv.families.train_script import Values
+from streamconv.families.matching import Weights
 from streamconv.settings.claims import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, Party, as_list
-from streamconv.settings.precedence import ends_with, is_chosen, ranked
+from streamconv.settings.generation import Generation
+from streamconv.settings.precedence import ends_with, is_chosen, ranked, without_mistaken_tokens
 from streamconv.settings.resolve import Decisions
 from streamconv.tokenizer import Tokenizer
 
@@ -22,12 +23,13 @@ def _as_setting(ids: Sequence[int]) -> int | list[int] | None:
     return unique if len(unique) > 1 else next(iter(unique), None)
 
 
-def generation_claim(generation_config: Values, origin: Origin, claims: Sequence[Claim]) -> Claim:
+def generation_claim(generation: Generation, weights: Weights, claims: Sequence[Claim]) -> Claim:
     """A generation config often lists more end tokens than the config.json beside it."""
+    origin = generation.origin
     try:
-        listed = as_list(values.tokens(generation_config.get(EOS)))
+        listed = as_list(values.tokens(without_mistaken_tokens(generation.document, weights).get(EOS)))
     except ValueError as rule:
-        raise InputError(f"generation_config.json has an {EOS} that is not {rule}") from None
+        raise InputError(f"{generation.name} has an {EOS} that is not {rule}") from None
     in_config = [id for claim in claims if claim.origin == origin for id in as_list(claim.values.get(EOS))]
     return Claim(origin, {EOS: _as_setting([*in_config, *listed])} if listed else {})
 

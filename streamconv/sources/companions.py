@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from streamconv.basics.errors import InputError, UsageError
 from streamconv.basics.memory import Budget
-from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file
 from streamconv.settings import tokens
-from streamconv.settings.claims import Claim, Origin
+from streamconv.settings.claims import Claim, Origin, Party
+from streamconv.settings.generation import Generation, generation_keys
+from streamconv.settings.hf_config import Config
 from streamconv.settings.of_base import as_the_bases
 from streamconv.settings.options import CheckedOptions
 from streamconv.settings.precedence import tokenizer_origin
-from streamconv.sources.parts import FROM_CONFIG, Parts
-from streamconv.storage import File, is_folder, locations, open_if_present
+from streamconv.sources.parts import Parts
+from streamconv.sources.source import Source
+from streamconv.storage import is_folder, locations, open_if_present
 from streamconv.tokenizer import (
     VOCABULARY_FILES,
     Tokenizer,
@@ -25,84 +27,102 @@ from streamconv.tokenizer import (
     load_tokenizer,
 )
 from streamconv.tokenizer.chat_template import read_templates
+from streamconv.tokenizer.fitting import MOST_UNUSED_ROWS
+
+_OF_SOURCE = Origin(Party.SOURCE, hf_folder.GENERATION_CONFIG)
 
 
 @dataclass(frozen=True)
 class Companions:
     tokenizer: Tokenizer | None = None
-    tokenizer_came_along: bool = False
-    generation_config: Values = field(default_factory=dict)
-    generation_origin: Origin = FROM_CONFIG  # That of the config.json beside it.
+    tokenizer_came_with: Source | None = None  # The source or the base, if it is that one's own.
+    generations: tuple[Generation, ...] = ()  # The source's first.
     inputs: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def with_token_claims(self, claims: Sequence[Claim]) -> list[Claim]:
-        claims = [tokens.generation_claim(self.generation_config, self.generation_origin, claims), *claims]
+    def with_token_claims(self, claims: Sequence[Claim], parts: Parts) -> list[Claim]:
+        weights = parts.terms.weights
+        claims = [*(tokens.generation_claim(each, weights, claims) for each in self.generations), *claims]
         if self.tokenizer:
-            claims.append(
-                tokens.tokenizer_claim(self.tokenizer, tokenizer_origin(self.tokenizer_came_along), claims)
-            )
+            is_sources = self.tokenizer_came_with is parts.source and not parts.terms.are_the_bases
+            claims.append(tokens.tokenizer_claim(self.tokenizer, tokenizer_origin(is_sources), claims))
         return claims
 
 
+def holder_of_tokenizer(parts: Parts) -> Source | None:
+    """The source if it has a tokenizer, or else the base."""
+    for model in (parts.source, parts.base):
+        if (
+            model
+            and model.folder
+            and has_tokenizer(hf_folder.file_names(model.folder, also=VOCABULARY_FILES))
+        ):
+            return model
+    return None
+
+
 def read_companions(
-    parts: Parts, options: CheckedOptions, staying: str | None, budget: Budget, takes_tokenizer: bool
+    parts: Parts,
+    vocab: int,
+    options: CheckedOptions,
+    staying: str | None,
+    budget: Budget,
+    takes_tokenizer: bool,
 ) -> Companions:
     """`staying` is OUTPUT, if that already holds a tokenizer."""
-    vocab, folder, notes = parts.weights.sizes.vocab, parts.source.folder, []
-    tokenizer, is_own = None, False
-    if options.tokenizer:
-        stays = bool(staying and locations.is_same_file(options.tokenizer, staying))
-        tokenizer = fit_to_embedding(
-            load_tokenizer(options.tokenizer, budget, stays), vocab, options.allow_small_tokenizer
+    tokenizer, holder, notes = None, None, []
+
+    def fitted(location: str, stays: bool = False, may_be_small: bool = False) -> Tokenizer:
+        loaded = load_tokenizer(location, budget, stays)
+        # Rows that this very command adds are no sign of a wrong tokenizer.
+        fits_stored_rows = loaded.size + MOST_UNUSED_ROWS >= parts.terms.weights.sizes.vocab
+        return fit_to_embedding(
+            loaded, vocab, may_be_small or fits_stored_rows or options.allow_small_tokenizer
         )
-    elif takes_tokenizer and folder and has_tokenizer(hf_folder.file_names(folder, also=VOCABULARY_FILES)):
+
+    if options.tokenizer:
+        tokenizer = fitted(
+            options.tokenizer, bool(staying and locations.is_same_file(options.tokenizer, staying))
+        )
+    elif takes_tokenizer and (holder := holder_of_tokenizer(parts)):
         try:
-            tokenizer, is_own = fit_to_embedding(load_tokenizer(folder.location, budget), vocab, True), True
+            tokenizer = fitted(holder.location, may_be_small=holder is parts.source)
         except UnsupportedTokenizerError as error:
-            notes.append(f"SOURCE's tokenizer is left behind: {error}")
+            notes.append(f"a tokenizer is left behind: {error}")
     if options.chat_template:
         if tokenizer is None:
             raise UsageError("--chat-template needs --tokenizer, whose config holds the template")
-        tokenizer, is_own = tokenizer.with_templates(read_templates(options.chat_template, budget)), False
+        tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
     if staying and tokenizer is None:
-        tokenizer = _staying_tokenizer(staying, vocab, options, budget)
+        try:
+            tokenizer, holder = fitted(staying, stays=True), None
+        except InputError as error:
+            error.add("It would stay in OUTPUT; remove it, or replace it with --tokenizer and --overwrite")
+            raise
         notes.append("OUTPUT keeps its tokenizer, which gives BOS and EOS; --tokenizer would replace it")
 
-    file, origin = _generation_config(parts, options)
-    inputs = [*(tokenizer.inputs if tokenizer else ()), options.chat_template, file and file.location]
+    generations = tuple(_generations(parts, options, budget))
+    inputs = [*(tokenizer.inputs if tokenizer else ()), options.chat_template]
+    inputs += [each.location for each in generations]
     return Companions(
-        tokenizer,
-        is_own,
-        json_file.read_object(file, budget) if file else {},
-        origin,
-        tuple(location for location in inputs if isinstance(location, str)),
-        tuple(notes),
+        tokenizer, holder if tokenizer else None, generations, tuple(filter(None, inputs)), tuple(notes)
     )
 
 
-def _staying_tokenizer(output: str, vocab: int, options: CheckedOptions, budget: Budget) -> Tokenizer:
-    try:
-        return fit_to_embedding(
-            load_tokenizer(output, budget, stays=True), vocab, options.allow_small_tokenizer
+def _generations(parts: Parts, options: CheckedOptions, budget: Budget) -> Iterator[Generation]:
+    """As in transformers, the keys of a config.json stand in where a folder has no generation config."""
+    source, base = parts.source, parts.base
+    places: list[tuple[str | None, object, Origin]] = []
+    if source.folder:
+        places.append((source.location, source.config, source.config.origin if source.config else _OF_SOURCE))
+    if options.config and parts.config:
+        places.append(
+            (options.config if is_folder(options.config) else None, parts.config, parts.config.origin)
         )
-    except InputError as error:
-        error.add(
-            "That tokenizer would stay in OUTPUT; remove it, or replace it with --tokenizer and --overwrite"
-        )
-        raise
-
-
-def _generation_config(parts: Parts, options: CheckedOptions) -> tuple[File | None, Origin]:
-    """The source's own, or else the base model's."""
-    places: list[tuple[str, Origin]] = []
-    if parts.source.folder and parts.source.config:
-        places.append((parts.source.location, parts.source.config.origin))
-    if options.config:
-        places += [(options.config, FROM_CONFIG)] if is_folder(options.config) else []
-    elif parts.described and parts.described.folder and parts.described.config:
-        places.append((parts.described.location, as_the_bases(parts.described.config.origin)))
-    for folder, origin in places:
-        if file := open_if_present(locations.child(folder, hf_folder.GENERATION_CONFIG)):
-            return file, origin
-    return None, FROM_CONFIG
+    elif base and base.folder and base.config in parts.configs and base.config:
+        places.append((base.location, base.config, as_the_bases(base.config.origin)))
+    for folder, config, origin in places:
+        if folder and (file := open_if_present(locations.child(folder, hf_folder.GENERATION_CONFIG))):
+            yield Generation(file.name, origin, json_file.read_object(file, budget), file.location)
+        elif isinstance(config, Config) and not config.is_a_trainers:
+            yield Generation(config.name, origin, generation_keys(config.document))

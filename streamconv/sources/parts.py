@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
-from streamconv.basics.errors import IncompleteError, InputError, some_of
+from streamconv.basics.errors import IncompleteError, InputError
 from streamconv.basics.memory import Budget
-from streamconv.families.matching import Weights, match_weights
+from streamconv.families.matching import HF
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
 from streamconv.settings.claims import (
@@ -21,19 +22,21 @@ from streamconv.settings.claims import (
     Origin,
     Party,
 )
-from streamconv.settings.hf_config import read_config
+from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.of_base import OfBase
 from streamconv.settings.options import CheckedOptions
+from streamconv.settings.other_keys import unknown_in
 from streamconv.settings.precedence import ranked
 from streamconv.settings.presets import Preset
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources import saves
 from streamconv.sources.finding import open_source
 from streamconv.sources.runs import may_be_unfinished
-from streamconv.sources.source import Arrays, Source, refuse_changed
+from streamconv.sources.source import Source, refuse_changed
+from streamconv.sources.terms import Terms, read_terms
 from streamconv.storage import is_folder, locations, open_file
-from streamconv.weights import diffs, lora, recognize
+from streamconv.weights import recognize
 from streamconv.weights.rotary_pattern import RotaryPattern, read_rotary_pattern
 
 FROM_CONFIG = Origin(Party.BASE, "--config")
@@ -43,26 +46,25 @@ FROM_CONFIG = Origin(Party.BASE, "--config")
 class Parts:
     source: Source
     base: Source | None
-    described: Source | None  # The base, unless --config takes the place of its settings.
     metadata: Metadata | None
+    config: Config | None  # That of --config.
+    configs: tuple[Config, ...]  # Every config.json or trainer's JSON that counts, the source's first.
     step: int | None
     model_type: Decision
-    weights: Weights  # The source's weights. For an adapter, they are its base's.
-    diff_base: Weights | None  # The base's weights, if `weights` are a diff.
-    base_is_unconfirmed: bool  # Whether the diff's values could not show that it is their base.
-    factors: lora.Factors | None
+    terms: Terms
     pattern: RotaryPattern | None
     claims: tuple[Claim, ...]
-    config_files: tuple[str, ...]  # The locations of the metadata and --config.
+    base_folders: tuple[str, ...]  # --base and --config, as typed, where they are Hugging Face folders.
+    inputs: tuple[str, ...]  # The locations of the files that must not be lost.
+
+    @property
+    def unknown_keys(self) -> dict[str, tuple[Any, str]]:
+        return unknown_in(self.claims, [each.document for each in self.configs if not each.is_a_trainers])
 
     @property
     def sources(self) -> list[Source]:
-        return [self.source, self.base] if self.base else [self.source]
-
-    @property
-    def trained_weights(self) -> Weights:
-        """Those whose values can show something. A diff's own say little, but its base has the same heads."""
-        return self.diff_base or self.weights
+        """Those whose weights go into the output."""
+        return [self.source, self.base] if self.base and self.terms.adds_base else [self.source]
 
 
 def read_parts(
@@ -76,61 +78,54 @@ def read_parts(
     conversion took the base model's settings from a --config.
     """
     with _naming_a_save_in_progress(source, budget):
-        arrays = _usable_arrays(source, options)
-        factors = {name: array for name, array in arrays.items() if lora.is_factor(name)}
-        own = {name: array for name, array in arrays.items() if name not in factors}
-        is_adapter = bool(factors) and not own
-
-        metadata = _metadata(source, options)
-        base = _base(source, options, budget, metadata, holds_factors=bool(factors), is_adapter=is_adapter)
-        config = _config_location(options)
-        described = base if base_describes and not config else None
-        claimants = [*_claimants(source, base, bool(described), metadata, config, options, budget), *recalled]
-
+        if source.catalog and source.catalog.damage:
+            raise (IncompleteError if source.catalog.is_cut_short else InputError)(source.catalog.damage)
+        metadata = saves.load_metadata(options.metadata) if options.metadata else _metadata(source, options)
+        base = open_source(options.base, budget, prefers_model_folder=True) if options.base else None
+        config_file = _config_location(options)
+        config = read_config(open_file(config_file), FROM_CONFIG, budget) if config_file else None
+        of_base = [
+            OfBase(file, describes=base_describes and not config)
+            for file in ((_metadata(base, options), base.config) if base else ())
+            if file
+        ]
+        preset = Preset(options.preset) if options.preset else None
+        everyone = [*_typed(options), *recalled, config, *of_base, metadata, source.config, preset]
+        claimants = [claimant for claimant in everyone if claimant]
         model_type = recognize.decide_model_type(claimants)
-        scan_axis = metadata and metadata.config.get("param_scan_axis")
-        diff_base, unconfirmed = None, False
-        if not is_adapter:
-            weights = recognize.recognize(own, source.naming, source.name, model_type, scan_axis)
-            diff_base = _diff_base(source, weights, base, options, scan_axis)
-            if base and diff_base and not options.no_diff_check:
-                unconfirmed = not diffs.require_diff_of(source.name, weights, base.name, diff_base)
-        elif base:
-            weights = recognize.recognize(
-                _usable_arrays(base, options), base.naming, base.name, model_type, scan_axis
-            )
-            if base.is_checkpoint and not options.no_diff_check:
-                diffs.require_whole_base(base.name, weights)
-        else:
-            weights = lora.weights_without_values(source.name, model_type, claimants)
-        matched = lora.match_factors(factors, weights, source.name, metadata) if factors else None
+        terms = read_terms(source, base, metadata, model_type, claimants, options)
 
+    weights = terms.weights
     budget.allow_for_layer(sum(each.view.size for (_, layer), each in weights.stored.items() if layer == 0))
-    claims = []
+    claims = [terms.factors.claim] if terms.factors else []
     for claimant in claimants:
         if claimant is metadata and metadata.describes_only_the_policy and weights.has(SCORE_HEAD):
             claims.append(metadata.doubts_about_value_model(weights.family))
         else:
             claims += claimant.claims(weights.family)
     if layouts := ranked(claims, LAYOUT_OF_BASE):
-        if diff_base:
-            diff_base = replace(diff_base, own_layout=layouts[0].value)
-        else:
-            weights = replace(weights, own_layout=layouts[0].value)
+        terms = terms.with_layout_of_base(layouts[0].value)
+    if not source.is_checkpoint:  # Then nothing about the source's own layout is open.
+        claims = [claim.without([LAYOUT_OF_BASE]) for claim in claims]
+    configs = (source.config, config, *(each.file for each in of_base if each.describes))
+    base_files = [*base.small_files, *(file.location for file in base.files)] if base else []
+    folders = (
+        options.base if base and base.folder and base.naming is HF else None,
+        options.config if options.config != config_file else None,
+    )
     return Parts(
         source=source,
         base=base,
-        described=described,
         metadata=metadata,
+        config=config,
+        configs=tuple(each for each in configs if isinstance(each, Config)),
         step=saves.step_of(source.files[0], source.catalog.step, metadata) if source.catalog else None,
         model_type=model_type or Decision(weights.family.model_type, recognize.FROM_NAMES),
-        weights=weights,
-        diff_base=diff_base,
-        base_is_unconfirmed=unconfirmed,
-        factors=matched,
-        pattern=read_rotary_pattern(diff_base or weights),
-        claims=(*claims, matched.alpha) if matched else tuple(claims),
-        config_files=tuple(filter(None, (options.metadata, config))),
+        terms=terms,
+        pattern=read_rotary_pattern(terms.trained),
+        claims=tuple(claims),
+        base_folders=tuple(filter(None, folders)),
+        inputs=(*source.small_files, *base_files, *filter(None, (options.metadata, config_file))),
     )
 
 
@@ -150,21 +145,7 @@ def _naming_a_save_in_progress(source: Source, budget: Budget) -> Iterator[None]
         raise
 
 
-def _usable_arrays(source: Source, options: CheckedOptions) -> Arrays:
-    if source.catalog and source.catalog.damage:
-        raise (IncompleteError if source.catalog.is_cut_short else InputError)(source.catalog.damage)
-    vision = recognize.vision_weights(source.arrays)
-    if vision and not options.text_only:
-        raise InputError(
-            f"{source.name} is a vision model: it has {some_of(vision)}, for which transformers has no "
-            "class. To drop them and keep a model that is exact on text, pass --text-only"
-        )
-    return {name: array for name, array in source.arrays.items() if name not in vision}
-
-
 def _metadata(source: Source, options: CheckedOptions) -> Metadata | None:
-    if options.metadata:
-        return saves.load_metadata(options.metadata)
     # A checkpoint that `to-easylm` wrote into a run's folder is not one of that run's saves.
     is_ours = (
         source.config and source.config.model_type and not saves.TRAINER_NAME.fullmatch(source.published_name)
@@ -174,77 +155,12 @@ def _metadata(source: Source, options: CheckedOptions) -> Metadata | None:
     return saves.find_metadata(source.location)
 
 
-def _base(
-    source: Source,
-    options: CheckedOptions,
-    budget: Budget,
-    metadata: Metadata | None,
-    *,
-    holds_factors: bool,
-    is_adapter: bool,
-) -> Source | None:
-    if options.adapter and not holds_factors:
-        raise InputError(
-            f"--adapter is for a LoRA run, and {source.name} holds no LoRA tensors; leave it out"
-        )
-    if options.base:
-        if holds_factors and not is_adapter:
-            raise InputError(f"{source.name} holds its base beside its LoRA tensors; leave out --base")
-        return open_source(options.base, budget)
-    if is_adapter and not options.adapter:
-        named = metadata and metadata.base_location
-        raise InputError(
-            f"{source.name} is a LoRA adapter. Give the model that it was trained on with --base"
-            + (
-                f". Its metadata names {named}"
-                if named
-                else ": its EasyLM checkpoint, or its Hugging Face folder"
-            )
-            + ". Or write the adapter alone, for PEFT, with `streamconv convert --adapter`"
-        )
-    return None
-
-
 def _config_location(options: CheckedOptions) -> str | None:
     if options.config and is_folder(options.config):
         return locations.child(options.config, hf_folder.CONFIG)
     return options.config
 
 
-def _claimants(
-    source: Source,
-    base: Source | None,
-    describes: bool,
-    metadata: Metadata | None,
-    config: str | None,
-    options: CheckedOptions,
-    budget: Budget,
-) -> list[Claimant]:
-    claimants: list[Claimant | None] = [
-        StatedSettings(FROM_SET, options.settings),
-        StatedSettings(FROM_ROPE_LAYOUT, {"rope_layout": options.rope_layout})
-        if options.rope_layout
-        else None,
-        read_config(open_file(config), FROM_CONFIG, budget) if config else None,
-        OfBase(base.config, describes) if base and base.config else None,
-        metadata,
-        source.config,
-        Preset(options.preset) if options.preset else None,
-    ]
-    return [claimant for claimant in claimants if claimant]
-
-
-def _diff_base(
-    source: Source, weights: Weights, base: Source | None, options: CheckedOptions, scan_axis: object
-) -> Weights | None:
-    """The weights of a diff's base. Refuses a diff that has no --base."""
-    if base is None:
-        # A folder of differences becomes a faithful checkpoint of differences, so nothing is lost there.
-        if source.is_checkpoint and not options.no_diff_check:
-            diffs.require_whole_model(source.name, weights)
-        return None
-    found = match_weights(weights.family, base.naming, _usable_arrays(base, options), base.name, scan_axis)
-    if base.is_tied:
-        found = found.with_tied_weights()
-    diffs.require_same_shapes(source.name, weights, base.name, found)
-    return found
+def _typed(options: CheckedOptions) -> list[Claimant]:
+    layout = {"rope_layout": options.rope_layout} if options.rope_layout else {}
+    return [StatedSettings(FROM_SET, options.settings), StatedSettings(FROM_ROPE_LAYOUT, layout)]

@@ -78,7 +78,15 @@ def absolute(location: str) -> str:
     return location if scheme_of(location) else os.path.abspath(location)
 
 
+def hub_repository(location: str) -> tuple[str, str | None] | None:
+    """`owner/repo` and any revision, for the top of a repository on the Hub or of a download in its cache."""
+    if match := re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/?", location):
+        return match[1], match[2] and unquote(match[2])
+    match = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/?$", location)
+    return (f"{match[1]}/{match[2]}", match[3]) if match else None
+
+
 def hub_name(location: str) -> str | None:
     """`owner/repo`, if this is the top of a repository's main branch on the Hub."""
-    match = re.fullmatch(r"hf://([^/@]+/[^/@]+)/?", location)
-    return match[1] if match else None
+    name, revision = hub_repository(location) or (None, None)
+    return None if revision else name

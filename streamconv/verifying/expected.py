@@ -56,6 +56,7 @@ def expected_conversion(
         takes_tokenizer=had_tokenizer and absent.isdisjoint(["tokenizer", "chat_template"]),
         verified_record=record,
     )
+    options = replace(options, ignore_key=[key.lower() for key in parts.unknown_keys])  # verify lists them.
     return settle(_with_doubts_answered(parts, output), target, options, budget)
 
 
@@ -94,7 +95,7 @@ def _from_options(output: StoredOutput, options: CheckedOptions, absent: set[str
 
 def _with_doubts_answered(parts: Parts, output: StoredOutput) -> Parts:
     """Where `convert` would ask which of some values is right, OUTPUT shows the answer that it was given."""
-    stated = StatedSettings(_AS_IF_TYPED, output.settings).claims(parts.weights.family)[0]
+    stated = StatedSettings(_AS_IF_TYPED, output.settings).claims(parts.terms.weights.family)[0]
     answered = [
         key
         for claim in parts.claims
@@ -106,7 +107,7 @@ def _with_doubts_answered(parts: Parts, output: StoredOutput) -> Parts:
 
 def settings_on_trust(conversion: Conversion) -> list[str]:
     """Those that would be otherwise, or unknown, without OUTPUT's word."""
-    model, weights, recalled = conversion.model, conversion.parts.weights, (_AS_IF_TYPED, _WHERE_OPEN)
+    model, weights, recalled = conversion.model, conversion.parts.terms.weights, (_AS_IF_TYPED, _WHERE_OPEN)
     others = [claim for claim in conversion.claims if claim.origin not in recalled]
 
     def without_output(key: str) -> object:

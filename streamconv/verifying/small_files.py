@@ -14,7 +14,7 @@ from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file, safetensors_file
-from streamconv.settings.claims import TOKEN_KEYS, as_typed, every_setting_name
+from streamconv.settings.claims import SAMPLING, TOKEN_KEYS, as_typed, every_setting_name
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.readers import json_beside
@@ -54,7 +54,7 @@ def _contradiction(file: str, key: str, found: object, giver: str, expected: obj
     error = MismatchError(
         f"OUTPUT's {file} has {_shown(found)} for {key[:200]}, where {giver} gives {_shown(expected)}"
     )
-    if key in every_setting_name():
+    if key in (*every_setting_name(), *SAMPLING):
         error.add(f"If OUTPUT's value is the one you want, pass {Remedy({key: as_typed(found)}).spelled({})}")
     return error
 

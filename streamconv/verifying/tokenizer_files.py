@@ -31,10 +31,10 @@ def compare_tokenizer(
     if expected is None:
         return compared, ["the tokenizer; give --tokenizer to compare it"] if names and not recorded else []
     if not output.has_tokenizer:
-        if conversion.companions.tokenizer_came_along:
+        if conversion.companions.tokenizer_came_with:
             return [], [f"the tokenizer of {expected.name}, which OUTPUT lacks"]
         raise MismatchError(f"{folder.name} holds no tokenizer. Convert again with --tokenizer")
-    if recorded and conversion.companions.tokenizer_came_along:
+    if recorded and conversion.companions.tokenizer_came_with:
         return compared, []
 
     wanted = expected.files(conversion.model.max_position_embeddings)

@@ -1,6 +1,7 @@
-"""Telling a weight diff from a whole model, and a diff's base from any other model of its shapes.
+"""Telling a weight diff from a whole model, and its base from any other model of its shapes.
 
-Both rest on rounding. Two nearby 16-bit values differ by a number with few significant bits, so a diff's
+A whole model's weights stay like those of its base, while a diff's are smaller and unlike them. The other
+signs rest on rounding. Two nearby 16-bit values differ by a number with few significant bits, so a diff's
 values are coarser than any model's. And adding the right base gives back the tuned model, so the sums fit
 16 bits exactly, which sums with another model seldom do.
 """
@@ -8,6 +9,7 @@ values are coarser than any model's. And adding the right base gives back the tu
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +25,9 @@ _DIFF_NORM_LIMIT = 0.25
 _NORM_SAMPLE = 65_536
 _SAMPLED_ROLES = (VALUE, ATTENTION_OUT, UP, DOWN)  # No rotary layout stands between the two files.
 _ENOUGH_VALUES = 30_000
+# SmolLM2's Instruct model has a cosine of 0.995 with its base, and of 0.01 with SmolLM, which has its shapes.
+_UNRELATED_COSINE = 0.05
+_SETTINGS_ONLY = "To take only that model's settings and tokenizer, give it with --config and --tokenizer"
 
 _BF16_BITS = 8  # Significant bits, with the leading 1.
 # In a model, the last bit is 0 in half of the values, and so is the bit before it in half of those. In a diff
@@ -69,7 +74,7 @@ def require_whole_model(source: str, weights: Weights) -> None:
     if sign := _sign_of_a_diff(weights):
         raise InputError(
             f"{source} seems to be a weight diff, which is no working model by itself: {sign}. "
-            "Give the model that it was made from with --base CHECKPOINT. If it is a whole model, "
+            "Give the model that it was made from with --base MODEL. If it is a whole model, "
             "pass --no-diff-check"
         )
 
@@ -82,8 +87,41 @@ def require_whole_base(base: str, weights: Weights) -> None:
         )
 
 
-def require_same_shapes(source: str, diff: Weights, base: str, weights: Weights) -> None:
-    if weights.sizes != diff.sizes or not weights.stored.keys() >= diff.stored.keys():
+def require_same_shapes(source: str, weights: Weights, base: str, of_base: Weights) -> None:
+    """Apart from the vocabulary and the head, which training may change."""
+    if replace(of_base.sizes, vocab=weights.sizes.vocab) != weights.sizes:
+        raise InputError(
+            f"{base} is not the base of {source}: their shapes differ ({of_base.summary()} against "
+            f"{weights.summary()}). Give the model that it was trained from. {_SETTINGS_ONLY}"
+        )
+
+
+def is_diff_over(source: str, weights: Weights, base: str, of_base: Weights, is_checked: bool) -> bool:
+    """Whether the base is to be added. If not, the source is a whole model that was trained from it."""
+    own, bases = _sample(_SAMPLED_ROLES, weights, of_base)
+    with np.errstate(all="ignore"):
+        relative_size = np.linalg.norm(own) / np.linalg.norm(bases)
+        cosine = own @ bases / (np.linalg.norm(own) * np.linalg.norm(bases))
+        is_related = cosine > _UNRELATED_COSINE + 3 / np.sqrt(own.size)  # With three standard errors.
+        near_zero = _has_norm_near_zero(weights)
+        if near_zero is None:
+            seems_a_diff = not relative_size > 0.5 or _are_coarse(own) or _is_the_base(own, bases) is True
+        else:
+            seems_a_diff = near_zero
+    is_much_alike = cosine > 0.5 and relative_size > 0.5  # No diff is, whatever else it looks like.
+    if is_much_alike or (is_related and not seems_a_diff):
+        return False
+    if seems_a_diff or not is_checked:
+        return True
+    raise InputError(
+        f"{source} seems to be a whole model that was not trained from {base}: the cosine between samples "
+        f"of their weights is {cosine:.2f}, as between unrelated models. {_SETTINGS_ONLY}. If SOURCE is a "
+        "diff that is to be added to it, pass --no-diff-check"
+    )
+
+
+def require_every_weight(source: str, diff: Weights, base: str, weights: Weights) -> None:
+    if weights.sizes.vocab > diff.sizes.vocab or not weights.stored.keys() >= diff.stored.keys():
         raise InputError(
             f"{base} is not the base of the diff {source}: their shapes differ "
             f"({weights.summary()} against {diff.summary()}). Give the model that the diff was made from"
@@ -92,12 +130,6 @@ def require_same_shapes(source: str, diff: Weights, base: str, weights: Weights)
 
 def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> bool:
     """Refuses a wrong base. Returns True if this one is confirmed, and False if the sums cannot tell."""
-    if _has_norm_near_zero(diff) is False:
-        raise InputError(
-            f"{source} seems to be a whole model, not a diff: its final norm is far from 0. "
-            "SOURCE is the diff and --base the model. To add them anyway, pass --no-diff-check"
-        )
-    require_whole_base(base, weights)
     # A base may be wrong in one kind of weight alone, as when a LoRA has been merged into it.
     by_role = [_sample([role], diff, weights) for role in _SAMPLED_ROLES]
     samples = [np.hstack(by_role), *(sample for sample in by_role if sample.shape[1] >= _LEAST_CHANGES_ALONE)]

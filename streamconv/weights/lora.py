@@ -25,7 +25,6 @@ from streamconv.formats.views import StoredArray, Weight
 from streamconv.settings.claims import ALPHA, Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.precedence import ranked
-from streamconv.storage.locations import hub_name
 
 MAX_RANK = 1024
 
@@ -80,7 +79,7 @@ class Factors:
 
     pairs: dict[Place, tuple[Weight, Weight]]  # `up` and `down`.
     rank: int
-    alpha: Claim  # Empty if the run's files do not give it.
+    claim: Claim  # Of lora_alpha. Empty if the run's files do not give it.
 
 
 @dataclass(frozen=True)
@@ -195,12 +194,13 @@ def _stated_alpha(metadata: Metadata | None) -> Claim:
     return Claim(Origin(Party.SOURCE, "nothing"), {})
 
 
-def peft_config(adapter: Adapter, model: Model, base: str | None) -> dict[str, Any]:
+def peft_config(adapter: Adapter, model: Model, base: tuple[str | None, str | None]) -> dict[str, Any]:
     """adapter_config.json, with only keys that every release of PEFT knows."""
+    name, revision = base
     roles = {role for role, _ in adapter.factors.pairs}
     return {
-        # A path is nobody else's business, but with the name of a base on the Hub, PEFT can fetch it.
-        "base_model_name_or_path": hub_name(base or ""),
+        "base_model_name_or_path": name,
+        **({"revision": revision} if revision else {}),
         "bias": "none",
         "fan_in_fan_out": False,
         "inference_mode": True,

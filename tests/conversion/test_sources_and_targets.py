@@ -178,7 +178,7 @@ def test_an_adapter_needs_no_base_and_keeps_every_bit(cli, tmp_path, out):
 
 
 def test_what_cannot_be_an_adapter(cli, out):
-    cli("convert", DATA / "gqa", out, "--adapter").refused("holds no LoRA tensors")
+    cli("convert", DATA / "gqa", out, "--adapter").refused("is for a LoRA run")
     cli("convert", ADAPTER, out, "--adapter", "--no-metadata", *FLAGS).refused("--config", "--base")
     cli("convert", ADAPTER, out, "--adapter", "--tokenizer", DATA / "sample").refused("--tokenizer", code=2)
     assert not out.exists()

@@ -139,4 +139,4 @@ def test_an_adapter_that_is_cut_short_or_for_another_base(cli, tmp_path, out):
         save(folder / "streaming_params", dict(factors[:kept]))
         cli("convert", folder, out, "--base", BASE).refused("is missing")
     cli("convert", ADAPTER, out, "--base", DATA / "lwm_axis0").refused("not an adapter of this base")
-    cli("convert", DATA / "mistral_lora", out, "--base", BASE).refused("leave out --base")
+    cli("convert", DATA / "mistral_lora", out, "--base", BASE).refused("was not trained from")

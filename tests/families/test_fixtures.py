@@ -60,7 +60,7 @@ def test_verify_accepts_it_with_and_without_the_settings(cli, out, fixture):
 ADVICE = {
     "chunked_fp32": "--set num_attention_heads=N --set rms_norm_eps=VALUE --set rope_theta=VALUE",
     "flax_fp16": "--set num_attention_heads=N",
-    "diff": "--base CHECKPOINT",
+    "diff": "--base MODEL",
     "lora_adapter": "is a LoRA adapter. Give the model that it was trained on with --base",
     "lwm_vision": "--text-only",
     "theta_conflict": "--set rope_theta=10000 for upstream or --set rope_theta=500000",
@@ -80,7 +80,7 @@ def test_the_round_trip_is_bit_for_bit(cli, tmp_path, out, fixture):
     tied = {"tie_word_embeddings": config_of(out)["tie_word_embeddings"]}
     back = streamconv.to_easylm(out, tmp_path / "model.easylm", settings=tied)
     streamconv.verify(out, back.output)
-    streamconv.convert(back.output, tmp_path / "again", config=back.config)
+    streamconv.convert(back.output, tmp_path / "again", base=out)
     assert_same_tensors(load_tensors(tmp_path / "again"), load_tensors(out))
     assert config_of(tmp_path / "again") == config_of(out)
 

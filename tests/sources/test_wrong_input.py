@@ -150,7 +150,7 @@ def test_diffs_and_bases_that_do_not_belong_together(refuses):
     diff, base = DATA / "diff/diff", DATA / "diff/base"
     refuses(diff, "not the base", "shapes differ", flags=(*FLAGS, "--base", DATA / "sample"))
     refuses(diff, "a diff itself", flags=(*FLAGS, "--base", diff))
-    refuses(base, "whole model, not a diff", flags=(*FLAGS, "--base", diff))
+    refuses(base, "the diff as SOURCE", flags=(*FLAGS, "--base", diff))
     refuses(diff, "nothing confirms", "--no-diff-check", flags=(*FLAGS, "--base", CASES / "wrong_base/base"))
 
 
@@ -160,7 +160,7 @@ def test_a_false_diff_alarm_can_be_overridden(cli, refuses, out):
 
 
 def test_a_diff_and_base_that_overflow(refuses, tmp_path):
-    diff, base = random_params(dtype="f2"), random_params(dtype="f2")
+    diff, base = random_params(1, dtype="f2"), random_params(dtype="f2")
     diff["transformer/ln_f/kernel"][:] = 0
     diff["lm_head/kernel"][0, 0] = base["lm_head/kernel"][0, 0] = 60000
     flags = (*FLAGS, "--allow-nonfinite", "--no-diff-check", "--base", save(tmp_path / "base", base))

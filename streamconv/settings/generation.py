@@ -1,0 +1,100 @@
+"""generation_config.json, which is carried over. It changes only where the user or a tokenizer says so."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from streamconv.families import values
+from streamconv.families.matching import Weights
+from streamconv.families.train_script import Values
+from streamconv.settings.claims import EOS, PAD, SAMPLING, TOKEN_KEYS, Decision, Origin, as_list
+from streamconv.settings.precedence import is_chosen, outranks, without_mistaken_tokens
+
+# What transformers takes for generating from a config.json. A full test holds this against its own list.
+_LISTED = """
+    assistant_confidence_threshold assistant_early_exit assistant_ensemble_weight assistant_lookbehind
+    bad_words_ids begin_suppress_tokens cache_config cache_implementation compile_config constraints
+    continuous_batching_config decoder_start_token_id disable_compile diversity_penalty dola_layers
+    early_stopping encoder_no_repeat_ngram_size encoder_repetition_penalty epsilon_cutoff eta_cutoff
+    exponential_decay_length_penalty force_words_ids forced_bos_token_id forced_eos_token_id guidance_scale
+    is_assistant length_penalty low_memory max_cache_len max_matching_ngram_size max_time min_length
+    min_new_tokens num_assistant_tokens num_assistant_tokens_schedule num_beam_groups num_return_sequences
+    output_logits output_scores penalty_alpha prefill_chunk_size prompt_lookup_num_tokens
+    remove_invalid_values renormalize_logits return_dict_in_generate sequence_bias speculation_type
+    stop_strings suppress_tokens target_lookbehind token_healing top_h use_mtp watermarking_config
+"""
+GENERATION_KEYS = frozenset([*SAMPLING, *_LISTED.split()])
+# These belong to both files. Each has its default here.
+_OF_BOTH_FILES = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
+# With this key, transformers 4 may build the generation config anew from config.json.
+_REBUILT = "_from_model_config"
+_NEEDS_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+
+
+class Generation(NamedTuple):
+    """A model's way of generating, from its own file or from its config.json."""
+
+    name: str  # For messages.
+    origin: Origin  # That of the config.json.
+    document: Values
+    location: str | None = None  # Of its own file.
+
+
+def generation_keys(config: Values) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in config.items()
+        if key in (*GENERATION_KEYS, *TOKEN_KEYS, *_OF_BOTH_FILES)
+        and value not in (None, _OF_BOTH_FILES.get(key))
+    }
+
+
+def carried_generation(generations: Sequence[Generation]) -> Generation | None:
+    """The first that says more than token ids, or else the first."""
+    telling = [each for each in generations if not GENERATION_KEYS.isdisjoint(each.document)]
+    return next(iter([*telling, *generations]), None)
+
+
+def generation_config(
+    carried: Generation | None, decisions: Mapping[str, Decision], weights: Weights
+) -> dict[str, Any]:
+    config = dict(without_mistaken_tokens(carried.document, weights)) if carried else {}
+    config.pop(_REBUILT, None)
+    if config.get(PAD) == -1:  # Early LLaMA configs wrote this for "none", and transformers refuses it.
+        del config[PAD]
+    for key in (*TOKEN_KEYS, *SAMPLING):
+        decision = decisions.get(key)
+        if decision and (config.get(key) is None or (carried and _replaces(key, decision, carried))):
+            config[key] = decision.value
+            if decision.value is None:
+                del config[key]
+    return config
+
+
+def _replaces(key: str, decision: Decision, carried: Generation) -> bool:
+    if is_chosen(decision) or key in SAMPLING:
+        return True
+    # A further end token does no harm, so a list that has all of ours stays.
+    has_ours = key == EOS and set(as_list(decision.value)) <= set(
+        as_list(values.tokens(carried.document[EOS]))
+    )
+    return outranks(decision.origin, carried.origin) and not has_ours
+
+
+def notes_on_generation(
+    config: Values, carried: Generation | None, decisions: Mapping[str, Decision]
+) -> list[str]:
+    notes, before = [], carried.document if carried else config
+    changes = [
+        f"{key} is {json.dumps(config.get(key))} in place of {json.dumps(before.get(key))}"
+        for key in {**before, **config}
+        if key != _REBUILT and config.get(key) != before.get(key)
+    ]
+    if carried and changes:
+        notes.append(f"the generation config is that of {carried.name}, except that {', '.join(changes)}")
+    idle = [key for key in _NEEDS_SAMPLING if key in decisions and key in config]
+    if idle and not config.get("do_sample"):
+        notes.append(f"transformers ignores {', '.join(idle)} unless it samples; add --set do_sample=true")
+    return notes

@@ -1,0 +1,46 @@
+"""Keys of a trainer that are none of our settings."""
+
+import pickle
+
+import pytest
+
+import streamconv
+from tests.support import config_of, fill
+from tests.support.checkpoints import SETTINGS, random_params, save
+
+
+@pytest.fixture
+def run(tmp_path):
+    return save(tmp_path / "run/streaming_params", random_params()).parent
+
+
+def with_metadata(run, declared=None, **keys):
+    flags = {f"llama.{key}": None for key in ("hidden_size", *declared)} if declared is not None else {}
+    (run / "metadata.pkl").write_bytes(pickle.dumps({"variant": flags, "llama_config": SETTINGS | keys}))
+    return run
+
+
+@pytest.mark.parametrize("declared", [None, ["use_alibi", "mem_layers"]])
+def test_an_unknown_key_stops_the_command_until_it_is_called_harmless(cli, run, out, declared):
+    with_metadata(run, declared, use_alibi=True, mem_layers=[1])
+    cli("convert", run, out).refused("use_alibi = True", "--ignore-key use_alibi --ignore-key mem_layers")
+    cli("to-easylm", run, out, "--ignore-key=use_alibi").refused("mem_layers")
+    assert cli("convert", run, out, "--ignore-key=Use_Alibi", "--ignore-key=mem_layers").code == 0
+    assert "Not compared: whether use_alibi" in cli("verify", run, out).out
+    assert "use_alibi" not in config_of(out)
+
+
+@pytest.mark.parametrize("value", [False, None, 0, 0.0, "", "none", [], {}])
+def test_a_key_that_is_switched_off_raises_no_alarm(run, value):
+    assert streamconv.inspect(with_metadata(run, ["novel"], novel=value)).problem is None
+
+
+def test_nor_does_one_that_a_json_brought_in(run, tmp_path):
+    assert streamconv.inspect(with_metadata(run, [], novel=3)).problem is None
+    config = fill(tmp_path, {"config.json": {"novel": 3}})
+    assert streamconv.inspect(with_metadata(run, novel=3), config=config).problem is None
+
+
+def test_a_trainers_json_is_asked_about_too(cli, run, tmp_path, out):
+    fill(tmp_path, {"trainer.json": SETTINGS | {"max_sequence_length": 64, "novel": 3}})
+    cli("convert", run, out, "--config", tmp_path / "trainer.json").refused("novel = 3 (--config)")

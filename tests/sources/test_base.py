@@ -1,0 +1,116 @@
+"""--base: the model that a source was trained from."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import streamconv
+from streamconv import InputError
+from tests.support import CASES, DATA, config_of, contents, edit
+from tests.support.checkpoints import assert_same_tensors, load, load_tensors, random_params, save
+
+SAMPLE = DATA / "sample"
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+
+
+@pytest.fixture
+def base(tmp_path):
+    folder = tmp_path / "base"
+    streamconv.convert(SAMPLE, folder, tokenizer=SAMPLE / "tokenizer.model", settings=SAMPLING)
+    edit(folder / "config.json", model_type="mistral", architectures=None, sliding_window=64, Own_key=3)
+    return folder
+
+
+def train(base, run):
+    """As a trainer would, on texts as long as the imported context."""
+    imported = streamconv.to_easylm(base, run.parent / "base.easylm")
+    rng = np.random.default_rng(0)
+    params = {
+        name: (value.astype("f4") + rng.normal(0, 0.1, value.shape) * value.astype("f4").std()).astype("f4")
+        for name, value in load(run.parent / "base.easylm").items()
+    }
+    save(run / "streaming_params", params)
+    config = json.loads(open(imported.config).read()) | {"model_type": "llama"}  # noqa: SIM115
+    (run / "metadata.pkl").write_bytes(pickle.dumps({"step": 5, "llama_config": config}))
+    return run
+
+
+def test_everything_but_the_weights_comes_along(base, tmp_path, out):
+    run = train(base, tmp_path / "run")
+    streamconv.convert(run, tmp_path / "alone")
+    streamconv.convert(run, out, base=base)
+    assert_same_tensors(load_tensors(out), load_tensors(tmp_path / "alone"))
+    config = config_of(out)
+    assert (config["model_type"], config["sliding_window"], config["Own_key"]) == ("mistral", 64, 3)
+    assert (config["max_position_embeddings"], config_of(tmp_path / "alone")["max_position_embeddings"]) == (
+        256,
+        64,
+    )
+    for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"):
+        assert contents(out)[name] == contents(base)[name], name
+    assert streamconv.verify(run, out, base=base).unchecked_settings == []
+    assert "max_position_embeddings" in streamconv.verify(run, out).unchecked_settings
+
+
+def test_config_and_tokenizer_take_the_bases_place(base, tmp_path, out):
+    run, other = train(base, tmp_path / "run"), shutil.copytree(base, tmp_path / "other")
+    edit(other / "generation_config.json", temperature=0.1)
+    edit(other / "tokenizer_config.json", chat_template="{{ messages }}")
+    streamconv.convert(run, out, base=base, config=other)
+    assert config_of(out, "generation_config.json")["temperature"] == 0.1
+    assert "chat_template" not in config_of(out, "tokenizer_config.json")
+    streamconv.convert(run, out, base=base, tokenizer=other)
+    assert config_of(out, "generation_config.json")["temperature"] == 0.6
+    assert "chat_template" in config_of(out, "tokenizer_config.json")
+
+
+def test_a_model_that_does_not_descend_from_it_is_refused(cli, base, tmp_path, out):
+    params = random_params(vocab=448, hidden=80, ffn=216, layers=3, heads=4, kv=4, head_dim=20)
+    stranger = save(tmp_path / "stranger", params)
+    cli("convert", stranger, out, "--base", base).refused("not trained from", "--config")
+    cli("convert", DATA / "gqa", out, "--base", base).refused("shapes differ", "--config")
+    assert cli("convert", stranger, out, "--config", base).code == 0
+
+
+@pytest.mark.parametrize("fixture", ["gemma", "olmo", "gptj", "lwm_axis1", "tulu_half_rope"])
+@pytest.mark.parametrize("flags", [[], ["--no-diff-check"]])
+def test_a_whole_model_never_has_its_base_added(cli, tmp_path, out, fixture, flags):
+    streamconv.convert(DATA / fixture, tmp_path / "base")
+    assert cli("convert", DATA / fixture, out, "--base", tmp_path / "base", *flags).code == 0
+    assert_same_tensors(load_tensors(out), load_tensors(tmp_path / "base"))
+
+
+def test_an_earlier_run_is_a_base_with_its_metadata(tmp_path, out):
+    bare = shutil.copy(DATA / "gqa/streaming_params", tmp_path / "bare")
+    settings = streamconv.convert(bare, out, base=DATA / "gqa").settings
+    assert settings["rms_norm_eps"].origin == "--base: metadata.pkl"
+
+
+def test_the_base_is_never_overwritten(base, tmp_path):
+    with pytest.raises(InputError, match="would destroy the input"):
+        streamconv.convert(train(base, tmp_path / "run"), base, base=base, overwrite=True)
+
+
+def test_a_folder_of_differences_needs_its_base(cli, out):
+    for command in ("convert", "to-easylm"):
+        cli(command, CASES / "delta_with_added_row/delta", out).refused("weight diff", "--base")
+
+
+def test_an_adapter_names_its_base(tmp_path, out):
+    run, folder = DATA / "lora_adapter/checkpoint_40", tmp_path / "base"
+    streamconv.convert(run, folder, base=DATA / "lora_adapter/base")
+    cached = shutil.copytree(folder, tmp_path / "models--org--name/snapshots/0abc")
+    for options, named in (
+        ({"base": folder}, (str(folder), None)),
+        ({"config": folder}, (str(folder), None)),
+        ({"base": cached}, ("org/name", "0abc")),
+        ({}, (None, None)),
+    ):
+        notes = streamconv.convert(run, out, adapter=True, overwrite=True, **options).notes
+        config = config_of(out, "adapter_config.json")
+        assert (config["base_model_name_or_path"], config.get("revision")) == named
+        assert any("names no base" in note for note in notes) == (not options)
+        streamconv.verify(run, out)
