@@ -31,7 +31,7 @@ _GEMMA_EASYLM = TrainScript(
         "hidden_act",
         "tie_word_embeddings",
     ),
-    fixes={"rope_theta": 10_000.0},
+    fixes={"rope_theta": 10_000.0, "rope_scaling": None},
     module="EasyLM.models.gemma.gemma_train",
     flags=(LOAD_CHECKPOINT,),
     environment={"FLAX_RETURN_FROZENDICT": "true"},  # Without it, loading params fails.
@@ -44,7 +44,7 @@ _OPEN_CABRITA = TrainScript(
     name="Open Cabrita",
     model_type="gemma",
     reads=keys_named_alike("tie_word_embeddings", max_position_embeddings="max_sequence_length"),
-    fixes={"rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "hidden_act": _TANH_GELU},
+    fixes={"rope_theta": 10_000.0, "rope_scaling": None, "rms_norm_eps": 1e-6, "hidden_act": _TANH_GELU},
 )
 
 
@@ -72,10 +72,11 @@ class Gemma(Model):
         tied_unless_stored=True,
     )
     config_keys = ConfigKeys(
-        constants={"attention_bias": False, "rope_scaling": None},
+        constants={"attention_bias": False},
         defaults={
             "rms_norm_eps": 1e-6,
             "rope_theta": 10_000.0,
+            "rope_scaling": None,
             "hidden_act": _TANH_GELU,
             "tie_word_embeddings": True,
             "max_position_embeddings": 8192,
@@ -89,6 +90,7 @@ class Gemma(Model):
 
     rms_norm_eps: float = setting(values.positive)
     rope_theta: float = setting(values.positive)
+    rope_scaling: Values | None = setting(values.rope_scaling, None)
     # The two differ by far less than bfloat16 rounds away, so a base that has the other one is no conflict.
     hidden_act: str = setting(values.one_of("gelu", _TANH_GELU), "gelu", shapes_logits=False)
 
@@ -117,7 +119,12 @@ class Gemma(Model):
     def computation(self) -> Computation:
         scale = self.hidden_size**0.5
         return Computation(
-            self.rms_norm_eps, self.rope_theta, self.hidden_act, norm_offset=1.0, embedding_scale=scale
+            self.rms_norm_eps,
+            self.rope_theta,
+            self.hidden_act,
+            self.rope_scaling,
+            norm_offset=1.0,
+            embedding_scale=scale,
         )
 
 

@@ -35,7 +35,7 @@ _TULU = TrainScript(
         "tie_word_embeddings",
         max_position_embeddings="max_sequence_length",
     ),
-    fixes={"rope_theta": 10_000.0, "clip_qkv": None},
+    fixes={"rope_theta": 10_000.0, "rope_scaling": None, "clip_qkv": None},
     module="EasyLM.models.olmo.olmo_train",
     flags=(LOAD_CHECKPOINT, "--load_olmo_config=json::{config}", "--num_epochs=1"),
     tokenizer_flag="--tokenizer",
@@ -56,8 +56,8 @@ class Olmo(Model):
     )
     config_keys = ConfigKeys(
         names={"head_dim": None, "rms_norm_eps": None},
-        constants={"hidden_act": "silu", "attention_bias": False, "rope_scaling": None},
-        defaults={"rope_theta": 10_000.0, "clip_qkv": None},
+        constants={"hidden_act": "silu", "attention_bias": False},
+        defaults={"rope_theta": 10_000.0, "rope_scaling": None, "clip_qkv": None},
         fixed={"rms_norm_eps": _TRANSFORMERS_EPS},
     )
     training = Training(
@@ -67,6 +67,7 @@ class Olmo(Model):
     )
 
     rope_theta: float = setting(values.positive)
+    rope_scaling: Values | None = setting(values.rope_scaling, None)
     clip_qkv: float | None = setting(values.optional(values.positive))
     rms_norm_eps: float = setting(values.positive, _TRANSFORMERS_EPS)
 
@@ -77,7 +78,11 @@ class Olmo(Model):
 
     def computation(self) -> Computation:
         return Computation(
-            self.rms_norm_eps, self.rope_theta, norm_subtracts_mean=True, clip_qkv=self.clip_qkv
+            self.rms_norm_eps,
+            self.rope_theta,
+            rope_scaling=self.rope_scaling,
+            norm_subtracts_mean=True,
+            clip_qkv=self.clip_qkv,
         )
 
     def trainer_config(self) -> dict[str, object]:

@@ -63,15 +63,38 @@ def padding_token(value: Any) -> int | None:
     return None if value in (-1, "-1") else token(value)  # Early LLaMA configs wrote -1 for "none".
 
 
-_SCALING_FIELDS: dict[str, dict[str, Check]] = {
-    "linear": {"factor": positive},
-    "dynamic": {"factor": positive},
-    "llama3": {
-        "factor": positive,
-        "low_freq_factor": positive,
-        "high_freq_factor": positive,
-        "original_max_position_embeddings": count,
-    },
+def _factors(value: Any) -> list[float]:
+    if not isinstance(value, list):
+        raise ValueError("an object whose short_factor and long_factor are lists")
+    return [positive(factor) for factor in value]
+
+
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# For each rope_type, the fields that it needs and those that it may have.
+_SCALING_FIELDS = {
+    "linear": (("factor",), ()),
+    "dynamic": (("factor",), (_ORIGINAL_CONTEXT,)),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_CONTEXT), ()),
+    "yarn": (
+        ("factor",),
+        (
+            _ORIGINAL_CONTEXT,
+            "attention_factor",
+            "beta_fast",
+            "beta_slow",
+            "mscale",
+            "mscale_all_dim",
+            "truncate",
+        ),
+    ),
+    "longrope": (("short_factor", "long_factor"), ("factor", _ORIGINAL_CONTEXT, "attention_factor")),
+}
+_SCALING_CHECKS: dict[str, Check] = {
+    _ORIGINAL_CONTEXT: count,
+    "truncate": flag,
+    "mscale_all_dim": _number,
+    "short_factor": _factors,
+    "long_factor": _factors,
 }
 
 
@@ -80,19 +103,26 @@ def rope_scaling(value: Any) -> dict[str, Any] | None:
         return None
     if not isinstance(value, Mapping):
         raise ValueError("null or a JSON object")
-    fields = {name: part for name, part in value.items() if name != "finetuned"}  # A note from some trainers.
+    # "finetuned" is only a note from some trainers.
+    fields = {name: part for name, part in value.items() if name != "finetuned" and part is not None}
     kind = fields.pop("rope_type", fields.pop("type", "default"))
     if kind == "default" and not fields:
         return None
     if not isinstance(kind, str) or kind not in _SCALING_FIELDS:
         raise ValueError(f"of a rope_type among {', '.join(_SCALING_FIELDS)}")
-    if set(fields) != set(_SCALING_FIELDS[kind]):
-        raise ValueError(f"an object with exactly rope_type, {', '.join(_SCALING_FIELDS[kind])}")
-    checked = {name: check(fields[name]) for name, check in _SCALING_FIELDS[kind].items()}
+    needed, others = _SCALING_FIELDS[kind]
+    if not set(needed) <= fields.keys() <= {*needed, *others}:
+        allowed = f"no other fields than {', '.join(others)}" if others else "no other fields"
+        raise ValueError(f"an object with rope_type, {', '.join(needed)} and {allowed}")
+    checked = {
+        name: _SCALING_CHECKS.get(name, positive)(fields[name])
+        for name in (*needed, *others)
+        if name in fields
+    }
     if kind == "llama3" and checked["high_freq_factor"] <= checked["low_freq_factor"]:
         raise ValueError("an object whose high_freq_factor is above its low_freq_factor")
-    # Releases of transformers that predate llama3 scaling know only the key "type".
-    return {"rope_type" if kind == "llama3" else "type": kind, **checked}
+    # Releases of transformers that have only the first two kinds know only the key "type".
+    return {"type" if kind in ("linear", "dynamic") else "rope_type": kind, **checked}
 
 
 def optional(check: Check) -> Check:
