@@ -190,6 +190,7 @@ class Llama(LlamaLike):
     @classmethod
     def read_trainer_keys(cls, config: Values) -> dict[str, Any]:
         found = super().read_trainer_keys(config) | dict(llama_scripts.tulu_rope(config))
+        found |= llama_scripts.interpolation(config)
         return found | ({} if config.get("theta") is None else {"rope_theta": config["theta"]})
 
     def why_unloadable(self) -> str | None:

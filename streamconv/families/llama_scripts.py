@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from streamconv.families import values
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values, keys_named_alike
 
@@ -51,6 +52,23 @@ def tulu_rope(config: Values, flags: Collection[str] = ()) -> Values:
         is_scaled = known["use_scaled_rope"] and not known.get("use_hf_rotary_emb")
         settings |= LLAMA31 if is_scaled else {"rope_scaling": None}
     return settings
+
+
+def interpolation(config: Values, flags: Collection[str] = ()) -> Values:
+    """The scaling that ringattention's pos_interpolation stands for."""
+    kind, original = config.get("pos_interpolation"), config.get("orig_sequence_length")
+    if kind is None:
+        return {}
+    if kind == "standard":
+        return {"rope_scaling": None}
+    if kind not in ("linear", "yarn") or original is None:
+        raise ValueError("pos_interpolation must be standard, or linear or yarn with an orig_sequence_length")
+    try:
+        factor = values.count(config.get("max_sequence_length")) / values.count(original)
+    except ValueError as rule:
+        raise ValueError(f"max_sequence_length and orig_sequence_length must each be {rule}") from None
+    of_yarn = {"original_max_position_embeddings": original} if kind == "yarn" else {}
+    return {"rope_scaling": None if factor == 1 else {"rope_type": kind, "factor": factor, **of_yarn}}
 
 
 EASYLM_2023 = TrainScript(
@@ -118,5 +136,13 @@ LWM = TrainScript(
     flags=(LOAD_CHECKPOINT, _LOAD_CONFIG, "--update_llama_config=dict(scan_layers=False)"),
     tokenizer_flag="--tokenizer",
 )
+RINGATTENTION = TrainScript(
+    name="ringattention",
+    model_type="llama",
+    reads=LWM.reads,
+    fixes=PLAIN_ROPE,
+    decode=interpolation,
+    marks=("pos_interpolation", "llama.pos_interpolation"),
+)
 
-SCRIPTS = (ANTRA_TESS, EASYLM_2024, LWM, TULU, TULU_REWARD, EASYLM_2023)
+SCRIPTS = (ANTRA_TESS, EASYLM_2024, RINGATTENTION, LWM, TULU, TULU_REWARD, EASYLM_2023)

@@ -44,3 +44,24 @@ def test_nor_does_one_that_a_json_brought_in(run, tmp_path):
 def test_a_trainers_json_is_asked_about_too(cli, run, tmp_path, out):
     fill(tmp_path, {"trainer.json": SETTINGS | {"max_sequence_length": 64, "novel": 3}})
     cli("convert", run, out, "--config", tmp_path / "trainer.json").refused("novel = 3 (--config)")
+
+
+def test_pos_interpolation_is_a_scaling(out):
+    streamconv.convert(CASES / "pos_interpolation/run", out)
+    assert config_of(out)["rope_scaling"] == {"type": "linear", "factor": 8.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "scaling"),
+    [
+        ("standard", None),
+        ("yarn", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}),
+    ],
+)
+def test_its_other_kinds(cli, run, out, kind, scaling):
+    lengths = {"max_sequence_length": 64, "orig_sequence_length": 16}
+    with_metadata(run, pos_interpolation=kind, **lengths)
+    assert streamconv.inspect(run).settings["rope_scaling"].value == scaling
+    cli("convert", with_metadata(run, pos_interpolation="ntk", **lengths), out).refused(
+        "pos_interpolation must"
+    )
