@@ -10,7 +10,8 @@ from streamconv.families import Family
 from streamconv.families.llama import LLAMA32
 from streamconv.families.llama_scripts import LLAMA31
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import Claim, Doubt, Origin, check_settings
+from streamconv.settings.claims import CONTEXT, Claim, Doubt, Origin, Party, check_settings
+from streamconv.settings.other_keys import is_off
 
 _SETTINGS = {
     "dim": "hidden_size",
@@ -27,10 +28,11 @@ _SETTINGS = {
     "max_position_embeddings": "max_position_embeddings",
 }
 # The shapes show the sizes that these stand for. The vocabulary is often given as -1.
-_NOT_NEEDED = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_batch_size")
+# mistral-finetune writes "lora" beside weights that it has merged.
+_NOT_NEEDED = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "max_batch_size", "lora")
 # use_scaled_rope does not say by how much. That goes with the release, which the hidden size shows.
 _SCALING_BY_HIDDEN_SIZE = {4096: LLAMA31, 8192: LLAMA31, 16384: LLAMA31, 2048: LLAMA32, 3072: LLAMA32}
-_LLAMA3_THETA, _LLAMA3_CONTEXT = 500_000, 8192
+_CONTEXT_BY_THETA: dict[object, int] = {500_000: 8192, 1_000_000: 16_384}  # Llama 3, and Code Llama.
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,22 @@ class MetaParams:
     name: str  # For messages.
     origin: Origin
     document: Values
-    model_type: str
+
+    @property
+    def model_type(self) -> str:
+        """Only Mistral's params.json states the feed-forward size, and it always does."""
+        return "mistral" if "hidden_dim" in self.document else "llama"
 
     def claims(self, family: Family) -> list[Claim]:
         given = {key: value for key, value in self.document.items() if value is not None}
         is_scaled = given.pop("use_scaled_rope", False)
-        for key, value in given.items():
-            # Later releases keep adding keys that change the computation, so no unknown one is passed over.
-            if key not in (*_SETTINGS, *_NOT_NEEDED) and value not in (False, "transformer", -1):
-                raise InputError(
-                    f"{self.name} has {key[:80]}, which is no part of a plain {family.title}. streamconv "
-                    "cannot convert this model"
-                )
+        unknown = {
+            key: value
+            for key, value in given.items()
+            if key not in (*_SETTINGS, *_NOT_NEEDED)
+            and not is_off(value)
+            and value not in ("transformer", -1)
+        }
         try:
             stated = check_settings(family, {_SETTINGS[key]: given[key] for key in _SETTINGS if key in given})
         except ValueError as error:
@@ -59,12 +65,30 @@ class MetaParams:
             "rope_scaling": None,
             "sliding_window": None,
         }
-        if stated.get("rope_theta") == _LLAMA3_THETA:
-            implied["max_position_embeddings"] = _LLAMA3_CONTEXT
         if is_scaled:
             implied |= _SCALING_BY_HIDDEN_SIZE.get(stated.get("hidden_size", 0)) or self._unknown_scaling()
         by_release = Origin(self.origin.party, f"implied by {self.origin.label}")
-        return [Claim(self.origin, stated), Claim(by_release, implied).without(stated).only(family.specs())]
+        published = Origin(Party.DEFAULT, "as in the published model")
+        return [
+            Claim(self.origin, stated, unknown),
+            Claim(by_release, implied).without(stated).only(family.specs()),
+            Claim(published, {CONTEXT: self._published_context(stated)}),
+        ]
+
+    def _published_context(self, stated: Values) -> int | Doubt:
+        """That of the one published model that has these keys."""
+        unknown = Doubt(f"{self.name} has no context length, and its keys fit no one published model")
+        dim, eps, theta = (stated.get(key) for key in ("hidden_size", "rms_norm_eps", "rope_theta"))
+        if self.model_type == "mistral":  # Nemo and later models have a larger vocabulary, or are Large 2.
+            vocab = self.document.get("vocab_size")
+            return 32_768 if isinstance(vocab, int) and vocab <= 32_768 and dim != 12_288 else unknown
+        if theta not in (None, 10_000):
+            return _CONTEXT_BY_THETA.get(theta, unknown)
+        if dim == 8192 and "num_key_value_heads" not in stated:  # LLaMA 1's 65B.
+            return 2048
+        if eps == 1e-5:  # Llama 2.
+            return 4096
+        return 2048 if dim in (5120, 6656) else unknown  # LLaMA 1's 7B has the keys of Llama 2's 7B chat.
 
     def _unstated_theta(self, stated: Values) -> float | Doubt:
         """Mistral's first model, which is the one with a window, has Meta's theta."""

@@ -16,6 +16,10 @@ from collections.abc import Collection, Hashable, Mapping
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
+from streamconv.basics.arrays import Array
+from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import InputError, some_of
 from streamconv.basics.memory import Budget
 from streamconv.formats.assembled import AssembledFile
@@ -32,6 +36,8 @@ PARAMS = "params.json"
 SINGLE_FILE = "consolidated.safetensors"
 MAX_PARTS = 16  # The 405B model has this many.
 
+# The copies of a norm drift apart in training, by up to 0.01 in Llama 3 70B. Loaders take the first part's.
+_MOST_DRIFT = 0.05
 _PART = re.compile(r"consolidated\.\d\d\.pth")
 _QUERY, _EMBEDDING = "layers.0.attention.wq.weight", "tok_embeddings.weight"
 _CUT_BETWEEN_COLUMNS = (".wo.weight", ".w2.weight")
@@ -109,9 +115,10 @@ class MetaFolder:
         for name, first in next(iter(parts.values())).items():
             if not (name.endswith("norm.weight") and first.is_vector):
                 continue
-            values = read_each(_first_row, [arrays[name] for arrays in parts.values()], first.file)
-            if odd := _odd_one(dict(zip(parts, values, strict=True))):
-                raise self._foreign(*odd, f"its {name[:200]} has other values, where all parts have the same")
+            norms = read_each(_values, [arrays[name] for arrays in parts.values()], first.file)
+            are_alike = [np.allclose(norm, norms[0], 0, _MOST_DRIFT, equal_nan=True) for norm in norms]
+            if odd := _odd_one(dict(zip(parts, are_alike, strict=True))):
+                raise self._foreign(*odd, f"its {name[:200]} has other values, where all parts should agree")
 
     def _foreign(self, part: str, other: str, difference: str) -> InputError:
         return InputError(
@@ -180,6 +187,10 @@ def _without_buffers(arrays: Arrays) -> Arrays:
 
 def _first_row(array: StoredArray) -> bytes:
     return array.read_rows(range(1)).tobytes()
+
+
+def _values(vector: StoredArray) -> Array:
+    return to_float(vector.read_rows(range(1)), BY_LABEL[vector.dtype])
 
 
 def _kind(array: StoredArray | None) -> str:

@@ -63,8 +63,6 @@ def read_checkpoint(location: str, budget: Budget) -> Source:
 
 def read_meta_folder(location: str, budget: Budget) -> Source:
     found = meta_folder.MetaFolder(location, budget)
-    # Only Mistral's params.json states the feed-forward size, and it always does.
-    model_type = "mistral" if "hidden_dim" in found.params else "llama"
     origin = Origin(Party.SOURCE, meta_folder.PARAMS)
     return Source(
         found.folder.location,
@@ -73,7 +71,7 @@ def read_meta_folder(location: str, budget: Budget) -> Source:
         META,
         found.arrays,
         tuple(found.files.values()),
-        MetaParams(found.params_file.name, origin, found.params, model_type),
+        MetaParams(found.params_file.name, origin, found.params),
         small_files=(found.params_file.location,),
         folder=found.folder,
     )
