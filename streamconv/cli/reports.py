@@ -20,7 +20,7 @@ from streamconv.basics.sizes import format_size
 
 _LAYOUTS = {
     "streaming": "EasyLM checkpoint",
-    "flax": "plain flax checkpoint",
+    "flax": "plain Flax msgpack",
     "safetensors": "Hugging Face folder, safetensors",
     "pytorch": "Hugging Face folder, PyTorch files",
     "meta": "Meta's own files",

@@ -20,6 +20,7 @@ from streamconv.output.publish import OnStart, publish
 from streamconv.settings.claims import Setting
 from streamconv.settings.options import Options, check_callbacks, check_options, checked_location, switch
 from streamconv.sources.finding import open_source
+from streamconv.sources.nearby import tokenizer_nearby
 from streamconv.sources.parts import read_parts
 from streamconv.sources.runs import ALL, Step, checked_step, list_run
 from streamconv.sources.source import Source
@@ -113,6 +114,9 @@ def convert(
             conversion = settle(read_parts(opened, checked, budget), target, checked, budget)
             description = describe(conversion)
             description.notes += _notes_on_other_files(present, description.shards)
+            lacks_tokenizer = conversion.companions.tokenizer is None and not checked.adapter
+            if lacks_tokenizer and (nearby := tokenizer_nearby(opened, conversion.parts.metadata)):
+                description.notes.append(f"the tokenizer to give with --tokenizer may be {safe_text(nearby)}")
             written = publish(
                 conversion,
                 description,
@@ -138,7 +142,7 @@ def convert(
             settings=description.settings,
             notes=description.notes,
             already_done=not written.changed_output,
-            lacks_tokenizer=conversion.companions.tokenizer is None and not checked.adapter,
+            lacks_tokenizer=lacks_tokenizer,
         )
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")

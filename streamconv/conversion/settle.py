@@ -45,6 +45,7 @@ from streamconv.settings.other_keys import refuse_unknown
 from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.sources.companions import Companions, read_companions
+from streamconv.sources.nearby import naming_settings_nearby
 from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, locations
@@ -106,7 +107,8 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
         companions = read_companions(parts, vocab, options, staying, budget, target.takes_tokenizer)
 
     claims = companions.with_token_claims(prepare_claims(parts.terms.weights, parts.claims), parts)
-    decisions = _decide(parts, target, claims, companions.tokenizer, budget)
+    with naming_settings_nearby(parts.source, options):
+        decisions = _decide(parts, target, claims, companions.tokenizer, budget)
     model = model_of(parts.terms.weights, decisions)
     if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
         companions = replace(companions, tokenizer=companions.tokenizer.with_padding(model.pad_token_id))
@@ -265,8 +267,8 @@ def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> No
 
 def _changes_for_training(parts: Parts, decisions: Decisions) -> Decisions:
     family, model, changes = parts.terms.weights.family, model_of(parts.terms.weights, decisions), Decisions()
-    if parts.source.is_checkpoint:  # A trainer has already run this model as it is.
-        return changes
+    if parts.source.is_checkpoint and (parts.terms.weights.is_checkpoint or parts.terms.factors):
+        return changes  # A trainer has already run this model as it is.
     if reason := model.why_unloadable():
         raise InputError(f"no trainer could load this model: {reason}")
     if model.tie_word_embeddings and family.training.unties and not is_chosen(decisions[TIED]):

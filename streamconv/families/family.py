@@ -64,7 +64,7 @@ class Anatomy:
     rules: tuple[Rule, ...]  # In the order in which EasyLM's import script writes the weights.
     rotary: Rotary | None = Rotary.HALVES  # None if it has no rotary embedding.
     # The endings of tensors that transformers works out for itself, and that some folders still hold.
-    buffers: tuple[str, ...] = (".inv_freq",)
+    buffers: tuple[str, ...] = (".inv_freq", ".cos_cached", ".sin_cached")
     vision: tuple[str, ...] = ()  # What --text-only drops.
     norm_starts_at_one: bool = True  # If so, a final norm near 0 marks a diff.
     tied_unless_stored: bool = False  # In other families a missing head may mean a cut file.

@@ -17,6 +17,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # transformers loads the first of these that exists.
 ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", PYTORCH_INDEX)
+FLAX_ENTRY_POINTS = ("flax_model.msgpack", "flax_model.msgpack.index.json")  # Read only if there is no other.
 
 _SIGNS_OF_META = ("consolidated.00.pth", "consolidated.01.pth", "consolidated.safetensors")
 SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin")
@@ -46,7 +47,9 @@ def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
         return [name for name in names if open_if_present(locations.child(folder.location, name))]
 
     found = present(*ENTRY_POINTS, ADAPTER_CONFIG, *also)
-    return found if any(map(is_weight_file, found)) else {*found, *present(*_SIGNS_OF_META)}
+    return (
+        found if any(map(is_weight_file, found)) else {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS)}
+    )
 
 
 def refuse_adapter(folder: Folder, names: Collection[str]) -> None:

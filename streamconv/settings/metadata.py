@@ -60,6 +60,12 @@ class Metadata:
         return loaded.rpartition("::")[2][:500] if isinstance(loaded, str) else None
 
     @property
+    def tokenizer_location(self) -> str | None:
+        """As the trainer's machine knew it: a path, or a name on the Hub."""
+        given = (self.flags.get(flag) for flag in ("tokenizer", "tokenizer.vocab_file", "tokenizer.name"))
+        return next((each[:500] for each in given if isinstance(each, str) and each), None)
+
+    @property
     def describes_only_the_policy(self) -> bool:
         """Tulu's PPO trainer saves a value model too, whose config may be another."""
         return any(

@@ -155,4 +155,5 @@ def _unsettled_error(
         ),
         Remedy(blanks),
         hint=". ".join(filter(None, hints)),
+        is_open=True,
     )

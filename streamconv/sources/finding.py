@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
 from streamconv.basics.memory import Budget
@@ -15,7 +16,7 @@ from streamconv.sources.model_folder import looks_like_a_model_folder
 from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
 from streamconv.sources.runs import Step, list_run, unless_unusable
 from streamconv.sources.source import Source
-from streamconv.storage import Folder, is_folder, locations, open_folder
+from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
 
 # Users often give the wrong one of these, so the bytes decide what the file is.
 _LOAD_PREFIX = re.compile(r"(?i)(params|trainstate_params|trainstate|flax_params|flax)::")
@@ -52,8 +53,9 @@ def open_source(given: str, budget: Budget, step: Step = None, prefers_model_fol
 
 def holds_a_model(folder: Folder) -> bool:
     """In Hugging Face's layout or Meta's."""
-    names = hf_folder.file_names(folder)
-    return any(map(hf_folder.is_weight_file, names)) or meta_folder.is_meta_folder(names)
+    names = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
+    is_flax = hf_folder.CONFIG in names and any(name in names for name in hf_folder.FLAX_ENTRY_POINTS)
+    return is_flax or any(map(hf_folder.is_weight_file, names)) or meta_folder.is_meta_folder(names)
 
 
 def open_model_folder(location: str, budget: Budget) -> Source:
@@ -62,6 +64,10 @@ def open_model_folder(location: str, budget: Budget) -> Source:
 
 
 def _open_file(location: str, budget: Budget) -> Source:
+    name, folder = locations.base_name(location), locations.parent(location)
+    config = locations.child(folder, hf_folder.CONFIG)
+    if name in hf_folder.FLAX_ENTRY_POINTS and unless_unusable(partial(open_file, config)) is not None:
+        return read_hf_folder(folder, budget, entry=name)
     try:
         return read_checkpoint(location, budget)
     except StreamconvError as error:
@@ -80,6 +86,7 @@ def _open_other_folder(location: str, budget: Budget) -> Source:
         return open_model_folder(location, budget)
     files, subfolders = sorted(folder.files()), sorted(folder.subfolders())
     checkpoints = [name for name in files[:_MOST_FILES_TO_OPEN] if _is_checkpoint(folder, name)]
+    checkpoints = [name for name in checkpoints if not name.startswith("flax_model-")]  # Those are shards.
     if len(checkpoints) == 1:
         return read_checkpoint(locations.child(location, checkpoints[0]), budget)
     if checkpoints:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from streamconv.basics.memory import Budget
 from streamconv.formats.checkpoint import MAX_RECORDS
 from streamconv.formats.hf_folder import (
     ENTRY_POINTS,
+    FLAX_ENTRY_POINTS,
     INDEX,
     PYTORCH_INDEX,
     SHARD,
@@ -32,23 +34,51 @@ def looks_like_a_model_folder(folder: Folder) -> bool:
 
 
 class ModelFolder:
-    def __init__(self, location: str, budget: Budget) -> None:
+    def __init__(self, location: str, budget: Budget, entry: str | None = None) -> None:
+        """`entry` is the file to start from, if the user named one."""
         self.folder, self._budget = open_folder(location), budget
         self.names = file_names(self.folder)
         entries = [name for name in ENTRY_POINTS if name in self.names]
+        entries = [entry] if entry else entries or [name for name in FLAX_ENTRY_POINTS if name in self.names]
         if not entries:
             raise InputError(f"{self.folder.name} {self._why_no_model()}")
         entry, *other_entries = entries
         refuse_adapter(self.folder, self.names)
-        self.layout = "safetensors" if "safetensors" in entry else "pytorch"
+        self.layout = "safetensors" if "safetensors" in entry else "flax" if "flax" in entry else "pytorch"
         self.files: dict[str, File] = {}
         self.arrays: dict[str, StoredArray] = {}
         shards = self._files_of(entry)
         self._refuse_missing(shards, entry)
-        for shard in shards:
-            self._add(shard)
-        self._refuse_other_weights(entry, other_entries)
+        hidden = self._shards_hidden_by(entry, other_entries)
+        try:
+            for shard in shards:
+                self._add(shard)
+            if hidden:
+                self._refuse_fewer_weights(entry)
+        except InputError as error:
+            if hidden:
+                error.add(
+                    f"{entry} hides the shards {some_of(hidden, 2)} from transformers too. If they hold the "
+                    "model, move it out of the folder"
+                )
+            raise
+        if self.layout != "flax":
+            self._refuse_other_weights(entry, other_entries)
         refuse_ungathered(self.folder, self.arrays)
+
+    def _shards_hidden_by(self, entry: str, other_entries: Sequence[str]) -> list[str]:
+        """Some trainers save a model.safetensors with few weights or none, beside the real shards."""
+        with suppress(InputError):
+            if entry == ENTRY_POINTS[0] and INDEX in other_entries:
+                return [name for name in self._files_of(INDEX) if name in self.names and name != entry]
+        return []
+
+    def _refuse_fewer_weights(self, entry: str) -> None:
+        own = {name.removeprefix("model.") for name, array in self.arrays.items() if array.size}
+        for name in read_object(self.folder.open(INDEX), self._budget)["weight_map"]:
+            # Of two tied weights, either may have been left out.
+            if name.removeprefix("model.") not in own and re.search(r"\d.*\.weight$", name):
+                raise InputError(f"{entry} in {self.folder.name} lacks {name[:200]}, which {INDEX} lists")
 
     def _why_no_model(self) -> str:
         shards = sorted(filter(SHARD.fullmatch, self.names))

@@ -57,6 +57,15 @@ _SIGNS = (
         ", but transformers looks for the weights only in model.safetensors, in pytorch_model.bin, or in the "
         "shards that their index lists. If that file holds the whole model, rename or link it",
     ),
+    (
+        r"flax_model.*\.msgpack",
+        ", but a Flax folder also needs its config.json, and for shards flax_model.msgpack.index.json",
+    ),
+    (
+        r".*\.(h5|keras|onnx|ckpt|nemo|tflite)|.*(model|weights|checkpoint|ckpt).*\.(npz|pt|pth|bin|ot)",
+        ", whose weights streamconv cannot read. It reads Hugging Face's safetensors, PyTorch and Flax files "
+        "under their usual names, Meta's consolidated files, and EasyLM's checkpoints",
+    ),
 )
 
 _MATRICES = ("embed_tokens.weight", "wte.weight", "_proj.weight", "lm_head.weight")

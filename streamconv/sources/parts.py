@@ -23,6 +23,7 @@ from streamconv.settings.claims import (
     Party,
 )
 from streamconv.settings.hf_config import Config, read_config
+from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.of_base import OfBase
 from streamconv.settings.options import CheckedOptions
@@ -32,6 +33,7 @@ from streamconv.settings.presets import Preset
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources import saves
 from streamconv.sources.finding import open_source
+from streamconv.sources.nearby import naming_settings_nearby
 from streamconv.sources.runs import may_be_unfinished
 from streamconv.sources.source import Source, refuse_changed
 from streamconv.sources.terms import Terms, read_terms
@@ -47,7 +49,7 @@ class Parts:
     source: Source
     base: Source | None
     metadata: Metadata | None
-    config: Config | None  # That of --config.
+    config: Config | MetaParams | None  # That of --config.
     configs: tuple[Config, ...]  # Every config.json or trainer's JSON that counts, the source's first.
     step: int | None
     model_type: Decision
@@ -77,13 +79,13 @@ def read_parts(
     """For `verify`, `recalled` is what OUTPUT says of itself, and `base_describes` is false if the
     conversion took the base model's settings from a --config.
     """
-    with _naming_a_save_in_progress(source, budget):
+    with _naming_a_save_in_progress(source, budget), naming_settings_nearby(source, options):
         if source.catalog and source.catalog.damage:
             raise (IncompleteError if source.catalog.is_cut_short else InputError)(source.catalog.damage)
         metadata = saves.load_metadata(options.metadata) if options.metadata else _metadata(source, options)
         base = open_source(options.base, budget, prefers_model_folder=True) if options.base else None
         config_file = _config_location(options)
-        config = read_config(open_file(config_file), FROM_CONFIG, budget) if config_file else None
+        config = _read_config(config_file, budget) if config_file else None
         of_base = [
             OfBase(file, describes=base_describes and not config)
             for file in ((_metadata(base, options), base.config) if base else ())
@@ -159,6 +161,12 @@ def _config_location(options: CheckedOptions) -> str | None:
     if options.config and is_folder(options.config):
         return locations.child(options.config, hf_folder.CONFIG)
     return options.config
+
+
+def _read_config(location: str, budget: Budget) -> Config | MetaParams:
+    config = read_config(open_file(location), FROM_CONFIG, budget)
+    is_metas = {"dim", "n_heads"} <= config.document.keys()
+    return MetaParams(config.name, config.origin, config.document) if is_metas else config
 
 
 def _typed(options: CheckedOptions) -> list[Claimant]:

@@ -77,8 +77,8 @@ def read_meta_folder(location: str, budget: Budget) -> Source:
     )
 
 
-def read_hf_folder(location: str, budget: Budget) -> Source:
-    found = ModelFolder(location, budget)
+def read_hf_folder(location: str, budget: Budget, entry: str | None = None) -> Source:
+    found = ModelFolder(location, budget, entry)
     folder, origin = found.folder, Origin(Party.SOURCE, hf_folder.CONFIG)
     config = read_config(folder.open(hf_folder.CONFIG), origin, budget, may_be_a_trainers=False)
     if config.model_type is None:  # The first LLaMA folders name none.

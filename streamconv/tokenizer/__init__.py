@@ -10,6 +10,7 @@ from streamconv.tokenizer.folder import (
     TOKENIZER_FILES,
     VOCABULARY_FILES,
     UnsupportedTokenizerError,
+    folder_beside,
     has_tokenizer,
 )
 from streamconv.tokenizer.old_release import loads_in_trainers
@@ -21,6 +22,7 @@ __all__ = [
     "Tokenizer",
     "UnsupportedTokenizerError",
     "fit_to_embedding",
+    "folder_beside",
     "has_tokenizer",
     "load_tokenizer",
     "loads_in_trainers",

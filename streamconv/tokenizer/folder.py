@@ -51,6 +51,11 @@ class UnsupportedTokenizerError(InputError):
     """The tokenizer is not damaged, but it is of a kind that streamconv cannot convert."""
 
 
+def folder_beside(checkpoint: str) -> str:
+    """Where `to-easylm` puts a tokenizer for this checkpoint."""
+    return f"{checkpoint}.tokenizer"
+
+
 def has_tokenizer(names: Collection[str]) -> bool:
     """Whether a folder with these files holds a tokenizer, even one of a kind that is not supported."""
     return any(name in VOCABULARY_FILES or _LIKE_A_VOCABULARY.search(name) for name in names)

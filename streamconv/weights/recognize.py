@@ -7,13 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import FAMILIES, Family
-from streamconv.families.matching import EASYLM, Naming, Weights, fit_names, match_weights
+from streamconv.families.matching import EASYLM, HF, Naming, Weights, fit_names, match_weights
+from streamconv.formats.tensor_file import as_in_pytorch
 from streamconv.formats.views import StoredArray
 from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.precedence import is_chosen, must_agree, ranked
 
 FROM_NAMES = Origin(Party.SHAPES, "tensor names")
 
+_SHARED_FLAX_NAME = "model/embed_tokens/"
 _UNSUPPORTED_NAMES = {"RoBERTa": r"^roberta/", "OPT": r"(^|/)decoder/(layers|embed_)"}
 
 
@@ -84,7 +86,8 @@ def _families_with_names(names: Collection[str], source: str) -> list[Family]:
 def first_family_with_names(weights: Weights) -> Family | None:
     """The family that a checkpoint with these weights is taken for when nothing says otherwise."""
     names = {weight.name for weight in weights.stored.values()}
-    return next(iter(_families_with_names(names, "")), None)
+    is_shared = any(name.startswith(_SHARED_FLAX_NAME) for name in names)
+    return None if is_shared else next(iter(_families_with_names(names, "")), None)
 
 
 def recognize(
@@ -100,6 +103,17 @@ def recognize(
     ]
     if naming is not EASYLM:  # A folder always names its family.
         return match_weights(candidates[0], naming, arrays, source)
+
+    if any(name.startswith(_SHARED_FLAX_NAME) for name in arrays):
+        if model_type is None:
+            raise SettingError(
+                f"{source} has the names of transformers' Flax classes, which several families share",
+                *(Remedy({"model_type": name}) for name in ("llama", "mistral", "gemma")),
+                hint="Or give the model's config.json with --config",
+                is_open=True,
+            )
+        if all(fit_names(family, naming, arrays, source).unknown for family in candidates):
+            return match_weights(candidates[0], HF, as_in_pytorch(arrays), source)
 
     fits = [fit_names(family, naming, arrays, source) for family in candidates]
     exact = _families_with_names(arrays, source)

@@ -17,7 +17,7 @@ from tests.support.hollow import hollow_checkpoint
 ADAPTER, BASE = DATA / "lora_adapter/checkpoint_40", DATA / "lora_adapter/base"
 # What each refusal asks for in turn, and the answers.
 ASKED = {
-    "gemma": [{"num_attention_heads": 4, "rms_norm_eps": 1e-6}],
+    "gemma": [{"model_type": "gemma"}, {"num_attention_heads": 4, "rms_norm_eps": 1e-6}],
     "gemma_llama_names": [{"model_type": "gemma"}, {"num_attention_heads": 4}],
     "olmo": [{"num_attention_heads": 4, "clip_qkv": 1.5}],
     "gptj": [{"n_head": 4, "rotary_dim": 8, "layer_norm_epsilon": 1e-5, "activation_function": "gelu_new"}],
@@ -46,7 +46,7 @@ def test_without_metadata_it_asks_for_all_that_is_open(cli, out, fixture):
 @pytest.mark.parametrize(
     ("family", "size", "typed", "key", "value"),
     [
-        (Gemma, "2b", "2B", "num_key_value_heads", 1),
+        (Gemma, "2b", "Gemma_2B", "num_key_value_heads", 1),
         (Gemma, "7b", "gemma-7b", "head_dim", 256),
         (Olmo, "7b", "17_7b", "clip_qkv", 8),
         (Olmo, "7b", "olmo_7b", "clip_qkv", None),

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import streamconv
-from tests.support import config_of, fill
+from tests.support import CASES, config_of, fill
 from tests.support.checkpoints import SETTINGS, random_params, save
 
 

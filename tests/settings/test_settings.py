@@ -91,7 +91,7 @@ def test_our_own_config_reads_back_however_it_was_saved(bare, tmp_path, encoding
         ('{"rope_thetta": 5}', "did you mean rope_theta"),
         ('{"attention_bias": true}', "attention_bias"),
         ('{"partial_rotary_factor": 0.5}', "changes the computation"),
-        ('{"rope_scaling": {"type": "yarn", "factor": 4}}', "rope_scaling"),
+        ('{"rope_scaling": {"type": "novel", "factor": 4}}', "rope_scaling"),
         ('{"quantization_config": {"bits": 4}}', "quantized"),
         ('{"auto_map": {"AutoModelForCausalLM": "own.Model"}}', "auto_map"),
         ('{"rope_theta": 1, "rope_theta": 2}', "twice"),
