@@ -33,6 +33,7 @@ from streamconv.settings.claims import (
     PAD,
     SAMPLING,
     TIED,
+    VOCAB_SIZE,
     Claim,
     Decision,
     Origin,
@@ -44,6 +45,7 @@ from streamconv.settings.options import CheckedOptions
 from streamconv.settings.other_keys import refuse_unknown
 from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
+from streamconv.settings.vocabulary import decide_vocabulary
 from streamconv.sources.companions import Companions, read_companions
 from streamconv.sources.nearby import naming_settings_nearby
 from streamconv.sources.parts import Parts
@@ -100,15 +102,15 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
     """Decide the settings, hold them against the weights, and plan every file."""
     _refuse_idle_options(parts, target, options)
     refuse_unknown(parts.unknown_keys, options.ignore_key or ())
+    vocab, claims = decide_vocabulary(parts.terms.weights.sizes.vocab, parts.claims)
     companions = Companions()
     if target.format is Format.FOLDER:
         staying = target.location if target.has_tokenizer else None
-        vocab = parts.terms.weights.sizes.vocab
-        companions = read_companions(parts, vocab, options, staying, budget, target.takes_tokenizer)
+        companions = read_companions(parts, vocab.value, options, staying, budget, target.takes_tokenizer)
 
-    claims = companions.with_token_claims(prepare_claims(parts.terms.weights, parts.claims), parts)
+    claims = companions.with_token_claims(prepare_claims(parts.terms.weights, claims), parts)
     with naming_settings_nearby(parts.source, options):
-        decisions = _decide(parts, target, claims, companions.tokenizer, budget)
+        decisions = _decide(parts, target, claims, vocab, companions.tokenizer, budget)
     model = model_of(parts.terms.weights, decisions)
     if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
         companions = replace(companions, tokenizer=companions.tokenizer.with_padding(model.pad_token_id))
@@ -150,12 +152,18 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
 
 
 def _decide(
-    parts: Parts, target: Target, claims: list[Claim], tokenizer: Tokenizer | None, budget: Budget
+    parts: Parts,
+    target: Target,
+    claims: list[Claim],
+    vocab: Decision,
+    tokenizer: Tokenizer | None,
+    budget: Budget,
 ) -> Decisions:
     weights = parts.terms.weights
     decisions = decide_settings(
         weights, claims, rotary_pattern.describe_pattern(parts.terms.trained, parts.pattern)
     )
+    decisions[VOCAB_SIZE] = vocab
     _refuse_untied_head(weights, decisions[TIED], budget)
     if parts.source.is_checkpoint:
         # Metadata may be from a fork that we do not know, but the JSON of `to-easylm` is our own word.
@@ -167,7 +175,7 @@ def _decide(
         decisions.pop(PAD, None)
         if padding := tokens.reward_padding(decisions, claims, tokenizer):
             decisions[PAD] = padding
-    tokens.refuse_ids_outside(decisions, weights.sizes.vocab)
+    tokens.refuse_ids_outside(decisions, vocab.value)
     if target.format is Format.CHECKPOINT:
         decisions |= _changes_for_training(parts, decisions)
     elif target.verified_record is None:  # A folder that is being verified has been accepted as it is.
@@ -234,7 +242,7 @@ def model_as_stored(parts: Parts, budget: Budget) -> Model:
 
 
 def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) -> None:
-    source = parts.source
+    source, vocab = parts.source, parts.terms.weights.sizes.vocab
     has_layout = source.is_checkpoint or target.format is Format.CHECKPOINT
     if not has_layout and (options.rope_layout or "rope_layout" in options.settings):
         raise UsageError(
@@ -246,6 +254,8 @@ def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) 
         raise UsageError(f"{ALPHA} is set, but {source.name} holds no LoRA tensors")
     given = {"--tokenizer": options.tokenizer, "--chat-template": options.chat_template}
     given |= {f"--set {key}": "given" for key in SAMPLING if key in options.settings}
+    if options.settings.get(VOCAB_SIZE, vocab) != vocab and target.format is Format.ADAPTER:
+        raise UsageError(f"an adapter alone cannot change its base's {VOCAB_SIZE}; leave out --adapter")
     if target.format is not Format.FOLDER and (idle := [flag for flag, value in given.items() if value]):
         raise UsageError(f"{idle[0]} is for a whole model's folder, which OUTPUT is not")
 

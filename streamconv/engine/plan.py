@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamconv.basics.dtypes import DType
 from streamconv.basics.sizes import MIB
+from streamconv.engine.growth import grown
 from streamconv.families.family import Model
 from streamconv.families.matching import EASYLM, HF, Naming, Weights, places
-from streamconv.families.rules import Rule
+from streamconv.families.rules import VOCAB, Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Segment, lay_out
 from streamconv.formats.safetensors_file import shard_layout
@@ -132,7 +133,7 @@ class Ingredients:
 
     def tensors(self, naming: Naming, dtype: DType | None) -> dict[tuple[Rule, int | None], Tensor]:
         """With no `dtype`, each tensor keeps its own."""
-        model = self.model
+        model, sizes = self.model, replace(self.weights.sizes, vocab=self.model.vocab_size)
         terms = [weights.with_tied_weights() for weights in (self.weights, self.base) if weights]
         other_heads = set(model.heads().values()) - {model.head}
         tensors = {}
@@ -141,15 +142,31 @@ class Ingredients:
             if is_left_out or (rule.role, layer) not in terms[0].stored:
                 continue
             weights = tuple(term.get(rule, layer, model) for term in terms)
-            shape = tuple(map(self.weights.sizes.length, naming.axes(rule)))
-            tensors[rule, layer] = Tensor(
+            shape = tuple(map(sizes.length, naming.axes(rule)))
+            tensor = Tensor(
                 Entry(naming.name_of(rule, layer), dtype or weights[0].view.dtype, shape),
                 weights,
                 self.adapter.product(rule, layer, model) if self.adapter else None,
                 naming.transposes(rule),
                 naming.interleaved_head(rule, model),
             )
+            tensors[rule, layer] = _with_every_token(tensor, rule, sizes.vocab)
         return tensors
+
+
+def _with_every_token(tensor: Tensor, rule: Rule, vocab: int) -> Tensor:
+    """A new token gets the mean of the others. The mean of a sum is the sum of its parts' means."""
+    if VOCAB not in rule.axes:
+        return tensor
+    axis = (1, *HF.axes(rule))[-2:].index(VOCAB)
+    lead, *bases = tensor.terms
+    # For the tokens that its base lacks, a diff holds whole values.
+    terms = [lead, *(grown(base, axis, lead.shape[axis], with_zeros=True) for base in bases)]
+    return replace(
+        tensor,
+        terms=tuple(grown(term, axis, vocab) for term in terms),
+        product=tensor.product and replace(tensor.product, up=grown(tensor.product.up, axis, vocab)),
+    )
 
 
 def source_order(tensor: Tensor) -> tuple[str, int, int]:

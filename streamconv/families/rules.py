@@ -15,6 +15,7 @@ FFN_NORM, GATE, UP, DOWN = "feed-forward norm", "gate", "up", "down"
 BIAS = " bias"
 
 Axis = str | int  # The name of a size that several weights share, or a fixed length.
+VOCAB = "vocab"  # The axis that has a place for each token.
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def fit_to_embedding(tokenizer: Tokenizer, vocab: int, allow_small: bool) -> Tok
     if tokenizer.size > vocab:
         raise InputError(
             f"the tokenizer {tokenizer.name} has {tokenizer.size:,} tokens, more than the {vocab:,} rows "
-            f"of the model's embedding. {advice}"
+            f"of the model's embedding. {advice}, or add rows with --set vocab_size={tokenizer.size}"
         )
     if outside := [id for id in tokenizer.inserted if id >= vocab]:
         raise InputError(
