@@ -12,8 +12,8 @@ from streamconv import UsageError, __version__
 from streamconv.settings.options import FLAGS, IMPORT_FLAGS, Group, flag_of
 
 _SOURCE = (
-    "a checkpoint, a training run's folder, a Hugging Face folder or Meta's files: a path, or an https, gs, "
-    "s3 or hf URL"
+    "a checkpoint, a training run's folder, a Hugging Face folder, a PEFT adapter or Meta's files: a path, "
+    "or an https, gs, s3 or hf URL"
 )
 
 

@@ -6,8 +6,6 @@ Each also takes the options of the streamconv command behind it, so the advice i
 from __future__ import annotations
 
 import argparse
-import os
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +19,7 @@ from streamconv.families import FAMILIES
 from streamconv.families.llama_scripts import UPSTREAM_FIELDS
 from streamconv.settings.options import FLAGS, IMPORT_FLAGS, checked_location
 from streamconv.settings.presets import Preset, preset_name
+from streamconv.storage.locations import looks_like_a_repository
 
 _OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}
 _NOT_SIZES = ("rms_norm_eps", "max_position_embeddings", "rope_theta")
@@ -130,11 +129,7 @@ def convert_hf_to_easylm(words: Sequence[str]) -> int:
     )
     if args.hf_model:
         # Upstream's script takes the name of a model on the Hub too, and ignores the dtype unless it streams.
-        folder = (
-            f"hf://{folder}"
-            if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", folder) and not os.path.exists(folder.partition("/")[0])
-            else folder
-        )
+        folder = f"hf://{folder}" if looks_like_a_repository(folder) else folder
         args.float_dtype = (args.float_dtype or "bf16") if args.streaming else "fp32"
     options["dtype"] = options["dtype"] or args.float_dtype or None
     options["step"] = args.step

@@ -24,6 +24,7 @@ _LAYOUTS = {
     "safetensors": "Hugging Face folder, safetensors",
     "pytorch": "Hugging Face folder, PyTorch files",
     "meta": "Meta's own files",
+    "peft": "PEFT folder",
 }
 
 

@@ -51,7 +51,11 @@ def _describe(source: Source, options: CheckedOptions, budget: Budget, found: De
     parts = read_parts(source, options, budget)
     found.add_parts(parts)
     target = Target(Format.ADAPTER if options.adapter else Format.FOLDER, "model")
-    if source.folder and not (options.tokenizer or options.chat_template or options.adapter):
+    if (
+        source.folder
+        and not source.peft
+        and not (options.tokenizer or options.chat_template or options.adapter)
+    ):
         target = Target(Format.CHECKPOINT, "model.easylm")
     conversion = settle(parts, target, options, budget)
     found.add_conversion(conversion)

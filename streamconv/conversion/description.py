@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from streamconv.basics.errors import StreamconvError
 from streamconv.conversion.record import shown_settings
-from streamconv.conversion.settle import CUT_TO_WINDOW, Conversion, Format
+from streamconv.conversion.settle import CUT_TO_WINDOW, UNTIED_BY_ADAPTER, Conversion, Format
 from streamconv.conversion.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
-from streamconv.families.rules import SCORE_HEAD
+from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats.hf_folder import ADAPTER_CONFIG, file_names
 from streamconv.settings.claims import (
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
+    TIED,
     Decision,
     Party,
     Setting,
@@ -27,9 +28,8 @@ from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.sources.runs import Checkpoint
 from streamconv.sources.source import Source
-from streamconv.storage.locations import absolute
+from streamconv.storage.locations import absolute, hub_repository, looks_like_a_repository
 from streamconv.tokenizer import TOKENIZER_FILES
-from streamconv.weights import lora
 from streamconv.weights.recognize import vision_weights
 from streamconv.weights.rotary_pattern import describe_pattern
 
@@ -40,7 +40,7 @@ class Description:
 
     source: str
     source_bytes: int
-    layout: str | None = None  # "streaming" or "flax"; for a folder, "safetensors", "pytorch" or "meta".
+    layout: str | None = None  # "streaming", "flax", "safetensors", "pytorch", "meta" or "peft".
     family: str | None = None
     train_state: bool = False
     adapter: bool = False  # Whether it holds nothing but LoRA tensors.
@@ -73,7 +73,7 @@ class Description:
             dtypes[array.dtype] += math.prod(array.shape)
         self.tensors, self.dtypes, self.parameters = len(source.arrays), dict(dtypes), dtypes.total()
         self.skipped = dict(source.skipped)
-        self.adapter = bool(source.arrays) and all(map(lora.is_factor, source.arrays))
+        self.adapter = source.is_adapter
         if source.catalog:
             self.step = source.catalog.step
             self.train_state = self.step is not None or source.catalog.optimizer_bytes > 0
@@ -187,12 +187,21 @@ def _notes_on_source(conversion: Conversion) -> Iterator[str]:
             f"the model has {vocab - rows:,} more rows than its base, whose tokenizer has no tokens for "
             "them. If training added tokens, give that tokenizer with --tokenizer"
         )
+    if conversion.decisions[TIED].origin == UNTIED_BY_ADAPTER:
+        yield "the adapter changes the embedding or the head without the other, so they are no longer tied"
+    stored = parts.terms.weights.stored
+    if any(stored[role, None].shape[0] < vocab for role in (EMBEDDING, LM_HEAD) if (role, None) in stored):
+        yield f"the vocabulary grows to {vocab:,}. A new row that no file holds is the mean of the others"
+    named = parts.source.peft and parts.source.peft.base_name
+    given = next(filter(None, map(hub_repository, parts.base_folders)), None)
+    if named and given and looks_like_a_repository(named) and named.lower() != given[0].lower():
+        yield f"the adapter names {named} as its base, and --base is {given[0]}. A wrong base cannot be seen"
     if parts.step is None and parts.metadata and parts.metadata.step is not None:
         yield (
             f"{parts.metadata.name} is of step {parts.metadata.step}, but seems to be from a later save than "
             "these weights, so their step is left unknown"
         )
-    if conversion.target.format is Format.ADAPTER and not all(map(lora.is_factor, parts.source.arrays)):
+    if conversion.target.format is Format.ADAPTER and not parts.source.is_adapter:
         yield "the base weights in SOURCE are left out. The adapter is right only on those very weights"
     for file in conversion.weight_files:
         if file.version is None:

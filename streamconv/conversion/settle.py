@@ -52,10 +52,11 @@ from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, locations
 from streamconv.tokenizer import Tokenizer
-from streamconv.weights import lora, rotary_pattern
+from streamconv.weights import lora, peft, rotary_pattern
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 
 CUT_TO_WINDOW = Origin(Party.DEFAULT, "cut to the sliding window")
+UNTIED_BY_ADAPTER = Origin(Party.SHAPES, "untied by the adapter")
 
 
 class Format(Enum):
@@ -164,6 +165,10 @@ def _decide(
         weights, claims, rotary_pattern.describe_pattern(parts.terms.trained, parts.pattern)
     )
     decisions[VOCAB_SIZE] = vocab
+    if decisions[TIED].value and parts.terms.factors and parts.terms.factors.unties:
+        if is_chosen(decisions[TIED]):
+            raise InputError(f"{TIED} cannot be true, as the adapter changes the embedding or the head")
+        decisions[TIED] = Decision(False, UNTIED_BY_ADAPTER)
     _refuse_untied_head(weights, decisions[TIED], budget)
     if parts.source.is_checkpoint:
         # Metadata may be from a fork that we do not know, but the JSON of `to-easylm` is our own word.
@@ -211,7 +216,7 @@ def _plan(
         name = locations.base_name(json_beside(target.location))
         return plan_checkpoint(ingredients, dtype, target.streaming), {name: model.trainer_config()}
     if adapter and target.format is Format.ADAPTER:
-        config = lora.peft_config(adapter, model, _name_for_peft(parts, target))
+        config = peft.peft_config(adapter, model, _name_for_peft(parts, target))
         return plan_adapter(ingredients, dtype), {hf_folder.ADAPTER_CONFIG: config}
     plan = plan_folder(ingredients, dtype)
     return plan, {
@@ -243,7 +248,7 @@ def model_as_stored(parts: Parts, budget: Budget) -> Model:
 
 def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) -> None:
     source, vocab = parts.source, parts.terms.weights.sizes.vocab
-    has_layout = source.is_checkpoint or target.format is Format.CHECKPOINT
+    has_layout = any(each.is_checkpoint for each in parts.sources) or target.format is Format.CHECKPOINT
     if not has_layout and (options.rope_layout or "rope_layout" in options.settings):
         raise UsageError(
             f"the rotary layout is a choice only for a checkpoint, and {source.name} is a folder"

@@ -19,6 +19,7 @@ from streamconv.formats.safetensors_file import shard_layout
 from streamconv.formats.views import View, Weight
 from streamconv.storage import File
 from streamconv.weights.lora import Adapter, LowRank
+from streamconv.weights.peft import PREFIX
 
 # A checkpoint is written in parts of at least this, so that S3 can join them and a later attempt keep them.
 LEAST_PART_BYTES = 256 * MIB
@@ -142,6 +143,8 @@ class Ingredients:
             if is_left_out or (rule.role, layer) not in terms[0].stored:
                 continue
             weights = tuple(term.get(rule, layer, model) for term in terms)
+            if self.adapter and (rule.role, layer) in self.adapter.factors.replacements:
+                weights = (self.adapter.factors.replacements[rule.role, layer],)
             shape = tuple(map(sizes.length, naming.axes(rule)))
             tensor = Tensor(
                 Entry(naming.name_of(rule, layer), dtype or weights[0].view.dtype, shape),
@@ -198,7 +201,7 @@ def plan_adapter(ingredients: Ingredients, dtype: DType | None) -> Plan:
     for rule, layer in places(weights.family, weights.sizes.layers):
         product = adapter and adapter.product(rule, layer, ingredients.model)
         if product:
-            module = "base_model.model." + HF.name_of(rule, layer).removesuffix(".weight")
+            module = PREFIX + HF.name_of(rule, layer).removesuffix(".weight")
             for name, factor in (("lora_A", product.down), ("lora_B", product.up)):
                 entry = Entry(f"{module}.{name}.weight", dtype or factor.view.dtype, factor.shape)
                 tensors.append(Tensor(entry, (factor,)))

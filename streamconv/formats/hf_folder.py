@@ -14,6 +14,7 @@ INDEX = "model.safetensors.index.json"
 PYTORCH_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_ENTRY_POINTS = (ADAPTER_WEIGHTS, "adapter_model.bin")
 
 # transformers loads the first of these that exists.
 ENTRY_POINTS = ("model.safetensors", INDEX, "pytorch_model.bin", PYTORCH_INDEX)
@@ -48,8 +49,14 @@ def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
 
     found = present(*ENTRY_POINTS, ADAPTER_CONFIG, *also)
     return (
-        found if any(map(is_weight_file, found)) else {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS)}
+        found
+        if any(map(is_weight_file, found))
+        else {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS, *ADAPTER_ENTRY_POINTS)}
     )
+
+
+def is_adapter_folder(names: Collection[str]) -> bool:
+    return ADAPTER_CONFIG in names and not any(map(is_weight_file, names))
 
 
 def refuse_adapter(folder: Folder, names: Collection[str]) -> None:

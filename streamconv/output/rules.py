@@ -30,7 +30,7 @@ class FolderKind(NamedTuple):
     is_weight_file: Callable[[str], bool]  # True of the entry points too.
 
 
-_ADAPTER_FILES = (hf_folder.ADAPTER_CONFIG, hf_folder.ADAPTER_WEIGHTS, "adapter_model.bin")
+_ADAPTER_FILES = (hf_folder.ADAPTER_CONFIG, *hf_folder.ADAPTER_ENTRY_POINTS)
 
 MODEL = FolderKind("model", hf_folder.INDEX, hf_folder.ENTRY_POINTS, hf_folder.is_weight_file)
 ADAPTER = FolderKind(

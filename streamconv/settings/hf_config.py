@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from streamconv.basics.dtypes import DType
@@ -57,6 +57,12 @@ class Config:
     def model_type(self) -> str | None:
         stated = self.document.get("model_type")
         return None if stated in (None, "") else str(stated).strip().lower()
+
+    def without(self, key: str) -> Config:
+        document, as_written = (
+            {k: v for k, v in keys.items() if k != key} for keys in (self.document, self.as_written)
+        )
+        return replace(self, document=document, as_written=as_written)
 
     def claims(self, family: Family) -> list[Claim]:
         """What it states, and then what it means by saying nothing."""

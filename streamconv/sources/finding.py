@@ -13,7 +13,7 @@ from streamconv.formats.signatures import SIGNATURE_BYTES
 from streamconv.settings.options import checked_location
 from streamconv.sources import meta_folder
 from streamconv.sources.model_folder import looks_like_a_model_folder
-from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder
+from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder, read_peft_folder
 from streamconv.sources.runs import Step, list_run, unless_unusable
 from streamconv.sources.source import Source
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
@@ -52,15 +52,18 @@ def open_source(given: str, budget: Budget, step: Step = None, prefers_model_fol
 
 
 def holds_a_model(folder: Folder) -> bool:
-    """In Hugging Face's layout or Meta's."""
+    """In Hugging Face's layout, PEFT's or Meta's."""
     names = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
     is_flax = hf_folder.CONFIG in names and any(name in names for name in hf_folder.FLAX_ENTRY_POINTS)
-    return is_flax or any(map(hf_folder.is_weight_file, names)) or meta_folder.is_meta_folder(names)
+    is_others = hf_folder.is_adapter_folder(names) or meta_folder.is_meta_folder(names)
+    return is_flax or is_others or any(map(hf_folder.is_weight_file, names))
 
 
 def open_model_folder(location: str, budget: Budget) -> Source:
-    is_meta = meta_folder.is_meta_folder(hf_folder.file_names(open_folder(location)))
-    return (read_meta_folder if is_meta else read_hf_folder)(location, budget)
+    names = hf_folder.file_names(open_folder(location))
+    if hf_folder.is_adapter_folder(names):
+        return read_peft_folder(location, budget)
+    return (read_meta_folder if meta_folder.is_meta_folder(names) else read_hf_folder)(location, budget)
 
 
 def _open_file(location: str, budget: Budget) -> Source:

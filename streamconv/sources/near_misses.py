@@ -16,8 +16,8 @@ _FSDP_REMEDY = "run `accelerate merge-weights` on the sharded checkpoint, or sav
 _SIGNS = (
     (
         r"adapter_config\.json|adapter_model\.(safetensors|bin)",
-        ", so it is a PEFT adapter, with no model of its own. Merge it into its base with peft's "
-        "merge_and_unload, and give the folder that you save",
+        ", so it is a PEFT adapter, with no model of its own. `streamconv convert` merges one into its "
+        "--base, given both its adapter_config.json and its weights",
     ),
     (
         r"model\.safetensors\.index\.[\w-]+\.json|pytorch_model\.bin\.index\.[\w-]+\.json",

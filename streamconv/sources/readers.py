@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from streamconv.basics.errors import InputError, safe_text
@@ -12,6 +13,8 @@ from streamconv.families.matching import EASYLM, HF, META
 from streamconv.families.rules import EMBEDDING
 from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import read_catalog
+from streamconv.formats.json_file import read_object
+from streamconv.formats.tensor_file import read_tensors
 from streamconv.settings.claims import TIED, Origin, Party
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
@@ -20,8 +23,11 @@ from streamconv.sources.model_folder import ModelFolder
 from streamconv.sources.runs import unless_unusable
 from streamconv.sources.saves import metadata_beside
 from streamconv.sources.source import Arrays, Source
-from streamconv.storage import locations, open_file
+from streamconv.storage import Folder, locations, open_file, open_folder
+from streamconv.weights.peft import PeftConfig
 from streamconv.weights.recognize import families_called
+
+_CONFIG_JSON = Origin(Party.SOURCE, hf_folder.CONFIG)
 
 
 def json_beside(checkpoint: str) -> str:
@@ -79,8 +85,8 @@ def read_meta_folder(location: str, budget: Budget) -> Source:
 
 def read_hf_folder(location: str, budget: Budget, entry: str | None = None) -> Source:
     found = ModelFolder(location, budget, entry)
-    folder, origin = found.folder, Origin(Party.SOURCE, hf_folder.CONFIG)
-    config = read_config(folder.open(hf_folder.CONFIG), origin, budget, may_be_a_trainers=False)
+    folder = found.folder
+    config = read_config(folder.open(hf_folder.CONFIG), _CONFIG_JSON, budget, may_be_a_trainers=False)
     if config.model_type is None:  # The first LLaMA folders name none.
         config = replace(config, document={**config.document, "model_type": Llama.model_type})
     family = families_called(str(config.model_type), f"{config.name} has that model_type")[0]
@@ -98,13 +104,41 @@ def read_hf_folder(location: str, budget: Budget, entry: str | None = None) -> S
         _with_embedding_under_its_own_name(arrays, family) if is_tied else arrays,
         tuple(found.files.values()),
         config,
-        small_files=tuple(
-            locations.child(folder.location, name) for name in found.names if hf_folder.is_model_file(name)
-        ),
+        small_files=_model_files(folder, found.names),
         skipped={"buffers that every model works out": skipped} if buffers else {},
         folder=folder,
         is_tied=is_tied,
     )
+
+
+def read_peft_folder(location: str, budget: Budget) -> Source:
+    folder = open_folder(location)
+    names = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
+    document = folder.open(hf_folder.ADAPTER_CONFIG)
+    peft = PeftConfig(document.name, read_object(document, budget))
+    name = next((name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names), hf_folder.ADAPTER_WEIGHTS)
+    file, config = folder.open(name), None
+    if hf_folder.CONFIG in names:  # Some trainers save the base's, as it was loaded, which may be in 4 bits.
+        config = read_config(folder.open(hf_folder.CONFIG), _CONFIG_JSON, budget, may_be_a_trainers=False)
+        config = config.without("quantization_config")
+    small_files = [document.location, *_model_files(folder, names)]
+    arrays = read_tensors(file, name, budget)
+    return Source(
+        folder.location,
+        folder.name,
+        "peft",
+        HF,
+        arrays,
+        (file,),
+        config,
+        tuple(small_files),
+        folder=folder,
+        peft=peft,
+    )
+
+
+def _model_files(folder: Folder, names: Collection[str]) -> tuple[str, ...]:
+    return tuple(locations.child(folder.location, name) for name in names if hf_folder.is_model_file(name))
 
 
 def _with_prefix(arrays: Arrays, family: Family) -> Arrays:

@@ -12,6 +12,8 @@ from streamconv.formats.views import StoredArray
 from streamconv.settings.hf_config import Config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.storage import File, Folder, locations
+from streamconv.weights.lora import is_factor
+from streamconv.weights.peft import PeftConfig
 
 Arrays = Mapping[str, StoredArray]
 
@@ -20,7 +22,7 @@ Arrays = Mapping[str, StoredArray]
 class Source:
     location: str
     name: str  # For messages.
-    layout: str  # "streaming", "flax", "safetensors", "pytorch" or "meta".
+    layout: str  # "streaming", "flax", "safetensors", "pytorch", "meta" or "peft".
     naming: Naming
     arrays: Arrays
     files: tuple[File, ...]  # Those that hold the arrays.
@@ -31,10 +33,15 @@ class Source:
     catalog: Catalog | None = None  # Of a checkpoint.
     folder: Folder | None = None  # Of any other source.
     is_tied: bool = False  # Whether a folder's config ties the head to the embedding.
+    peft: PeftConfig | None = None  # Of a PEFT adapter.
 
     @property
     def is_checkpoint(self) -> bool:
         return self.catalog is not None
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.peft is not None or (bool(self.arrays) and all(map(is_factor, self.arrays)))
 
     @property
     def size(self) -> int:

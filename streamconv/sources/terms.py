@@ -1,10 +1,9 @@
 """Which stored weights add up to the model.
 
-SOURCE is          the model is
-a whole model      SOURCE. A --base is only checked to be its ancestor
-a diff             SOURCE + --base
-a LoRA adapter     --base + the product of each pair of factors
-a LoRA run         the same, where SOURCE holds the base's weights too
+- A whole model stands alone. A --base is only checked to be its ancestor.
+- A diff is added to --base.
+- A LoRA adapter, from a trainer or from PEFT, adds the product of each pair of its factors to --base.
+- Some LoRA runs hold their base's weights too, and so are whole models with an adapter.
 """
 
 from __future__ import annotations
@@ -18,7 +17,8 @@ from streamconv.settings.claims import Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.source import Arrays, Source
-from streamconv.weights import diffs, lora, recognize
+from streamconv.storage import locations
+from streamconv.weights import diffs, lora, peft, recognize
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,22 @@ def read_terms(
             diffs.require_whole_base(model.name, weights)
         return weights
 
+    if base and base.is_adapter:
+        raise InputError(
+            f"the base {base.name} is an adapter. Give the adapter as SOURCE, and its model as --base"
+        )
     arrays = _usable_arrays(source, options)
     factors = {name: array for name, array in arrays.items() if lora.is_factor(name)}
     own = {name: array for name, array in arrays.items() if name not in factors}
     if options.adapter and not factors:
         raise InputError(f"--adapter is for a LoRA run, and {source.name} is none; leave it out")
 
+    if source.peft:
+        if base is None:
+            raise _lacks_base(source, metadata)
+        of_base = weights_of(base, _usable_arrays(base, options), model_type)
+        weights, matched = peft.match_adapter(arrays, source.peft, of_base, source.name)
+        return Terms(weights, factors=matched, are_the_bases=True, adds_base=True)
     if own or not factors:
         terms = Terms(weights_of(source, own, model_type))
         if base:
@@ -108,6 +118,10 @@ def _on_its_base(source: Source, weights: Weights, base: Source, of_base: Weight
 
 def _lacks_base(source: Source, metadata: Metadata | None) -> InputError:
     error = InputError(f"{source.name} is a LoRA adapter. Give the model that it was trained on with --base")
+    if source.peft:
+        if name := source.peft.base_name:
+            error.add(f"Its config names {'hf://' * locations.looks_like_a_repository(name)}{name}")
+        return error
     if metadata and metadata.base_location:
         error.add(f"Its metadata names {metadata.base_location}")
     error.add("Or write the adapter alone, for PEFT, with `streamconv convert --adapter`")

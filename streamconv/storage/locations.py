@@ -90,3 +90,10 @@ def hub_name(location: str) -> str | None:
     """`owner/repo`, if this is the top of a repository's main branch on the Hub."""
     name, revision = hub_repository(location) or (None, None)
     return None if revision else name
+
+
+def looks_like_a_repository(location: str) -> bool:
+    """Whether this is `owner/repo`, and no folder here has the owner's name."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location)) and not os.path.exists(
+        location.partition("/")[0]
+    )

@@ -12,13 +12,12 @@ from streamconv.basics.memory import Budget
 from streamconv.conversion.record import RECORD, Record, parse_record
 from streamconv.conversion.settle import Format, model_as_stored
 from streamconv.families.family import Model
-from streamconv.families.matching import HF
-from streamconv.formats import hf_folder, safetensors_file
+from streamconv.formats import hf_folder
 from streamconv.formats.json_file import read_object
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.parts import read_parts
-from streamconv.sources.readers import read_checkpoint, read_hf_folder
+from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_peft_folder
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_folder, open_if_present
 from streamconv.tokenizer import VOCABULARY_FILES, has_tokenizer
@@ -69,13 +68,8 @@ def open_stored_output(location: str, budget: Budget) -> StoredOutput:
         folder = open_folder(location)
         names = hf_folder.file_names(folder, also=[RECORD])
         record = parse_record(read_object(folder.open(RECORD), budget)) if RECORD in names else None
-        if hf_folder.ADAPTER_CONFIG in names and not any(map(hf_folder.is_weight_file, names)):
-            file = folder.open(hf_folder.ADAPTER_WEIGHTS)
-            arrays = safetensors_file.read_header(file, budget).arrays
-            files = Source(
-                folder.location, folder.name, "safetensors", HF, arrays, (file,), None, folder=folder
-            )
-            return StoredOutput(Format.ADAPTER, files, record, None)
+        if hf_folder.is_adapter_folder(names):
+            return StoredOutput(Format.ADAPTER, read_peft_folder(location, budget), record, None)
         files = read_hf_folder(location, budget)
         return StoredOutput(Format.FOLDER, files, record, _own_model(files, budget))
 

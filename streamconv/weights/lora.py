@@ -9,8 +9,8 @@ Two forks write them, with opposite conventions for a kernel of [in, out] and ra
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,20 @@ from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import FAMILIES
 from streamconv.families.family import Model
-from streamconv.families.matching import EASYLM, Place, Weights, check_layer_count, places, view_of
-from streamconv.families.rules import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Rule, Sizes
+from streamconv.families.matching import EASYLM, Naming, Place, Weights, check_layer_count, places, view_of
+from streamconv.families.rules import (
+    ATTENTION_OUT,
+    DOWN,
+    EMBEDDING,
+    GATE,
+    KEY,
+    LM_HEAD,
+    QUERY,
+    UP,
+    VALUE,
+    Rule,
+    Sizes,
+)
 from streamconv.formats.views import StoredArray, Weight
 from streamconv.settings.claims import ALPHA, Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
@@ -73,13 +85,28 @@ def _on_a_grid(factor: Weight, rank_axis: int, bits: int) -> Array:
     return values
 
 
+class Pair(NamedTuple):
+    """The factors of one weight. Their product is scaled by alpha / divisor."""
+
+    up: Weight
+    down: Weight
+    divisor: float
+    alpha: float | None = None  # If it has its own, in place of the adapter's.
+
+
 @dataclass(frozen=True)
 class Factors:
-    """A file's LoRA tensors, matched to the weights that they adapt."""
+    """An adapter's tensors, matched to the weights that they adapt."""
 
-    pairs: dict[Place, tuple[Weight, Weight]]  # `up` and `down`.
-    rank: int
-    claim: Claim  # Of lora_alpha. Empty if the run's files do not give it.
+    naming: Naming
+    pairs: dict[Place, Pair]
+    claim: Claim  # Of lora_alpha, unless the run's files do not give it.
+    replacements: dict[Place, Weight] = field(default_factory=dict)  # Whole tensors in place of the base's.
+
+    @property
+    def unties(self) -> bool:
+        """Whether it changes the embedding or the head, each of which it treats apart from the other."""
+        return any(role in (EMBEDDING, LM_HEAD) for role, _ in (*self.pairs, *self.replacements))
 
 
 @dataclass(frozen=True)
@@ -90,9 +117,9 @@ class Adapter:
     def product(self, rule: Rule, layer: int | None, model: Model) -> LowRank | None:
         if (rule.role, layer) not in self.factors.pairs:
             return None
-        up, down = self.factors.pairs[rule.role, layer]
-        up = replace(up, interleaved_head=EASYLM.interleaved_head(rule, model))
-        return LowRank(up, down, self.alpha / self.factors.rank)
+        up, down, divisor, alpha = self.factors.pairs[rule.role, layer]
+        up = replace(up, interleaved_head=self.factors.naming.interleaved_head(rule, model))
+        return LowRank(up, down, (alpha or self.alpha) / divisor)
 
 
 def is_factor(name: str) -> bool:
@@ -159,9 +186,12 @@ def match_factors(
     def factor(name: str) -> Weight:
         return Weight(name, view_of(arrays[name])[0], transposed=like_kernel)
 
-    pairs = {(rule.role, layer): (factor(up), factor(down)) for (rule, layer), (down, up) in names.items()}
+    pairs = {
+        (rule.role, layer): Pair(factor(up), factor(down), rank)
+        for (rule, layer), (down, up) in names.items()
+    }
     fixed = Claim(Origin(Party.SOURCE, "fixed in the trainer"), {ALPHA: _FIXED_SCALE * rank})
-    return Factors(pairs, rank, _stated_alpha(metadata) if like_kernel else fixed)
+    return Factors(EASYLM, pairs, _stated_alpha(metadata) if like_kernel else fixed)
 
 
 def _is_like_kernel(
@@ -192,24 +222,3 @@ def _stated_alpha(metadata: Metadata | None) -> Claim:
     if metadata and isinstance(alpha, (int, float)) and 0 < alpha < float("inf"):
         return Claim(metadata.origin, {ALPHA: float(alpha)})
     return Claim(Origin(Party.SOURCE, "nothing"), {})
-
-
-def peft_config(adapter: Adapter, model: Model, base: tuple[str | None, str | None]) -> dict[str, Any]:
-    """adapter_config.json, with only keys that every release of PEFT knows."""
-    name, revision = base
-    roles = {role for role, _ in adapter.factors.pairs}
-    return {
-        "base_model_name_or_path": name,
-        **({"revision": revision} if revision else {}),
-        "bias": "none",
-        "fan_in_fan_out": False,
-        "inference_mode": True,
-        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
-        "lora_dropout": 0.0,
-        "peft_type": "LORA",
-        "r": adapter.factors.rank,
-        "target_modules": sorted(
-            rule.hf.split(".")[-2] for rule in model.anatomy.rules if rule.role in roles
-        ),
-        "task_type": "CAUSAL_LM",
-    }

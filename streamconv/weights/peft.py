@@ -1,0 +1,217 @@
+"""PEFT's LoRA adapters: what their config means, and which weight each tensor belongs to.
+
+    base_model.model.MODULE.lora_A.weight, lora_B.weight    add B @ A
+    base_model.model.MODULE.lora_embedding_A, _B            add the transpose of B @ A
+    base_model.model.MODULE.weight, or .bias                replaces the base's
+
+A whole tensor is one that was trained (modules_to_save), or the base's own, which PEFT saves where training
+resized the vocabulary. Only the base's own embedding stays tied to the head.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamconv.basics.errors import InputError, some_of
+from streamconv.families import values
+from streamconv.families.family import Model
+from streamconv.families.matching import HF, MAX_AXIS, Place, Weights, places, view_of
+from streamconv.families.rules import EMBEDDING, SCORE_HEAD, VOCAB, Rule, Sizes
+from streamconv.families.train_script import Values
+from streamconv.formats.hf_folder import ADAPTER_CONFIG
+from streamconv.formats.views import StoredArray, Weight
+from streamconv.settings.claims import ALPHA, ARCHITECTURES, Claim, Origin, Party
+from streamconv.weights.lora import MAX_RANK, Adapter, Factors, Pair
+
+PREFIX = "base_model.model."
+_TENSOR = re.compile(
+    re.escape(PREFIX) + r"(?P<module>.+?)\.(?:lora_(?P<embedding>embedding_)?(?P<factor>[AB])(?:\.weight)?"
+    r"|(?:(?P<original>base_layer|original_module)\.|modules_to_save\.)?(?P<ending>weight|bias))"
+)
+# The keys that we use, and those that only steer training or loading. Any other must be switched off.
+_HANDLED = """
+    r lora_alpha use_rslora rank_pattern alpha_pattern modules_to_save bias target_modules exclude_modules
+    layers_to_transform layers_pattern base_model_name_or_path revision auto_mapping peft_version
+    inference_mode lora_dropout fan_in_fan_out merge_weights runtime_config megatron_core qalora_group_size
+    eva_config loftq_config corda_config
+"""
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM", "SEQ_CLS"),
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),  # The others change the base.
+}
+
+
+@dataclass(frozen=True)
+class PeftConfig:
+    name: str  # For messages.
+    document: Values
+
+    def __post_init__(self) -> None:
+        for key, value in {"peft_type": None, **self.document}.items():
+            if not (value in _ALLOWED[key] if key in _ALLOWED else key in _HANDLED.split() or not value):
+                raise InputError(
+                    f"{self.name} has {key[:80]} = {reprlib.repr(value)}, and streamconv merges only plain "
+                    "LoRA. Merge this adapter with peft's merge_and_unload, and give the folder that you save"
+                )
+
+    @property
+    def base_name(self) -> str | None:
+        name = self.document.get("base_model_name_or_path")
+        return name[:500] if name and isinstance(name, str) else None
+
+    def own_value(self, key: str, module: str) -> Any:
+        """That of the first pattern under this key that matches the module."""
+        patterns = (self.document.get(key) or {}).items()
+        return next((value for pattern, value in patterns if re.match(rf"(.*\.)?({pattern})$", module)), None)
+
+    def names(self, key: str, module: str) -> bool:
+        """Whether that key, which is a pattern or a list of endings, names this module."""
+        listed = self.document.get(key) or []
+        if isinstance(listed, str):
+            return bool(re.fullmatch(listed, module))
+        return any(f".{module}".endswith(f".{ending}") for ending in listed)
+
+    def adapts(self, module: str, layer: int | None) -> bool:
+        targets, layers = self.document.get("target_modules"), self.document.get("layers_to_transform")
+        is_target = targets in (None, "all-linear") or self.names("target_modules", module)
+        is_in_layers = layers in (None, []) or layer in (
+            None,
+            *(layers if isinstance(layers, list) else [layers]),
+        )
+        return is_target and is_in_layers and not self.names("exclude_modules", module)
+
+    def trains_whole(self, module: str) -> bool:
+        return any(module.endswith(ending) for ending in self.document.get("modules_to_save") or ())
+
+
+def match_adapter(
+    arrays: Mapping[str, StoredArray], config: PeftConfig, base: Weights, source: str
+) -> tuple[Weights, Factors]:
+    """Also gives the base as it was in training: with the adapter's vocabulary, and any new head."""
+    try:
+        return _match(arrays, config, base, source)
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        raise InputError(
+            f"{config.name} has a rank, an alpha or a pattern that is unusable: {error}"
+        ) from None
+
+
+def _match(
+    arrays: Mapping[str, StoredArray], config: PeftConfig, base: Weights, source: str
+) -> tuple[Weights, Factors]:
+    by_place = _by_place(arrays, config, base, source)
+    stored, vocab = dict(base.stored), base.sizes.vocab
+    pairs: dict[Place, Pair] = {}
+    replacements: dict[Place, Weight] = {}
+    for (rule, layer), tensors in by_place.items():
+        place, module = (rule.role, layer), HF.name_of(rule, layer).rpartition(".")[0]
+        if "A" in tensors or "B" in tensors:
+            pairs[place] = _pair(tensors, module, layer, config, source)
+        if "trained" in tensors:
+            replacements[place] = tensors["trained"]
+        if "original" in tensors and rule.role == EMBEDDING:
+            stored[place] = tensors["original"]
+        elif "original" in tensors:
+            replacements.setdefault(place, tensors["original"])
+        shapes = [tensors[kind].shape for kind in ("trained", "original") if kind in tensors]
+        shapes += [(pairs[place].up.shape[0], pairs[place].down.shape[1])] if place in pairs else []
+        vocab = max(vocab, *(_checked_vocab(shape, rule, base.sizes, module, source) for shape in shapes))
+        if rule.role == SCORE_HEAD and place in replacements:
+            stored[place] = replacements[place]
+
+    stated: dict[str, Any] = {ALPHA: values.positive(config.document.get(ALPHA))}
+    if config.document.get("task_type") == "SEQ_CLS":
+        stated[ARCHITECTURES] = ["ForSequenceClassification"]
+    if (ARCHITECTURES in stated or (SCORE_HEAD, None) in pairs) and (SCORE_HEAD, None) not in stored:
+        raise InputError(f"{source} is for a classifier, but neither it nor its base holds a score head")
+    factors = Factors(HF, pairs, Claim(Origin(Party.SOURCE, ADAPTER_CONFIG), stated), replacements)
+    return replace(base, stored=stored, sizes=replace(base.sizes, vocab=vocab)), factors
+
+
+def _by_place(
+    arrays: Mapping[str, StoredArray], config: PeftConfig, base: Weights, source: str
+) -> dict[tuple[Rule, int | None], dict[str, Weight]]:
+    """For each weight, its factors "A" and "B" and its "trained" or "original" whole tensor."""
+    known = {HF.name_of(*place): place for place in places(base.family, base.sizes.layers)}
+    found: dict[tuple[Rule, int | None], dict[str, Weight]] = defaultdict(dict)
+    unknown = []
+    for name, array in arrays.items():
+        match = _TENSOR.fullmatch(name)
+        place = match and known.get(f"{match['module']}.{match['ending'] or 'weight'}")
+        if not (match and place):
+            unknown.append(name[:200])
+            continue
+        if not (array.is_matrix or array.is_vector):
+            raise InputError(
+                f"{source}: {name} is {array.dtype} {list(array.shape)}, and no weight of floats"
+            )
+        is_trained = config.trains_whole(match["module"]) and not match["original"]
+        view, is_flipped = view_of(array)
+        kind = match["factor"] or ("trained" if is_trained else "original")
+        if match["embedding"]:  # The transpose of B @ A is A's transpose times B's.
+            kind, is_flipped = {"A": "B", "B": "A"}[kind], not is_flipped
+        found[place][kind] = Weight(name, view, is_flipped)
+    if unknown or not found:
+        told = f"has tensors that its base has no place for: {some_of(unknown, 3)}" if unknown else "is empty"
+        raise InputError(f"{source} {told}")
+    return found
+
+
+def _pair(
+    tensors: Mapping[str, Weight], module: str, layer: int | None, config: PeftConfig, source: str
+) -> Pair:
+    if "A" not in tensors or "B" not in tensors:
+        raise InputError(f"{source} holds only one of the two factors of {module}")
+    if not config.adapts(module, layer):
+        raise InputError(f"{source} holds factors for {module}, which {ADAPTER_CONFIG} does not adapt")
+    up, down = tensors["B"], tensors["A"]
+    rank = values.count(config.own_value("rank_pattern", module) or config.document.get("r"))
+    if not up.shape[1] == down.shape[0] == rank <= MAX_RANK:
+        raise InputError(
+            f"{source}: the factors of {module} have the ranks {down.shape[0]} and {up.shape[1]}, where "
+            f"{ADAPTER_CONFIG} gives {rank} and the limit is {MAX_RANK:,}"
+        )
+    alpha = config.own_value("alpha_pattern", module)
+    divisor = math.sqrt(rank) if config.document.get("use_rslora") else rank
+    return Pair(up, down, divisor, values.optional(values.positive)(alpha))
+
+
+def _checked_vocab(shape: tuple[int, int], rule: Rule, sizes: Sizes, module: str, source: str) -> int:
+    """The vocabulary that a tensor of this shape has, which alone may be larger than the base's."""
+    axes = (1, *HF.axes(rule))[-2:]
+    vocab = shape[axes.index(VOCAB)] if VOCAB in axes else sizes.vocab
+    wanted = tuple(map(replace(sizes, vocab=min(max(vocab, sizes.vocab), MAX_AXIS)).length, axes))
+    if shape != wanted:
+        raise InputError(
+            f"{source} is not an adapter of this base: it gives {module} the shape {list(shape)}, where "
+            f"{list(wanted)} is needed"
+        )
+    return vocab
+
+
+def peft_config(adapter: Adapter, model: Model, base: tuple[str | None, str | None]) -> dict[str, Any]:
+    """adapter_config.json for a LoRA run, with only keys that every release of PEFT knows."""
+    (name, revision), pairs = base, adapter.factors.pairs
+    roles = {role for role, _ in pairs}
+    return {
+        "base_model_name_or_path": name,
+        **({"revision": revision} if revision else {}),
+        "bias": "none",
+        "fan_in_fan_out": False,
+        "inference_mode": True,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
+        "lora_dropout": 0.0,
+        "peft_type": "LORA",
+        "r": next(iter(pairs.values())).down.shape[0],
+        "target_modules": sorted(
+            rule.hf.split(".")[-2] for rule in model.anatomy.rules if rule.role in roles
+        ),
+        "task_type": "CAUSAL_LM",
+    }
