@@ -128,6 +128,9 @@ def build_parser() -> Parser:
         each.add_options(FLAGS)
     to_easylm.add_argument("--step", metavar="N|latest", help="which of a run's checkpoints")
     to_easylm.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+    to_easylm.add_argument(
+        "--trainer", metavar="NAME", help="print only its command, such as tulu or easylm-2024"
+    )
     to_easylm.add_options(IMPORT_FLAGS)
 
     score = command(

@@ -37,7 +37,11 @@ def run_command(words: Sequence[str]) -> int:
         )
     if args.command == "verify":
         return report(partial(streamconv.verify, args.source, args.output, step=args.step, **options), args)
-    write = streamconv.convert if args.command == "convert" else streamconv.to_easylm
+    write: Callable[..., Any] = (
+        streamconv.convert
+        if args.command == "convert"
+        else partial(streamconv.to_easylm, trainer=args.trainer)
+    )
     options |= {"step": args.step, "overwrite": args.overwrite, "on_start": announcer(args)}
     return report(partial(write, args.source, args.output, **options), args)
 

@@ -11,7 +11,7 @@ from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import describe
 from streamconv.conversion.settle import Format, Target, settle
-from streamconv.conversion.trainers import Trainer
+from streamconv.conversion.trainers import Trainer, only
 from streamconv.output.publish import OnStart, publish
 from streamconv.settings.claims import Setting
 from streamconv.settings.options import (
@@ -20,6 +20,7 @@ from streamconv.settings.options import (
     check_callbacks,
     check_options,
     checked_location,
+    expect,
     switch,
 )
 from streamconv.sources.finding import open_source
@@ -56,6 +57,7 @@ def to_easylm(
     step: Step = None,
     overwrite: bool = False,
     streaming: bool = True,
+    trainer: str | None = None,
     on_start: OnStart | None = None,
     on_progress: OnProgress | None = None,
     **options: Unpack[ImportOptions],
@@ -63,6 +65,7 @@ def to_easylm(
     """Write `source` as a checkpoint, which appears whole or not at all.
 
     Without `streaming` it has flax's plain layout, which trainers load as `flax_params::`.
+    With `trainer`, the result describes that trainer alone.
     """
     started, checked, step = monotonic(), check_options(options, IMPORT_FLAGS), checked_step(step)
     budget, overwrite = Budget(checked.max_memory), switch(overwrite, "overwrite")
@@ -75,6 +78,8 @@ def to_easylm(
         opened = open_source(given, budget, step, prefers_model_folder=True)
         conversion = settle(read_parts(opened, checked, budget), target, checked, budget)
         description = describe(conversion)
+        if trainer is not None:
+            description.trainers = [only(expect(trainer, str, "--trainer", "a text"), description.trainers)]
         written = publish(
             conversion,
             description,

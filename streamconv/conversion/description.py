@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from streamconv.basics.errors import StreamconvError
+from streamconv.basics.errors import StreamconvError, safe_text
 from streamconv.conversion.record import shown_settings
 from streamconv.conversion.settle import CUT_TO_WINDOW, UNTIED_BY_ADAPTER, Conversion, Format
 from streamconv.conversion.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
@@ -29,7 +29,7 @@ from streamconv.sources.readers import json_beside
 from streamconv.sources.runs import Checkpoint
 from streamconv.sources.source import Source
 from streamconv.storage.locations import absolute, hub_repository, looks_like_a_repository
-from streamconv.tokenizer import TOKENIZER_FILES
+from streamconv.tokenizer import TOKENIZER_FILES, folder_beside
 from streamconv.weights.recognize import vision_weights
 from streamconv.weights.rotary_pattern import describe_pattern
 
@@ -106,6 +106,11 @@ class Description:
         self.output_dtype, self.output_bytes = plan.main_dtype.label, plan.size
         if conversion.target.format is Format.CHECKPOINT:
             self.trainers = _trainers(conversion)
+            if tokenizer := conversion.companions.tokenizer:
+                self.notes.append(
+                    f"transformers 4.41, which the trainers use, cannot load {tokenizer.name}'s tokenizer. "
+                    f"One that it can is written to {safe_text(folder_beside(conversion.target.location))}"
+                )
             self.notes += advice_if_untrainable(model, self.trainers)
         else:
             self.shards = {shard.name: shard.size for shard in plan.shards}
@@ -129,10 +134,12 @@ def _trainers(conversion: Conversion) -> list[Trainer]:
     target, parts = conversion.target, conversion.parts
     location = absolute(target.location)  # A trainer is started in its own folder.
     checkpoint = f"{'params' if target.streaming else 'flax_params'}::{location}"
-    holder = holder_of_tokenizer(parts)
-    folder = holder and holder.folder
-    names = file_names(folder, also=TOKENIZER_FILES) if folder else ()
-    files = TrainerFiles(checkpoint, json_beside(location), absolute(folder.name) if folder else None, names)
+    folder, names = None, list[str]()
+    if tokenizer := conversion.companions.tokenizer:
+        folder, names = folder_beside(location), list(tokenizer.files(context=0))
+    elif not conversion.companions.notes and (holder := holder_of_tokenizer(parts)) and holder.folder:
+        folder, names = absolute(holder.name), list(file_names(holder.folder, also=TOKENIZER_FILES))
+    files = TrainerFiles(checkpoint, json_beside(location), folder, names)
     return describe_trainers(conversion.model, files)
 
 

@@ -46,12 +46,12 @@ from streamconv.settings.other_keys import refuse_unknown
 from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.settings.vocabulary import decide_vocabulary
-from streamconv.sources.companions import Companions, read_companions
+from streamconv.sources.companions import Companions, read_companions, tokenizer_for_trainers
 from streamconv.sources.nearby import naming_settings_nearby
 from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, locations
-from streamconv.tokenizer import Tokenizer
+from streamconv.tokenizer import Tokenizer, folder_beside
 from streamconv.weights import lora, peft, rotary_pattern
 from streamconv.weights.embedding_signs import refuse_foreign_tokenizer
 
@@ -116,6 +116,8 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
     if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
         companions = replace(companions, tokenizer=companions.tokenizer.with_padding(model.pad_token_id))
     _refuse_misfits(parts, model, decisions, companions, options)
+    if target.format is Format.CHECKPOINT and target.takes_tokenizer:
+        companions = tokenizer_for_trainers(parts, model.vocab_size, budget)
 
     adapter = lora.Adapter(parts.terms.factors, decisions[ALPHA].value) if parts.terms.factors else None
     dtype = _dtype(target, options, merges=adapter is not None and target.format is not Format.ADAPTER)
@@ -130,7 +132,10 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
 
     small_files = {name: json_file.serialize(document) for name, document in documents.items()}
     if companions.tokenizer:
-        small_files |= companions.tokenizer.files(model.max_position_embeddings)
+        is_beside = target.format is Format.CHECKPOINT
+        subfolder = locations.base_name(folder_beside(target.location)) + "/" if is_beside else ""
+        files = companions.tokenizer.files(model.max_position_embeddings)
+        small_files |= {subfolder + name: content for name, content in files.items()}
     record = make_record(parts, decisions, options, dtype, small_files)
     if target.format is Format.CHECKPOINT:
         ((name, config),) = documents.items()

@@ -7,14 +7,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from streamconv.basics.errors import Remedy, safe_text
+from streamconv.basics.errors import InputError, Remedy, UsageError, safe_text
 from streamconv.families.family import Model
 from streamconv.families.train_script import TrainScript
 from streamconv.settings.claims import TIED, as_typed
 from streamconv.storage import locations
 from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_CONFIG, TOKENIZER_JSON, has_tokenizer
 
-_IF_TOO_NEW = "If its old transformers cannot load this tokenizer.json, give the base model's, as published"
 _PROBLEMS = {
     "num_key_value_heads": "it has no grouped-query attention",
     "rope_scaling": "it lacks this model's rope scaling",
@@ -37,7 +36,7 @@ class Trainer:
 class TrainerFiles:
     checkpoint: str  # With its prefix, such as params::.
     config: str
-    folder: str | None  # The source's or its base's, which may hold the tokenizer.
+    folder: str | None  # That of the tokenizer.
     names_in_folder: Collection[str]
 
 
@@ -61,7 +60,7 @@ def _differences(script: TrainScript, model: Model) -> dict[str, Any]:
 
 
 def _tokenizer_for(script: TrainScript, files: TrainerFiles) -> str | None:
-    """The source's own, where the script can open it."""
+    """None unless the script can open it."""
     folder, names = files.folder, files.names_in_folder
     if folder is None or not has_tokenizer(names):
         return None
@@ -74,11 +73,8 @@ def _tokenizer_for(script: TrainScript, files: TrainerFiles) -> str | None:
 
 
 def _advice_on_tokenizer(script: TrainScript, files: TrainerFiles, is_given: bool) -> list[str]:
-    if script.tokenizer_flag is None:
+    if script.tokenizer_flag is None or is_given:
         return []
-    if is_given:
-        may_be_too_new = TOKENIZER_JSON in files.names_in_folder and not script.needs_sentencepiece
-        return [_IF_TOO_NEW] if may_be_too_new else []
     if not script.needs_sentencepiece:
         holding = f", which must hold a {TOKENIZER_JSON}" if script.needs_tokenizer_json else ""
         return [f"Add {script.tokenizer_flag} with the tokenizer's Hugging Face folder{holding}"]
@@ -120,6 +116,28 @@ def describe_trainers(model: Model, files: TrainerFiles) -> list[Trainer]:
             )
         )
     return trainers
+
+
+def only(name: str, trainers: Sequence[Trainer]) -> Trainer:
+    """The trainer whose name starts like this, whatever the case and the punctuation."""
+
+    def letters(text: str) -> str:
+        return "".join(filter(str.isalnum, text.lower()))
+
+    meant = [trainer for trainer in trainers if letters(trainer.name).startswith(letters(name))]
+    if len(meant) != 1:
+        known = ", ".join(
+            trainer.name.removesuffix("'s fork").lower().replace(" ", "-") for trainer in trainers
+        )
+        raise UsageError(
+            f"--trainer is {name[:80]!r}; for this model choose from: {known or 'none is known'}"
+        )
+    if meant[0].problem:
+        raise InputError(
+            f"{meant[0].name} would run this model wrongly: {meant[0].problem}. Leave out --trainer to see "
+            "the others"
+        )
+    return meant[0]
 
 
 def advice_if_untrainable(model: Model, trainers: Sequence[Trainer]) -> list[str]:

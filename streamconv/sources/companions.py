@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from streamconv.basics.errors import InputError, UsageError
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.formats import hf_folder, json_file
 from streamconv.settings import tokens
 from streamconv.settings.claims import Claim, Origin, Party
@@ -25,6 +25,7 @@ from streamconv.tokenizer import (
     fit_to_embedding,
     has_tokenizer,
     load_tokenizer,
+    loads_in_trainers,
 )
 from streamconv.tokenizer.chat_template import read_templates
 from streamconv.tokenizer.fitting import MOST_UNUSED_ROWS
@@ -107,6 +108,18 @@ def read_companions(
     return Companions(
         tokenizer, holder if tokenizer else None, generations, tuple(filter(None, inputs)), tuple(notes)
     )
+
+
+def tokenizer_for_trainers(parts: Parts, vocab: int, budget: Budget) -> Companions:
+    """Empty where the trainers can load the source's or the base's own tokenizer as it is."""
+    holder = holder_of_tokenizer(parts)
+    try:
+        if holder is None or loads_in_trainers(holder.location, budget):
+            return Companions()
+        tokenizer = fit_to_embedding(load_tokenizer(holder.location, budget), vocab, allow_small=True)
+    except (InputError, BudgetError) as error:  # The checkpoint is right without it.
+        return Companions(notes=(f"no tokenizer is written for the trainers: {error}",))
+    return Companions(tokenizer, holder, inputs=tuple(tokenizer.inputs))
 
 
 def _generations(parts: Parts, options: CheckedOptions, budget: Budget) -> Iterator[Generation]:

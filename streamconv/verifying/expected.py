@@ -49,7 +49,9 @@ def expected_conversion(
     ]
     parts = read_parts(source, options, budget, recalled, base_describes="config" not in absent)
 
-    had_tokenizer = not TOKENIZER_FILES.isdisjoint(record.sha256) if record else True
+    had_tokenizer = (
+        not TOKENIZER_FILES.isdisjoint(record.sha256) if record else output.format is Format.FOLDER
+    )
     target = Target(
         output.format,
         output.contents.location,

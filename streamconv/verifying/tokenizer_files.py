@@ -7,8 +7,15 @@ from streamconv.basics.memory import Budget
 from streamconv.conversion.record import RECORD, digest
 from streamconv.conversion.settle import Conversion
 from streamconv.formats import hf_folder
-from streamconv.storage import Folder, locations
-from streamconv.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer, load_tokenizer
+from streamconv.storage import Folder, is_folder, locations, open_folder
+from streamconv.tokenizer import (
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    Tokenizer,
+    folder_beside,
+    load_tokenizer,
+)
 from streamconv.tokenizer.folder import MAX_TOKENIZER_BYTES, MERGES
 from streamconv.verifying.stored_output import StoredOutput, faults_are_mismatches
 
@@ -21,7 +28,7 @@ def compare_tokenizer(
     """Returns what was compared, and what was not."""
     folder, expected = output.contents.folder, conversion.companions.tokenizer
     if folder is None:
-        return [], []
+        return _compare_beside_checkpoint(output, budget)
     names, compared = _tokenizer_files(folder), []
     checksums = output.record.sha256 if output.record else {}
     recorded = {name: checksums[name] for name in checksums if name not in conversion.documents}
@@ -54,6 +61,19 @@ def compare_tokenizer(
         f"the tokenizer's {name}, where OUTPUT differs from what we would write" for name in differing
     ]
     return [*compared, "the tokenizer's vocabulary, special tokens and chat template"], left_out
+
+
+def _compare_beside_checkpoint(output: StoredOutput, budget: Budget) -> tuple[list[str], list[str]]:
+    checksums = output.record.sha256 if output.record else {}
+    recorded = {locations.base_name(path): checksums[path] for path in checksums if "/" in path}
+    if not recorded:
+        return [], []
+    location = folder_beside(output.contents.location)
+    if not is_folder(location):
+        return [], ["the tokenizer that was written beside the checkpoint, and is no longer there"]
+    folder = open_folder(location)
+    _compare_checksums(recorded, _tokenizer_files(folder), folder, budget)
+    return ["the tokenizer's recorded checksums"], []
 
 
 def _tokenizer_files(folder: Folder) -> list[str]:

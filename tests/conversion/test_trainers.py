@@ -83,7 +83,7 @@ def test_each_trainer_gets_the_tokenizer_in_the_form_that_it_takes(tmp_path, out
     assert "--update_llama_config=dict(scan_layers=False)" in trainers["LWM"].flags
     assert "base_params::" in trainers["antra-tess's fork"].advice
     (out / "tokenizer.json").unlink()
-    assert "which must hold a tokenizer.json" in trainers_of(out)["Tulu"].advice
+    assert trainers_of(out)["Tulu"].flags[-1].endswith("model.easylm.tokenizer")
 
 
 def test_where_no_trainer_can_run_a_model_the_advice_works(cli, folder, out):
@@ -190,3 +190,24 @@ def test_metadata_of_an_unknown_model_type_is_read_as_the_user_says(cli, tmp_pat
 def test_a_mistral_folder_agrees_with_its_own_config(folder, out):
     edit(folder / "config.json", model_type="mistral", architectures=None, sliding_window=8)
     assert streamconv.convert(folder, out, config=folder).settings["sliding_window"].value == 8
+
+
+def test_a_tokenizer_that_the_trainers_cannot_load_is_written_beside_the_checkpoint(cli, tmp_path, out):
+    folder = tmp_path / "new"
+    streamconv.convert(DATA / "sample", folder, tokenizer=DATA / "sample/tokenizer.model")
+    assert f"--tokenizer={folder}\n" in cli("to-easylm", folder, out, "--trainer=Easylm-2024").out
+    edit(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
+    assert f"--tokenizer={out}.tokenizer" in cli("to-easylm", folder, out, "--trainer=tulu").out
+    beside = tmp_path / "out.tokenizer"
+    assert config_of(beside, "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert "recorded checksums" in cli("verify", folder, out).out
+    assert f"may be {beside}" in cli("convert", out, tmp_path / "back").err
+    edit(beside / "tokenizer_config.json", eos_token="<s>")
+    cli("verify", folder, out).refused("tokenizer_config.json has changed")
+
+
+def test_one_trainer_by_name(cli, out):
+    cli("to-easylm", DATA / "gqa", out, "--trainer=easylm").refused("easylm-2024", "antra-tess", code=2)
+    cli("to-easylm", DATA / "gqa", out, "--trainer=lwm").refused("LWM would run this model wrongly")
+    assert not out.exists()
+    assert cli("to-easylm", DATA / "gqa", out, "--trainer=antra-tess").out.count("python -m") == 1

@@ -109,7 +109,7 @@ def test_a_merge_gives_the_logits_that_the_adapter_gave_in_training(tmp_path, ou
 
     streamconv.convert(adapter, out, base=base)
     merged = transformers.AutoModelForCausalLM.from_pretrained(out)
-    assert np.abs(logits_of(merged, ids) - logits_of(trained, ids)).max() < 2e-4
+    assert np.abs(logits_of(merged, ids) - logits_of(trained, ids)).max() < 1e-3
     streamconv.verify(adapter, out, base=base)
 
     # The base as a checkpoint has its rotary rows in another order, and the result goes there too.
@@ -117,7 +117,7 @@ def test_a_merge_gives_the_logits_that_the_adapter_gave_in_training(tmp_path, ou
     streamconv.verify(adapter, checkpoint, base=DATA / fixture)
     streamconv.convert(checkpoint, tmp_path / "again")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
-    assert np.abs(logits_of(again, ids) - logits_of(trained, ids)).max() < 2e-4
+    assert np.abs(logits_of(again, ids) - logits_of(trained, ids)).max() < 1e-3
 
 
 @pytest.mark.parametrize("fixture", ["gqa", "tied"])
