@@ -120,7 +120,10 @@ def build_parser() -> Parser:
     )
     for each in (convert, inspect, verify):
         each.add_argument(
-            "--step", metavar="N|latest|all", help="which of a run's checkpoints; all uses OUTPUT/step-N"
+            "--step",
+            metavar="N|latest|all|milestones",
+            help="which of a run's checkpoints. all and milestones use OUTPUT/step-N; milestones leaves out "
+            "the save that the trainer overwrites",
         )
         # The others accept it so that one list of flags serves all three commands.
         replace = "replace a model that is already in OUTPUT" if each is convert else argparse.SUPPRESS

@@ -41,6 +41,8 @@ def lines_of(result: object) -> Iterator[str]:
         case ScoreResult():
             yield from _score_lines(result)
         case StepsResult():
+            if not (result.steps or result.failures):
+                yield "The run has no such steps yet"
             for step in sorted({*result.steps, *result.failures}):
                 lines = (
                     lines_of(result.steps[step])
@@ -72,8 +74,7 @@ def _setting_lines(found: Description, keys: Iterable[str]) -> Iterator[str]:
 
 def _description_lines(found: Description) -> Iterator[str]:
     yield f"source      {found.source} ({format_size(found.source_bytes)})"
-    if len(found.checkpoints) > 1 or not found.layout:
-        yield from _checkpoint_lines(found.checkpoints)
+    yield from _checkpoint_lines(found.checkpoints)
     if found.layout:
         contents = [
             _LAYOUTS[found.layout],
@@ -107,8 +108,9 @@ def _description_lines(found: Description) -> Iterator[str]:
 def _checkpoint_lines(checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
     for saved in checkpoints:
         step = "unknown" if saved.step is None else saved.step
+        time = (saved.saved_at or "").replace("T", " ").replace("+00:00", " UTC")
         mark = "*" if saved.chosen else " "
-        yield f"{mark} step {step:<9} {saved.kind:18} {format_size(saved.size):>10}  {saved.name}"
+        yield f"{mark} step {step:<9} {saved.kind:18} {format_size(saved.size):>10}  {time:23}  {saved.name}"
     if any(saved.chosen for saved in checkpoints):
         yield "(* marks the file that --step takes)"
 

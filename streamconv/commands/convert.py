@@ -22,7 +22,7 @@ from streamconv.settings.options import Options, check_callbacks, check_options,
 from streamconv.sources.finding import open_source
 from streamconv.sources.nearby import tokenizer_nearby
 from streamconv.sources.parts import read_parts
-from streamconv.sources.runs import ALL, Step, checked_step, list_run
+from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step, list_run
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
@@ -55,7 +55,7 @@ def convert(  # type: ignore[overload-overlap]
     source: Location,
     output: Location,
     *,
-    step: Literal["all"],
+    step: Literal["all", "milestones"],
     overwrite: bool = ...,
     executor: Executor | None = ...,
     on_start: OnStart | None = ...,
@@ -146,8 +146,8 @@ def convert(
         )
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
-    if step == ALL:
-        return for_each_step(given, location, budget, convert_one)
+    if step in (ALL, MILESTONES):
+        return for_each_step(given, location, step, budget, convert_one)
     return convert_one(given, location, step)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
@@ -10,13 +11,23 @@ from streamconv.basics.memory import Budget, BudgetError
 from streamconv.conversion.description import Description
 from streamconv.conversion.settle import Format, Target, settle
 from streamconv.engine.schedule import make_schedule
+from streamconv.formats.checkpoint import first_name
 from streamconv.settings.options import CheckedOptions, Options, check_options, checked_location
-from streamconv.sources.finding import open_source, without_prefix
+from streamconv.sources.finding import find_run, open_source, without_prefix
 from streamconv.sources.parts import read_parts
-from streamconv.sources.runs import ALL, Checkpoint, Run, Step, checked_step, list_run, unless_unusable
+from streamconv.sources.runs import (
+    ALL,
+    MILESTONES,
+    Checkpoint,
+    Run,
+    Step,
+    checked_step,
+    unless_unusable,
+)
 from streamconv.sources.source import Source
 from streamconv.storage import open_file
 from streamconv.storage.locations import Location
+from streamconv.weights.lora import is_factor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,11 +38,11 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
     checked, step = check_options(options), checked_step(step)
     budget, location = Budget(checked.max_memory), without_prefix(checked_location(source, "SOURCE"))
     with os_errors_reported(location):
-        run = list_run(location, budget)
+        run = find_run(location, budget)
         found = Description(safe_text(location), 0)
         if run:
-            found.checkpoints = [_with_kind_from_content(run, saved) for saved in run.checkpoints]
-            if step == ALL or (step is None and len(run.candidates) > 1):
+            found.checkpoints = [_described(run, saved) for saved in run.checkpoints]
+            if step in (ALL, MILESTONES) or (step is None and len(run.candidates) > 1):
                 found.source_bytes = sum(saved.size for saved in run.checkpoints)
                 found.notes.append("choose with --step N or --step latest, or convert each with --step all")
                 return found
@@ -62,7 +73,12 @@ def _describe(source: Source, options: CheckedOptions, budget: Budget, found: De
     make_schedule(conversion.plan.shards, budget, write_memory=0, most_together=1)
 
 
-def _with_kind_from_content(run: Run, saved: Checkpoint) -> Checkpoint:
-    """Names are saved sorted, so if the first is that of a LoRA tensor, the file holds only an adapter."""
-    opening = unless_unusable(lambda: open_file(run.path_of(saved)).read(0, 100)) or b""
-    return replace(saved, kind="adapter") if b"lora_A" in opening else saved
+def _described(run: Run, saved: Checkpoint) -> Checkpoint:
+    """A trainer saves the names sorted, so a file whose first is a LoRA tensor's holds only an adapter."""
+    file = unless_unusable(lambda: open_file(run.path_of(saved)))
+    if file is None:
+        return saved
+    time = file.modified and datetime.fromtimestamp(file.modified, timezone.utc).isoformat(timespec="seconds")
+    return replace(
+        saved, kind="adapter" if is_factor(first_name(file)) else saved.kind, saved_at=time or None
+    )

@@ -1,4 +1,4 @@
-"""--step all: a command for each checkpoint of a run."""
+"""--step all and --step milestones: a command for each checkpoint of a run."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget
-from streamconv.sources.finding import open_source, without_prefix
-from streamconv.sources.runs import LATEST, list_run
+from streamconv.sources.finding import find_run, open_source, without_prefix
+from streamconv.sources.runs import LATEST, MILESTONES, Step
 from streamconv.storage import locations
 
 R = TypeVar("R")
@@ -31,16 +31,17 @@ def output_of_step(output: str, step: int) -> str:
 
 
 def for_each_step(
-    source: str, output: str, budget: Budget, command: Callable[[str, str], R]
+    source: str, output: str, which: Step, budget: Budget, command: Callable[[str, str], R]
 ) -> StepsResult[R]:
     """Goes on past a step that fails, and raises at the end, with what was done as the error's `result`."""
     location = without_prefix(source)
     with os_errors_reported(location):
-        run = list_run(location, budget)
+        run = find_run(location, budget)
         if run is None:
             open_source(location, budget, LATEST)  # This says what is wrong.
             raise InputError(f"{location} holds no checkpoints")
-        run.refuse_unknown_steps()
+        run = run.milestones() if which == MILESTONES else run
+        run.refuse_two_counts()
     outputs = {step: output_of_step(output, step) for step in run.steps}
     result, errors = StepsResult[R](), []
     for number, (step, step_output) in enumerate(outputs.items(), 1):
@@ -56,4 +57,9 @@ def for_each_step(
         failure.args = (f"{told}. Step {first}: {failure}",)
         failure.retry, failure.result = any(error.retry for error in errors), result
         raise failure
+    try:
+        run.refuse_unknown_steps()
+    except InputError as error:
+        error.result = result
+        raise
     return result

@@ -26,7 +26,7 @@ from streamconv.settings.options import (
 from streamconv.sources.finding import open_source
 from streamconv.sources.parts import read_parts
 from streamconv.sources.readers import json_beside
-from streamconv.sources.runs import ALL, Step, checked_step
+from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step
 from streamconv.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def to_easylm(
     budget, overwrite = Budget(checked.max_memory), switch(overwrite, "overwrite")
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
     check_callbacks(on_start=on_start, on_progress=on_progress)
-    if step == ALL:
+    if step in (ALL, MILESTONES):
         raise UsageError("to-easylm writes one checkpoint; choose it with --step N or --step latest")
     target = Target(Format.CHECKPOINT, location, streaming=switch(streaming, "streaming"))
     with os_errors_reported(location):

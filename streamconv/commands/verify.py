@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
-from streamconv.basics.errors import os_errors_reported
+from streamconv.basics.errors import InputError, os_errors_reported, some_of
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.commands.steps import StepsResult, for_each_step
@@ -23,11 +23,11 @@ from streamconv.settings.options import (
     check_options,
     checked_location,
 )
-from streamconv.sources.finding import open_source, without_prefix
+from streamconv.sources.finding import find_run, holds_a_model, open_source, without_prefix
 from streamconv.sources.parts import Parts
-from streamconv.sources.runs import ALL, Step, checked_step, list_run
+from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step
 from streamconv.sources.source import refuse_changed
-from streamconv.storage import File, locations
+from streamconv.storage import File, is_folder, locations, open_folder
 from streamconv.storage.locations import Location
 from streamconv.verifying.expected import expected_conversion, settings_on_trust
 from streamconv.verifying.pairing import pair_tensors
@@ -58,7 +58,7 @@ def verify(  # type: ignore[overload-overlap]
     source: Location,
     output: Location,
     *,
-    step: Literal["all"],
+    step: Literal["all", "milestones"],
     on_progress: OnProgress | None = ...,
     **options: Unpack[Options],
 ) -> StepsResult[VerifyResult]: ...
@@ -94,8 +94,8 @@ def verify(
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
     return (
-        for_each_step(given, location, budget, verify_one)
-        if step == ALL
+        for_each_step(given, location, step, budget, verify_one)
+        if step in (ALL, MILESTONES)
         else verify_one(given, location, step)
     )
 
@@ -109,6 +109,7 @@ def _verify(
     on_progress: OnProgress | None,
 ) -> VerifyResult:
     started = monotonic()
+    _refuse_folder_of_steps(location)
     output = open_stored_output(without_prefix(location), budget)
     if step is None and output.record:
         given = _recorded_checkpoint(given, output.record, budget)
@@ -138,9 +139,23 @@ def _verify(
     )
 
 
+def _refuse_folder_of_steps(location: str) -> None:
+    if (
+        locations.is_web(location)
+        or not is_folder(location)
+        or holds_a_model(folder := open_folder(location))
+    ):
+        return
+    if steps := sorted(name for name in folder.subfolders() if name.startswith("step-")):
+        raise InputError(
+            f"{location} holds a folder for each step ({some_of(steps)}). Pass --step all or --step "
+            "milestones, or give one of them as OUTPUT"
+        )
+
+
 def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
     """Of a run's checkpoints, the one that the record names."""
-    run = list_run(without_prefix(given), budget)
+    run = find_run(without_prefix(given), budget)
     if run is None:
         return given
     name, step = record.source.get("name"), record.source.get("step")

@@ -9,7 +9,10 @@ leaf        ext 1 or 3 of [shape, dtype name, bin(data)], a scalar, an empty map
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+import msgpack
 
 from streamconv.basics.dtypes import BY_LABEL
 from streamconv.basics.errors import InputError
@@ -63,6 +66,16 @@ def read_catalog(file: File, budget: Budget) -> Catalog:
 def read_step(file: File, budget: Budget) -> int | None:
     """A train state's own step. No header after it is read, and the trainers write it first."""
     return _Walk(file, budget).run(only_to_step=True).step
+
+
+def first_name(file: File) -> str:
+    """That of a streaming checkpoint's first record. Empty for any other file."""
+    unpacker = msgpack.Unpacker()
+    unpacker.feed(file.read(0, 1024))
+    with suppress(ValueError, TypeError, msgpack.UnpackException):
+        unpacker.read_array_header()
+        return "/".join(unpacker.unpack())
+    return ""
 
 
 class _StepFound(Exception):

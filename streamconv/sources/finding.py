@@ -14,7 +14,7 @@ from streamconv.settings.options import checked_location
 from streamconv.sources import meta_folder
 from streamconv.sources.model_folder import looks_like_a_model_folder
 from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder, read_peft_folder
-from streamconv.sources.runs import Step, list_run, unless_unusable
+from streamconv.sources.runs import Run, Step, list_run, unless_unusable
 from streamconv.sources.source import Source
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
 
@@ -41,7 +41,7 @@ def open_source(given: str, budget: Budget, step: Step = None, prefers_model_fol
         source = _open_file(location, budget)
     elif step is None and prefers_model_folder and holds_a_model(open_folder(location)):
         source = open_model_folder(location, budget)
-    elif run := list_run(location, budget):
+    elif run := find_run(location, budget):
         return read_checkpoint(run.pick(step), budget)
     else:
         source = _open_other_folder(location, budget)
@@ -49,6 +49,27 @@ def open_source(given: str, budget: Budget, step: Step = None, prefers_model_fol
         kind = "no training run" if is_folder(location) else "a file"
         raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is {kind}")
     return source
+
+
+def find_run(location: str, budget: Budget) -> Run | None:
+    """The folder itself, or the one run in it: the trainer's logger makes a subfolder for each launch."""
+    if (run := list_run(location, budget)) or locations.is_web(location) or not is_folder(location):
+        return run
+    folder = open_folder(location)
+    if holds_a_model(folder):
+        return None
+    names = sorted(name for name in folder.subfolders() if not name.startswith("."))
+    runs = [
+        run
+        for name in names
+        if (run := unless_unusable(partial(list_run, locations.child(location, name), budget)))
+    ]
+    choices = [*(run.location for run in runs), *_loose_checkpoints(folder, location)] if runs else []
+    if len(choices) > 1:
+        raise InputError(
+            f"{location} holds several runs or checkpoints; give one of them: {some_of(choices, 50)}"
+        )
+    return runs[0] if runs else None
 
 
 def holds_a_model(folder: Folder) -> bool:
@@ -88,10 +109,9 @@ def _open_other_folder(location: str, budget: Budget) -> Source:
     if holds_a_model(folder):
         return open_model_folder(location, budget)
     files, subfolders = sorted(folder.files()), sorted(folder.subfolders())
-    checkpoints = [name for name in files[:_MOST_FILES_TO_OPEN] if _is_checkpoint(folder, name)]
-    checkpoints = [name for name in checkpoints if not name.startswith("flax_model-")]  # Those are shards.
+    checkpoints = _loose_checkpoints(folder, location)
     if len(checkpoints) == 1:
-        return read_checkpoint(locations.child(location, checkpoints[0]), budget)
+        return read_checkpoint(checkpoints[0], budget)
     if checkpoints:
         raise InputError(
             f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"
@@ -110,7 +130,12 @@ def _open_other_folder(location: str, budget: Budget) -> Source:
     )
 
 
-def _is_checkpoint(folder: Folder, name: str) -> bool:
-    return starts_like_a_checkpoint(
-        unless_unusable(lambda: folder.open(name).read(0, SIGNATURE_BYTES)) or b""
-    )
+def _loose_checkpoints(folder: Folder, location: str) -> list[str]:
+    """Those that no trainer named. A Flax folder's shards are none."""
+
+    def is_checkpoint(name: str) -> bool:
+        head = unless_unusable(lambda: folder.open(name).read(0, SIGNATURE_BYTES))
+        return starts_like_a_checkpoint(head or b"") and not name.startswith("flax_model-")
+
+    names = sorted(folder.files())[:_MOST_FILES_TO_OPEN]
+    return [locations.child(location, name) for name in names if is_checkpoint(name)]

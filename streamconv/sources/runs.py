@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import TypeVar
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
@@ -16,7 +17,7 @@ from streamconv.sources import saves
 from streamconv.sources.saves import STEP_FOLDER, TRAINER_NAME
 from streamconv.storage import is_folder, locations, open_file, open_folder
 
-LATEST, ALL = "latest", "all"
+LATEST, ALL, MILESTONES = "latest", "all", "milestones"
 Step = int | str | None
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Checkpoint:
     kind: str  # "params", "train state" or "adapter". With "value " before it, PPO's value model.
     size: int
     chosen: bool = False  # Whether it is the file that its step stands for.
+    saved_at: str | None = None  # The file's time, in UTC. Only `inspect` gives it.
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,19 @@ class Run:
     metadata: Metadata | None  # The unnumbered one, which is of the newest save that was begun.
 
     @property
+    def by_step(self) -> dict[int, Checkpoint]:
+        """The candidate that each step stands for, which is its first."""
+        firsts = {saved.step: saved for saved in reversed(self.candidates) if saved.step is not None}
+        return dict(sorted(firsts.items()))
+
+    @property
     def steps(self) -> list[int]:
-        return [saved.step for saved in self.checkpoints if saved.chosen and saved.step is not None]
+        return list(self.by_step)
+
+    def milestones(self) -> Run:
+        """Without the saves that the trainer overwrites."""
+        numbered = [saved for saved in self.candidates if saves.step_in_name(self.path_of(saved)) is not None]
+        return replace(self, candidates=numbered)
 
     def pick(self, step: Step) -> str:
         if step is None and len(self.candidates) > 1:
@@ -52,13 +65,47 @@ class Run:
         if step == LATEST:
             self.refuse_unknown_steps()
             step = self.steps[-1]
-        for saved in self.checkpoints:
-            if saved.chosen and saved.step == step:
-                return self.path_of(saved)
+            self._refuse_newer_launch(self.by_step[step])
+        if isinstance(step, int) and step in self.by_step:
+            self._refuse_two_launches([saved for saved in self.candidates if saved.step == step])
+            return self.path_of(self.by_step[step])
         if self.metadata and self.metadata.step == step:
             self.refuse_unknown_steps()  # It gives the better reason.
         steps = some_of([str(known) for known in self.steps], 50) or "not known"
         raise InputError(f"{self.location} holds no checkpoint of step {step}; its steps are {steps}")
+
+    def _launch_of(self, saved: Checkpoint) -> saves.Launch | None:
+        return saves.launch_of(unless_unusable(lambda: saves.find_metadata(self.path_of(saved))))
+
+    def _refuse_newer_launch(self, highest: Checkpoint) -> None:
+        """The highest step is the newest only within one launch. A copy leaves files' times in any order."""
+        milestones = self.milestones().candidates
+        overwritten = [saved for saved in self.candidates if saved not in milestones]
+        if overwritten:  # Each launch overwrites these, so they are the newest launch's.
+            self._refuse_two_launches([highest, overwritten[-1]])
+        else:
+            self.refuse_two_counts()
+
+    def refuse_two_counts(self) -> None:
+        """A launch from a train state goes on counting, and any other starts again."""
+        launches = {saved: self._launch_of(saved) for saved in self.candidates}
+        self._refuse_two_launches(
+            [saved for saved, launch in launches.items() if launch and not launch.resumes]
+        )
+
+    def _refuse_two_launches(self, checkpoints: list[Checkpoint]) -> None:
+        lasts = {self._launch_of(saved): saved for saved in checkpoints} if len(checkpoints) > 1 else {}
+        told = [
+            f"{saved.name} (step {saved.step}) is from a launch that loaded {launch.loaded or 'nothing'}"
+            for launch, saved in lasts.items()
+            if launch
+        ]
+        if len(told) > 1:
+            raise InputError(
+                f"{self.location} holds saves of several launches, so a higher step need not be newer: "
+                f"{'; '.join(told[:4])}. Give the path of the checkpoint that you want, or move the older "
+                "launch's saves into a folder of their own"
+            )
 
     def path_of(self, saved: Checkpoint) -> str:
         return locations.child(self.location, saved.name)
@@ -88,9 +135,9 @@ class Run:
 
 
 def checked_step(step: object) -> Step:
-    word = str(step).strip().lower() if isinstance(step, (int, str)) else ""
-    if step is not None and not re.fullmatch(rf"\d{{1,18}}|{LATEST}|{ALL}", word):
-        raise UsageError(f"--step is {step!r}; give a step's number, {LATEST} or {ALL}")
+    word = str(step).strip().lower() if isinstance(step, (Integral, str)) else ""
+    if step is not None and not re.fullmatch(rf"\d{{1,18}}|{LATEST}|{ALL}|{MILESTONES}", word):
+        raise UsageError(f"--step is {step!r}; give a step's number, {LATEST}, {ALL} or {MILESTONES}")
     return None if step is None else int(word) if word.isdigit() else word
 
 
@@ -139,9 +186,9 @@ def list_run(location: str, budget: Budget) -> Run | None:
     )
     # A value model is converted only when its file is named, or there is nothing else.
     candidates = [saved for saved in checkpoints if saved.name not in value_models] or checkpoints
-    chosen = {saved.step: saved.name for saved in reversed(candidates) if saved.step is not None}
-    checkpoints = [replace(saved, chosen=saved.name in chosen.values()) for saved in checkpoints]
-    return Run(location, checkpoints, candidates, metadata)
+    run = Run(location, checkpoints, candidates, metadata)
+    chosen = set(run.by_step.values())
+    return replace(run, checkpoints=[replace(saved, chosen=saved in chosen) for saved in checkpoints])
 
 
 def unless_unusable(read: Callable[[], T]) -> T | None:

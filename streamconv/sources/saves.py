@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import time
+from typing import NamedTuple
 
 from streamconv.basics.errors import InputError, StorageError
 from streamconv.settings.metadata import MAX_METADATA_BYTES, Metadata, parse_metadata
@@ -58,6 +59,26 @@ def is_left_over(checkpoint: str, metadata: Metadata | None) -> bool:
         return False
     train_state = locations.child(locations.parent(checkpoint), name.replace("params", "train_state"))
     return open_if_present(train_state) is not None
+
+
+class Launch(NamedTuple):
+    """One start of a trainer. All its saves have the same flags in their metadata."""
+
+    loaded: str  # Its --load_checkpoint.
+    flags: str
+
+    @property
+    def resumes(self) -> bool:
+        return self.loaded.startswith("trainstate::")
+
+
+def launch_of(metadata: Metadata | None) -> Launch | None:
+    if metadata is None or not metadata.flags:
+        return None
+    plain = sorted(
+        f"{key}={value}" for key, value in metadata.flags.items() if isinstance(value, (str, int, float))
+    )
+    return Launch(str(metadata.flags.get("load_checkpoint") or "")[:200], repr(plain))
 
 
 def is_recent(modified: float | None) -> bool:

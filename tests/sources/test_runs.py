@@ -158,6 +158,7 @@ def test_params_that_are_older_than_their_metadata_do_not_get_its_step(cli, run,
         outcome = cli("convert", run, out, "--step", step, "--json")
         outcome.refused("metadata.pkl is of step 7, but was written after it")
         assert json.loads(outcome.out)["error"]["retry"] is True
+    assert sorted(os.listdir(out)) == ["step-3", "step-5"]
     assert "left unknown" in streamconv.convert(run / "streaming_params", out).notes[-1]
     assert step_written(out) is None
 
@@ -185,3 +186,67 @@ def test_the_drop_ins_take_the_step_that_they_ask_for(drop_in, drop_in_back, run
     for command, flags in ((drop_in, ["--load_checkpoint", run, "--output_dir", out]), (drop_in_back, back)):
         command(*flags).refused("--step")
         assert command(*flags, "--step=5", "--overwrite").code == 0
+
+
+def launch(run, loaded, *steps, unnumbered=None):
+    for step, ending in [
+        *((step, f"_{step}") for step in steps),
+        *([(unnumbered, "")] if unnumbered else []),
+    ]:
+        metadata = {"step": step, "variant": {"load_checkpoint": loaded}, "llama_config": SETTINGS}
+        run.mkdir(parents=True, exist_ok=True)
+        (run / f"metadata{ending}.pkl").write_bytes(pickle.dumps(metadata))
+        save(run / f"streaming_params{ending}", random_params(step + len(loaded)))
+    return run
+
+
+@pytest.mark.parametrize("unnumbered", [None, 5])
+def test_a_restart_from_params_starts_the_count_again(cli, tmp_path, out, unnumbered):
+    run = launch(tmp_path / "run", "params::base", 6, 12, unnumbered=unnumbered and 12)
+    launch(run, "params::run/streaming_params", 4, unnumbered=unnumbered)
+    for step in ("latest", "all", "milestones"):
+        cli("convert", run, out, "--step", step).refused(
+            "streaming_params_12", "params::run/streaming_params"
+        )
+    assert not out.exists()
+    assert cli("convert", run, out, "--step", 4).code == 0
+
+
+def test_a_restart_that_has_passed_the_old_steps_is_the_latest(cli, tmp_path, out):
+    run = launch(launch(tmp_path / "run", "params::base", 6), "params::run/streaming_params", unnumbered=6)
+    cli("convert", run, out, "--step", 6).refused("several launches")
+    launch(run, "params::run/streaming_params", unnumbered=9)
+    assert cli("convert", run, out, "--step", "latest").code == 0
+    assert step_written(out) == 9
+
+
+def test_a_copy_of_a_resumed_run_raises_no_alarm(tmp_path, out):
+    run = launch(launch(tmp_path / "run", "params::base", 2, 4), "trainstate::run/state", 6, 8, unnumbered=7)
+    for seconds, path in enumerate(sorted(run.glob("*_[0-9]*"))):
+        age(path, 1000 * seconds)
+    assert list(streamconv.convert(run, out, step="all").steps) == [2, 4, 6, 7, 8]
+    assert streamconv.convert(run, out / "step-8", step="latest").already_done
+
+
+def test_milestones_leave_out_the_save_that_is_overwritten(cli, tmp_path, out):
+    run = launch(tmp_path / "run", "", unnumbered=3)
+    assert "no such steps yet" in cli("convert", run, out, "--step", "milestones").out
+    launch(run, "", 4, unnumbered=5)
+    assert list(streamconv.convert(run, out, step="milestones").steps) == [4]
+    cli("verify", run, out).refused("step-4", "--step all")
+    assert cli("verify", run, out, "--step", "Milestones").code == 0
+
+
+def test_the_loggers_subfolder(cli, tmp_path, out):
+    run = launch(tmp_path / "runs/0a1b", "", unnumbered=3).parent
+    (run / "crashed").mkdir()
+    os.utime(run / "0a1b/streaming_params", (1e9, 1e9))
+    os.utime(run / "0a1b/metadata.pkl", (1e9, 1e9))
+    assert streamconv.inspect(run).checkpoints[0].saved_at == "2001-09-09T01:46:40+00:00"
+    assert "2001-09-09 01:46:40 UTC" in cli("inspect", run).out
+    streamconv.convert(run, out)
+    streamconv.verify(run, out)
+    launch(run / "2c3d", "", 1)
+    outcome = cli("convert", run, out, "--step", "all")
+    outcome.refused("runs/0a1b", "runs/2c3d")
+    assert "crashed" not in outcome.err
