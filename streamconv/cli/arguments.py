@@ -17,12 +17,23 @@ _SOURCE = (
 )
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse's own action would let the last of two win in silence."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        earlier = vars(args).setdefault("given_so_far", {}).setdefault(self.dest, value)
+        if earlier != value:
+            raise UsageError(f"{flag} is given twice, as {earlier} and as {value}; give it once")
+        setattr(args, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, *, example: str, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(
             epilog=f"example:\n  {example}", formatter_class=formatter, allow_abbrev=False, **options
         )
+        self.register("action", None, _Once)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
@@ -33,10 +44,10 @@ class Parser(argparse.ArgumentParser):
         groups[Group.USUAL] = self
         for name in names:
             flag = FLAGS[name]
-            kind = {"action": "store_true"}
+            kind: dict[str, str | None] = {"action": "store_true"}
             if flag.metavar:
                 kind = {
-                    "action": "append" if name in ("settings", "ignore_key") else "store",
+                    "action": "append" if name in ("settings", "ignore_key") else None,
                     "metavar": flag.metavar,
                 }
             groups[flag.group].add_argument(flag_of(name), dest=name, help=flag.help, **kind)
@@ -60,13 +71,15 @@ def parse_value(text: str) -> Any:
 
 
 def _parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
-    """As with any flag, the last value of a key wins."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}")
-        settings[key.strip().lower()] = parse_value(value)
+        parsed = parse_value(value)
+        earlier = settings.setdefault(key.strip().lower(), parsed)
+        if earlier is not parsed and earlier != parsed:
+            raise UsageError(f"--set {key} is given twice, with different values; give it once")
     return settings
 
 

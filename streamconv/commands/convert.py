@@ -18,7 +18,14 @@ from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import open_output
 from streamconv.output.publish import OnStart, publish
 from streamconv.settings.claims import Setting
-from streamconv.settings.options import Options, check_callbacks, check_options, checked_location, switch
+from streamconv.settings.options import (
+    Options,
+    check_callbacks,
+    check_options,
+    checked_location,
+    checked_output,
+    switch,
+)
 from streamconv.sources.finding import open_source
 from streamconv.sources.nearby import tokenizer_nearby
 from streamconv.sources.parts import read_parts
@@ -145,7 +152,7 @@ def convert(
             lacks_tokenizer=lacks_tokenizer,
         )
 
-    given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
+    given, location = checked_location(source, "SOURCE"), checked_output(output)
     if step in (ALL, MILESTONES):
         return for_each_step(given, location, step, budget, convert_one)
     return convert_one(given, location, step)

@@ -20,6 +20,7 @@ from streamconv.settings.options import (
     check_callbacks,
     check_options,
     checked_location,
+    checked_output,
     expect,
     switch,
 )
@@ -69,7 +70,7 @@ def to_easylm(
     """
     started, checked, step = monotonic(), check_options(options, IMPORT_FLAGS), checked_step(step)
     budget, overwrite = Budget(checked.max_memory), switch(overwrite, "overwrite")
-    given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
+    given, location = checked_location(source, "SOURCE"), checked_output(output)
     check_callbacks(on_start=on_start, on_progress=on_progress)
     if step in (ALL, MILESTONES):
         raise UsageError("to-easylm writes one checkpoint; choose it with --step N or --step latest")

@@ -30,6 +30,7 @@ from streamconv.settings.claims import (
     check_settings,
 )
 from streamconv.settings.other_keys import unknown_keys
+from streamconv.storage.locations import looks_like_a_repository
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
 
@@ -63,7 +64,9 @@ class Metadata:
     def tokenizer_location(self) -> str | None:
         """As the trainer's machine knew it: a path, or a name on the Hub."""
         given = (self.flags.get(flag) for flag in ("tokenizer", "tokenizer.vocab_file", "tokenizer.name"))
-        return next((each[:500] for each in given if isinstance(each, str) and each), None)
+        named = next((each[:500] for each in given if isinstance(each, str) and each), "")
+        is_on_hub = looks_like_a_repository(named) and not named.endswith((".model", ".json"))
+        return f"hf://{named}" if is_on_hub else named or None
 
     @property
     def describes_only_the_policy(self) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import UsageError
 from streamconv.basics.sizes import parse_size
@@ -23,7 +25,17 @@ OptionCheck = Callable[
 ]  # Takes a value and its flag, and returns the value in its one proper form.
 
 
+def _plain(value: Any) -> Any:
+    """With Python's numbers and lists in place of numpy's."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, (np.generic, np.ndarray)) else value
+
+
 def expect(value: Any, kinds: type | tuple[type, ...], what: str, needed: str) -> Any:
+    value = _plain(value)
     if not isinstance(value, kinds) or (isinstance(value, bool) and kinds is not bool):
         raise UsageError(f"{what} must be {needed}, not {type(value).__name__}")
     return value
@@ -50,6 +62,16 @@ def checked_location(location: object, what: str) -> str:
             "Give the full path without it"
         )
     return text
+
+
+def checked_output(location: object) -> str:
+    output = checked_location(location, "OUTPUT")
+    if output.rstrip("/").lower().endswith(".gguf"):
+        raise UsageError(
+            "streamconv does not write GGUF. Convert to a folder, and give that to llama.cpp's "
+            "convert_hf_to_gguf.py, as docs/recipes.md shows"
+        )
+    return output
 
 
 def _choice(*choices: str, also: Mapping[str, str] | None = None) -> OptionCheck:

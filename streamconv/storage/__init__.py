@@ -9,7 +9,7 @@ from streamconv.basics.errors import NotFoundError, UsageError
 from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
-from streamconv.storage.locations import scheme_of
+from streamconv.storage.locations import looks_like_a_repository, scheme_of
 from streamconv.storage.mounted_folder import MountedFolder, only_looks_like_a_disk
 
 __all__ = [
@@ -59,7 +59,12 @@ def open_file(location: str) -> File:
         from streamconv.storage.remote.folder import open_remote_file
 
         return open_remote_file(location)
-    return LocalFile(location)
+    try:
+        return LocalFile(location)
+    except NotFoundError as error:
+        if looks_like_a_repository(location):
+            error.add(f"For a repository on the Hugging Face Hub, write hf://{location}")
+        raise
 
 
 def open_if_present(location: str) -> File | None:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections import namedtuple
 
+import numpy as np
 import pytest
 
 import streamconv
@@ -305,3 +306,35 @@ def test_help_ends_with_an_example_that_parses(capsys, command):
         "example:",
         command or "convert",
     )
+
+
+def test_a_repository_without_its_scheme_gets_the_hint(cli, out):
+    cli("convert", "some-owner/model-7b", out).refused("hf://some-owner/model-7b")
+    for flag in ("--base", "--tokenizer", "--config"):
+        cli("convert", DATA / "gqa", out, flag, "some-owner/model-7b").refused("hf://some-owner/model-7b")
+
+
+@pytest.mark.parametrize("command", ["convert", "to-easylm"])
+def test_gguf_is_left_to_llama_cpp(cli, tmp_path, command):
+    cli(command, DATA / "gqa", tmp_path / "model.GGUF").refused("llama.cpp", "docs/recipes.md", code=2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "one", "other"), [("--dtype", "fp16", "bf16"), ("--set", "top_k=1", "TOP_K=2")]
+)
+def test_a_flag_given_twice_must_agree(cli, out, flag, one, other):
+    cli("convert", DATA / "gqa", out, flag, one, flag, other).refused("given twice", code=2)
+    assert cli("convert", DATA / "gqa", out, flag, one, flag, one).code == 0
+
+
+def test_python_takes_numpys_numbers(out):
+    settings = {
+        "eos_token_id": np.array([2, 3]),
+        "max_position_embeddings": np.int32(99),
+        "top_p": np.float32(0.5),
+    }
+    result = streamconv.convert(
+        DATA / "gqa", out, step=np.int64(2), max_memory=np.int64(2**30), settings=settings, overwrite=np.True_
+    )
+    assert [result.settings[key].value for key in settings] == [[2, 3], 99, 0.5]
+    assert streamconv.score(out, ids=np.arange(5), max_loss=np.float32(99)).tokens == 5

@@ -61,7 +61,7 @@ def test_a_question_names_the_files_that_may_answer_it(cli, tmp_path, out):
 def test_a_folder_without_a_tokenizer_names_a_likely_one(cli, tmp_path):
     assert f"may be {DATA}/sample/tokenizer.model" in cli("convert", DATA / "sample", tmp_path / "a").err
     run = shutil.copytree(DATA / "lwm_axis0", tmp_path / "run")
-    assert "may be LargeWorldModel/LWM-Text-1M" in cli("convert", run, tmp_path / "b").err
+    assert "may be hf://LargeWorldModel/LWM-Text-1M" in cli("convert", run, tmp_path / "b").err
 
 
 @pytest.mark.parametrize("name", ["tf_model.h5", "model.onnx", "weights.npz", "model.pt"])
