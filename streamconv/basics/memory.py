@@ -37,7 +37,7 @@ _JITTER = 3 * MIB
 _SMALL_STEP = 8 * MIB
 # Measured on 1,260 layers: what a tensor takes from its header to its place in a schedule, and what the
 # smallest buffers add to that.
-_BYTES_PER_TENSOR, _LEAST_BUFFERS = 9 * KIB // 2, 8 * MIB
+_BYTES_PER_TENSOR, _LEAST_BUFFERS = 21 * KIB // 4, 8 * MIB
 BYTES_PER_FURTHER_TENSOR = 3 * KIB  # For a second model, such as a base, which has no schedule of its own.
 MANY_TENSORS = 1024  # Fewer take too little memory to be worth a check of their own.
 

@@ -26,8 +26,7 @@ _LISTED = """
     stop_strings suppress_tokens target_lookbehind token_healing top_h use_mtp watermarking_config
 """
 GENERATION_KEYS = frozenset([*SAMPLING, *_LISTED.split()])
-# These belong to both files. Each has its default here.
-_OF_BOTH_FILES = {"use_cache": True, "output_attentions": False, "output_hidden_states": False}
+_OF_BOTH_FILES = ("use_cache", "output_attentions", "output_hidden_states")
 # With this key, transformers 4 may build the generation config anew from config.json.
 _REBUILT = "_from_model_config"
 _NEEDS_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
@@ -43,12 +42,8 @@ class Generation(NamedTuple):
 
 
 def generation_keys(config: Values) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in config.items()
-        if key in (*GENERATION_KEYS, *TOKEN_KEYS, *_OF_BOTH_FILES)
-        and value not in (None, _OF_BOTH_FILES.get(key))
-    }
+    keys = {*GENERATION_KEYS, *TOKEN_KEYS, *_OF_BOTH_FILES}
+    return {key: value for key, value in config.items() if key in keys and value is not None}
 
 
 def carried_generation(generations: Sequence[Generation]) -> Generation | None:

@@ -151,10 +151,17 @@ def _open_one_file(location: str) -> tuple[dict[str, File], list[str]]:
         return _open_folder(parent)
     if name.lower().endswith(".json"):
         return {TEKKEN if name.lower() == TEKKEN else TOKENIZER_JSON: file}, []
-    if is_tiktoken(file.read(0, 64)) and not _has_unreachable_neighbours(location):
+    if is_tiktoken_file(file) and not _has_unreachable_neighbours(location):
         params = open_if_present(locations.child(parent, _META_PARAMS))  # It tells Llama 3 from 3.1.
         return {SPM_MODEL: file} | ({_META_PARAMS: params} if params else {}), []
     return {SPM_MODEL: file}, []
+
+
+def is_tiktoken_file(file: File) -> bool:
+    try:
+        return is_tiktoken(file.read(0, 64))
+    except InputError:  # A bucket stores it with gzip, so it can only be read whole.
+        return is_tiktoken(file.read_whole(MAX_MODEL_BYTES, f"a {SPM_MODEL}"))
 
 
 def _has_unreachable_neighbours(location: str) -> bool:

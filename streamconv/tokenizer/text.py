@@ -18,8 +18,8 @@ from streamconv.basics.errors import InputError, UsageError
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.storage import locations, open_if_present
 from streamconv.tokenizer import memory_needs
-from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_JSON, read_files
-from streamconv.tokenizer.spm_model import is_tiktoken, load_processor
+from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_JSON, is_tiktoken_file, read_files
+from streamconv.tokenizer.spm_model import load_processor
 from streamconv.tokenizer.tokenizer_json import TokenizerJson
 
 _PART, _MARGIN = 8000, 500  # In characters.
@@ -38,7 +38,7 @@ class Tokenized(NamedTuple):
 def with_sentencepiece(folder: str, text: str, budget: Budget) -> Tokenized | None:
     """None if the folder has no sentencepiece model."""
     file = open_if_present(locations.child(folder, SPM_MODEL))
-    if file is None or is_tiktoken(file.read(0, 64)):
+    if file is None or is_tiktoken_file(file):
         return None
     content = read_files({SPM_MODEL: file}, budget)[SPM_MODEL]
     budget.require(

@@ -158,7 +158,7 @@ def test_any_folder_on_the_way_back(seed, tmp_path, out, monkeypatch):
     order = sorted(params, key=lambda name: ("wte" not in name) + ("/h/" in name) + 2 * ("lm_head" in name))
     cast = {name: params[name].astype(TARGETS[dtype] or params[name].dtype) for name in order}
     assert out.read_bytes() == save(tmp_path / "wanted", cast).read_bytes()
-    streamconv.verify(out, folder)
+    streamconv.verify(folder, out)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from tests.support import CASES, DATA
+from tests.support import CASES, DATA, fill
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, record, save, save_metadata, stacked
 
 GOOD = (DATA / "gqa/streaming_params").read_bytes()
@@ -66,8 +66,7 @@ def test_folders(refuses, tmp_path, run_folder):
     refuses(DATA / "diff", "several checkpoints", "diff/base, ", "diff/diff")
     shutil.copy(run_folder / "streaming_params", run_folder / "streaming_train_state_9")
     refuses(run_folder, "several checkpoints", "--step", "streaming_params, streaming_train_state_9")
-    (tmp_path / "_CHECKPOINT_METADATA").write_text("{}")
-    refuses(tmp_path, "Orbax")
+    refuses(fill(tmp_path / "orbax", {"_CHECKPOINT_METADATA": {}}), "Orbax")
 
 
 def test_a_pipe_points_to_urls(refuses, tmp_path):

@@ -130,7 +130,9 @@ def test_the_config_that_transformers_saves_stands_in_for_metadata(cli, tmp_path
     flax = flax_logits(fixture)
     logits = streamconv.score(out, ids=flax["ids"][0], keep_logits=True).logits
     assert np.abs(logits - flax["logits"][0]).max() < expected(fixture).get("tolerance", 1e-4)
-    streamconv.verify(DATA / fixture, tmp_path / "saved")
+    # transformers 5 saves the tanh approximation in place of Gemma's exact GELU.
+    accepted = {"hidden_act": "gelu_pytorch_tanh"} if fixture == "gemma" else {}
+    streamconv.verify(DATA / fixture, tmp_path / "saved", settings=accepted)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

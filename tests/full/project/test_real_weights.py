@@ -128,8 +128,12 @@ def test_the_readmes_loop_gives_the_published_tensors_back(published, tmp_path, 
             },
         )
         os.link(imported.output, tmp_path / f"run/streaming_params_{step}")
-    streamconv.convert(tmp_path / "run", out, step="latest", tokenizer=f"hf://{NAME}")
-    assert streamconv.verify(tmp_path / "run", out, tokenizer=published).unchecked_settings == []
+    streamconv.convert(tmp_path / "run", out, step="latest", base=f"hf://{NAME}")
+    assert streamconv.verify(tmp_path / "run", out, base=published).unchecked_settings == []
+    generation = config_of(published, "generation_config.json")
+    assert generation | {"_from_model_config": True} == config_of(out, "generation_config.json") | {
+        "_from_model_config": True
+    }
     wanted = load_tensors(published)
     assert_same_tensors(load_tensors(out), wanted | {"lm_head.weight": wanted["model.embed_tokens.weight"]})
     assert streamconv.score(out).loss == pytest.approx(streamconv.score(published).loss)

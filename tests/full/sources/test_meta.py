@@ -90,6 +90,8 @@ def assert_same_tensors(folder, oracle):
 
 
 def left_open(models, name):
+    if name == "llama1_7b":  # Llama 2's 7B chat model has the same keys.
+        return {"max_position_embeddings": 2048}
     """use_scaled_rope gives no factor, and our tiny model is of no size that would tell."""
     scaling = config_of(models / f"{name}.hf").get("rope_scaling")
     return {"rope_scaling": scaling} if scaling else {}

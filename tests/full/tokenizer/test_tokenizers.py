@@ -122,9 +122,11 @@ def llama3_style(tmp_path):
 def test_a_hugging_face_tokenizer_is_carried_over(llama3_style, out, given):
     files = contents(llama3_style)
     del files["tokenizer_config.json"]  # It gets a class that transformers 4 knows.
+    merges = json.loads(files.pop("tokenizer.json"))["model"]["merges"]
     (llama3_style / "config.json").write_text("{}")
     streamconv.convert(DATA / "gqa", out, tokenizer=llama3_style / given)
     assert files.items() <= contents(out).items()
+    assert config_of(out, "tokenizer.json")["model"]["merges"] == [" ".join(pair) for pair in merges]
     assert (config_of(out)["bos_token_id"], config_of(out)["eos_token_id"]) == (300, 302)
     scored, theirs = streamconv.score(out, text="hello"), transformers.AutoTokenizer.from_pretrained(out)
     assert scored.tokens == 1 + len(theirs.encode("hello", add_special_tokens=False))
