@@ -58,7 +58,8 @@ def to_convert_sentencepiece(spm_model: bytes) -> int:
     pieces = _most_pieces(spm_model)
     to_check_and_merge = 4 * MIB + 230 * pieces + 5 * len(spm_model)
     to_rewrite_normalizer = 14 * MIB + 120 * pieces + 2 * len(spm_model)
-    return max(to_check_and_merge, to_rewrite_normalizer)
+    is_nfkc = b"nfkc" in spm_model  # The name of its normalization.
+    return max(to_check_and_merge, to_rewrite_normalizer if is_nfkc else 0)
 
 
 def to_tokenize(characters: int) -> int:
