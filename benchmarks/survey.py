@@ -21,7 +21,7 @@ from benchmarks.synthetic import Checkpoint, write_in_metas_layout, write_peft_a
 from streamconv.families.rules import Sizes
 from tests.support.meta import torch_save
 
-ODD = Sizes(vocab=12_011, hidden=2688, ffn=7002, layers=2, query_width=2688, kv_width=896)
+ODD = Sizes(vocab=12_014, hidden=2688, ffn=7002, layers=2, query_width=2688, kv_width=896)
 TINY = Sizes(vocab=512, hidden=256, ffn=768, layers=2, query_width=256, kv_width=256)
 SETTINGS = {"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 10_000}
 COMMANDS = ("convert", "verify", "to-easylm")
