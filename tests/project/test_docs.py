@@ -26,9 +26,8 @@ def block(page, heading, language="sh"):
 
 @pytest.fixture
 def shell(hub, tmp_path):
-    """In a folder that holds the sample as a run, its tokenizer and a text."""
+    """In a folder that holds the sample as a run, and a text."""
     shutil.copytree(SAMPLE, tmp_path / "run")
-    shutil.copy(SAMPLE / "tokenizer.model", tmp_path)
     (tmp_path / "held-out.txt").write_text(LEARNED, encoding="utf-8")
 
     def run(script, **variables):
@@ -56,11 +55,11 @@ def test_the_loop(shell, hub, base, tmp_path):
     assert hub.repositories["org/tuned"].files().keys() >= contents(tmp_path / "hf").keys()
 
 
-def test_milestones(shell, tmp_path):
+def test_milestones(shell, base, tmp_path):
     for step in (1000, 2000):
         shutil.copy(SAMPLE / "streaming_params", tmp_path / f"run/streaming_params_{step}")
     assert shell(block("docs/recipes.md", "Milestones")) == 0
-    assert sorted(os.listdir(tmp_path / "models")) == ["step-1000", "step-1200", "step-2000"]
+    assert sorted(os.listdir(tmp_path / "models")) == ["step-1000", "step-2000"]
 
 
 def test_a_published_checkpoint(shell, base, tmp_path):
@@ -70,8 +69,8 @@ def test_a_published_checkpoint(shell, base, tmp_path):
     assert_same_tensors(load_tensors(tmp_path / "hf"), load_tensors(base))
 
 
-def test_the_ci_job_passes_and_then_fails_on_a_high_loss_or_a_bad_step(shell, hub, tmp_path):
-    job, variables = block("docs/recipes.md", "A CI job"), {"RUN": "run", "MODEL": "hf://org/model@candidate"}
+def test_the_ci_job_passes_and_then_fails_on_a_high_loss_or_a_bad_step(shell, hub, base, tmp_path):
+    job, variables = block("docs/recipes.md", "A CI job"), {"RUN": "run", "BASE": "base", "MODEL": "hf://org/model@candidate"}
     assert shell(job, STEP="1200", **variables) == 0
     assert "config.json" in hub.repositories["org/model"].files("candidate")
 
