@@ -70,7 +70,10 @@ def test_a_published_checkpoint(shell, base, tmp_path):
 
 
 def test_the_ci_job_passes_and_then_fails_on_a_high_loss_or_a_bad_step(shell, hub, base, tmp_path):
-    job, variables = block("docs/recipes.md", "A CI job"), {"RUN": "run", "BASE": "base", "MODEL": "hf://org/model@candidate"}
+    job, variables = (
+        block("docs/recipes.md", "A CI job"),
+        {"RUN": "run", "BASE": "base", "MODEL": "hf://org/model@candidate"},
+    )
     assert shell(job, STEP="1200", **variables) == 0
     assert "config.json" in hub.repositories["org/model"].files("candidate")
 
