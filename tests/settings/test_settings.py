@@ -82,7 +82,9 @@ def test_our_own_config_reads_back_however_it_was_saved(bare, tmp_path, encoding
     saved = tmp_path / "saved.json"
     saved.write_text((tmp_path / "a/config.json").read_text(), encoding=encoding, newline="\r\n")
     streamconv.convert(bare, tmp_path / "b", config=saved)
-    assert model_files(tmp_path / "a") == model_files(tmp_path / "b")
+    # As in transformers, a config.json that stands alone also gives the generation config.
+    generation = {"generation_config.json": b'{\n  "use_cache": true\n}\n'}
+    assert model_files(tmp_path / "b") == model_files(tmp_path / "a") | generation
 
 
 @pytest.mark.parametrize(
