@@ -36,6 +36,10 @@ _MOST_COMPONENTS = 32
 _CRC32C_POLYNOMIAL = 0x82F63B78
 
 
+def _size(resource: Resource) -> int:
+    return int(resource.get("size", 0))  # Google's testbench leaves out a size of 0.
+
+
 def _multiply(left: int, right: int) -> int:
     """Two polynomials modulo CRC-32C's, each with its constant term in the top bit."""
     product = 0
@@ -47,7 +51,7 @@ def _multiply(left: int, right: int) -> int:
 
 def _crc32c_after(crc: int, following: Resource) -> int:
     """Extend a checksum over one more object. A composed object has no other checksum."""
-    power, length = 1 << 23, int(following["size"])  # x^8, the shift for one byte.
+    power, length = 1 << 23, _size(following)  # x^8, the shift for one byte.
     while length:
         crc = _multiply(power, crc) if length & 1 else crc
         power, length = _multiply(power, power), length >> 1
@@ -90,7 +94,7 @@ class GcsObject(HttpObject, BucketObject):
         gzipped = found.get("contentEncoding") == "gzip"
         # Not `updated`, which also changes with the object's labels. Python 3.10 does not know the Z.
         created = datetime.fromisoformat(found["timeCreated"].replace("Z", "+00:00")).timestamp()
-        return Stat(int(found["size"]), str(found["generation"]), checksum, gzipped, created)
+        return Stat(_size(found), str(found["generation"]), checksum, gzipped, created)
 
     async def _address(self, pinned: Stat | None) -> Address:
         assert pinned is not None
@@ -105,7 +109,7 @@ class GcsObject(HttpObject, BucketObject):
             url = self._url(self._objects, prefix=prefix, delimiter="/", **after)
             page = call(self.location, partial(self._ask, "GET", url)).json()
             sizes |= dict.fromkeys(page.get("prefixes", ()))
-            sizes |= {item["name"]: int(item["size"]) for item in page.get("items", ())}
+            sizes |= {item["name"]: _size(item) for item in page.get("items", ())}
             if not page.get("nextPageToken"):
                 return entries_under(prefix, sizes)
             after = {"pageToken": page["nextPageToken"]}
@@ -159,7 +163,7 @@ class GcsObject(HttpObject, BucketObject):
                 # The service has lost this upload, and the next attempt starts another.
                 refusal.may_pass |= refusal.status in (404, 410)
                 raise
-            if (int(made["size"]), made["md5Hash"]) != (part.size, md5):
+            if (_size(made), made["md5Hash"]) != (part.size, md5):
                 await self.delete()
                 raise Corrupted
             return made
@@ -196,7 +200,7 @@ class GcsObject(HttpObject, BucketObject):
         return self._checked(self._have_service_work(self._url(f"{self._path}/compose"), body), components)
 
     def _checked(self, made: Resource, components: Sequence[Resource]) -> Resource:
-        expected = sum(int(each["size"]) for each in components), reduce(_crc32c_after, components, 0)
-        if (int(made["size"]), _crc32c_after(0, made)) != expected:
+        expected = sum(_size(each) for each in components), reduce(_crc32c_after, components, 0)
+        if (_size(made), _crc32c_after(0, made)) != expected:
             raise self._remove_as_damaged()
         return made

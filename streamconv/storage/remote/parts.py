@@ -27,7 +27,7 @@ T = TypeVar("T")
 LEAST_PART_BYTES = 8 * MIB  # Shorter parts would spend more of their time waiting for replies.
 _HASHED_AT_ONCE = 512 * KIB
 _SENT_AT_ONCE = 256 * KIB
-_WRONG_CHECKSUM = re.compile(r"BadDigest|MD5 hash")  # As S3 and GCS put it.
+_WRONG_CHECKSUM = re.compile(r"BadDigest|MD5 hash|md5\w* validation failed")  # S3, GCS and its testbench.
 
 
 def in_base64(digest: bytes) -> str:
