@@ -10,6 +10,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import struct
 import sys
 import threading
 from contextlib import suppress
@@ -18,6 +19,8 @@ from streamconv.basics.arrays import ALIGNMENT, Array, round_up
 from streamconv.basics.sizes import KIB
 
 _CACHED_AT_ONCE = 256 * KIB
+_AT_FDCWD, _STATX_DIOALIGN = -100, 0x2000
+_statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
 def sync_to_disk(descriptor: int) -> None:
@@ -30,10 +33,21 @@ def sync_to_disk(descriptor: int) -> None:
 
 def _open_direct(path: str, flags: int) -> int | None:
     """None where the system or the file system has no direct I/O."""
+    if not hasattr(os, "O_DIRECT") or _ignores_direct_io(path):
+        return None
     try:
-        return os.open(path, flags | os.O_DIRECT) if hasattr(os, "O_DIRECT") else None
+        return os.open(path, flags | os.O_DIRECT)
     except OSError:
         return None
+
+
+def _ignores_direct_io(path: str) -> bool:
+    """ext4 with data=journal accepts O_DIRECT and caches all the same. Since Linux 6.1, statx says so."""
+    status = ctypes.create_string_buffer(256)
+    if not _statx or _statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_DIOALIGN, status):
+        return False
+    answered, alignment = struct.unpack_from("I152xI", status)  # stx_mask and stx_dio_offset_align.
+    return bool(answered & _STATX_DIOALIGN) and not alignment
 
 
 class DiskFile:
