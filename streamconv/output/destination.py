@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamconv.basics.errors import InputError, NotFoundError
+from streamconv.basics.errors import InputError, NotFoundError, StorageError
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
 from streamconv.engine.execute import Receipts, ShardWriter
@@ -92,6 +92,7 @@ class Destination(ABC):
 
     name: str
     writer: ShardWriter
+    why_unwritable: StorageError | None = None  # Set by `claimed`. OUTPUT may be finished all the same.
     is_one_file = False  # Its published shards then stay all together, or not at all.
 
     def __init__(self, output: Output) -> None:

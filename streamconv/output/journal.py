@@ -19,11 +19,11 @@ import re
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from streamconv.basics.errors import StorageError
+from streamconv.basics.errors import StorageError, os_errors_reported
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.workers import Workers
 from streamconv.engine.execute import ShardWriter
@@ -96,13 +96,19 @@ class JournalDestination(Destination):
     @contextmanager
     def claimed(self, budget: Budget) -> Iterator[None]:
         self._budget = budget
-        with self._folder.lock(self._root) as self._check_lock:
+        with ExitStack() as stack:
             try:
+                with os_errors_reported(self.name):
+                    self._check_lock = stack.enter_context(self._folder.lock(self._root))
+            except StorageError as error:
+                if error.retry:
+                    raise
+                self.why_unwritable = error
+            else:
+                stack.callback(self._folder.remove_if_empty, self._path)
                 self.output.refuse_to_lose_inputs(self._folder, self._files_of_all_conversions())
                 self._folder.make_subfolder(self._path)
-                yield
-            finally:
-                self._folder.remove_if_empty(self._path)
+            yield
 
     def staged(self) -> list[Found]:
         staged = self._staged_shards()

@@ -42,6 +42,8 @@ def write(
     output, shards = destination.output, destination.output.plan.shards
     with destination.claimed(budget):
         published = destination.published()
+        if destination.why_unwritable and len(published) < len(shards):
+            raise destination.why_unwritable
         # Comparing shards may take hours, so first refuse what would be refused even if they all match.
         with suppress(NotOursError):  # It says that they do match, which we do not know yet.
             destination.changes([found.shard.name for found in published])
@@ -52,6 +54,11 @@ def write(
         # Without --overwrite, one wrong shard is enough to refuse.
         staying = compare(published, all_or_none=destination.is_one_file or not output.overwrite)
         changes = destination.changes(staying)
+        if destination.why_unwritable:
+            if changes.to_write or changes.to_remove:
+                raise destination.why_unwritable
+            on_start([], [])
+            return Written(list(shards), changed_output=False)
 
         staged = [found for found in destination.staged() if found.shard.name not in staying]
         keeping = compare(staged)

@@ -248,3 +248,17 @@ def test_the_record_beside_a_checkpoint_is_replaced_with_it(tmp_path):
     streamconv.to_easylm(renamed, tmp_path / "fresh/model", dtype="fp16")
     assert contents(tmp_path / "replaced") == contents(tmp_path / "fresh")
     assert b"renamed" in (tmp_path / "replaced/model.json").read_bytes()
+
+
+def test_a_finished_step_that_is_write_protected_counts_as_done(cli, run_folder, out, monkeypatch):
+    streamconv.convert(run_folder, out, step="all")
+    mkdir = os.mkdir
+
+    def protected(path, *args):  # Permissions would not stop root.
+        if "step-2" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        mkdir(path, *args)
+
+    monkeypatch.setattr(os, "mkdir", protected)
+    assert streamconv.convert(run_folder, out, step="all").steps[2].already_done
+    cli("convert", run_folder, out, "--step=all", "--set=top_k=3").refused("Permission denied")
