@@ -14,6 +14,9 @@ from streamconv.basics.sizes import MIB, format_size
 from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
 
+# In a bucket, an empty object with this ending marks each upload of which we have checked the result.
+CHECKED = ".checked"
+
 
 class File(ABC):
     """One version of a file, read at offsets by any thread. It holds nothing open, and can be pickled."""

@@ -9,7 +9,7 @@ from streamconv.basics import progress
 from streamconv.basics.errors import NotFoundError, StorageError, safe_text
 from streamconv.storage import locations
 from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
-from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
+from streamconv.storage.interfaces import CHECKED, File, Folder, OutputFile, WritableFolder
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.lease import hold_lease
 from streamconv.storage.remote.objects import BucketObject, remote_object
@@ -87,8 +87,12 @@ class BucketFolder(RemoteFolder, WritableFolder):
         return found
 
     def create(self, path: str, size: int) -> OutputFile:
+        def upload(file: File, connections: Connections) -> None:
+            self._object(path).upload(file, connections)
+            self.write(path + CHECKED, b"")
+
         progress.watcher.will_upload(size)
-        return UploadedWhenFinished(size, self._object(path).upload)
+        return UploadedWhenFinished(size, upload)
 
     def write(self, path: str, content: bytes) -> None:
         self._object(path).upload(MemoryFile.of(content), Connections(1))

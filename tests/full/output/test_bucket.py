@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import streamconv
-from streamconv import InputError
+from streamconv import InputError, StorageError
 from tests.full.storage.test_service_rules import is_copy, mocks, server, shown  # noqa: F401
 from tests.output.test_adapter_folder import adapters, publish  # noqa: F401
 from tests.output.test_small_changes import LONGER, SAMPLE, chat  # noqa: F401
@@ -99,4 +99,23 @@ def test_the_files_beside_a_checkpoint_change_without_it(server, url, out):
     import_with(NEW, f"{url}/back", **LONGER)
     assert not [request.path for request in server.requests if "part-0" in request.path]
     import_with(NEW, out, **LONGER)
+    assert shown(server) == contents(out)
+
+
+@pytest.mark.parametrize("was_checked", [True, False])
+def test_an_uploaded_shard_is_trusted_only_once_it_was_checked(server, url, out, was_checked):
+    server.fault = lambda request: is_copy(request) and (403, "AccessDenied", "")
+    with pytest.raises(StorageError):
+        streamconv.convert(GQA, f"{url}/hf")
+    marker = next(name for name in server.files if name.endswith(".ready.checked"))
+    if not was_checked:  # As a server that ignores checksums leaves it, when we are killed before our check.
+        del server.files[marker]
+        shard = marker.removesuffix(".checked")
+        server.files[shard] = server.files[shard][:-2] + b"\x01\x3c"
+
+    server.fault = lambda _: None
+    server.requests.clear()
+    assert streamconv.convert(GQA, f"{url}/hf").resumed_shards == (4 if was_checked else 3)
+    assert (shard_bytes_read(server) == 0) == was_checked
+    streamconv.convert(GQA, out)
     assert shown(server) == contents(out)

@@ -191,7 +191,7 @@ def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypat
 
         def failing(method, nth=nth, calls=calls):
             def call(target, *args, **kwargs):
-                if not target.location.endswith("/lock") and next(calls) >= nth:
+                if not target.location.endswith(("/lock", ".checked")) and next(calls) >= nth:
                     raise StorageError("refused")
                 return method(target, *args, **kwargs)
 
