@@ -170,7 +170,7 @@ class _FileOnDisk(_SingleFile):
             return []
         marks, file = self._staged_shards(), self._folder.open(self._whole)
         return [
-            Found(shard, file, shard.start, marks[shard.name].has_current_stamp)
+            Found(shard, file, shard.start, marks[shard.name].is_proven)
             for shard in self.output.plan.shards
             if shard.name in marks
         ]
