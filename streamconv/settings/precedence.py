@@ -117,7 +117,8 @@ def _after_training(claims: list[Claim]) -> list[Claim]:
     if not (contexts and windows and windows[0].value and isinstance(contexts[0].value, int)):
         return claims
     context, (window, origin) = contexts[0].value, windows[0]
-    if context == window and any(other.value > window for other in ranked(of_base, CONTEXT)[:1]):
+    base_context = next((other.value for other in ranked(of_base, CONTEXT)), None)
+    if context == window and isinstance(base_context, int) and base_context > window:
         return [claim.without([CONTEXT]) if claim in of_source else claim for claim in claims]
     if context > window and origin.party not in (Party.USER, Party.SOURCE):
         return [
