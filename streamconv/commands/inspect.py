@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.conversion.description import Description
-from streamconv.conversion.settle import Format, Target, settle
+from streamconv.conversion.settle import Format, Target, flags_for_a_folder, settle
 from streamconv.engine.schedule import make_schedule
 from streamconv.formats.checkpoint import first_name
 from streamconv.settings.options import CheckedOptions, Options, check_options, checked_location
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) -> Description:
-    """Read only headers, metadata and a few MiB of weights. Raises only if there is nothing to describe."""
+    """Plan a conversion without running it. Raises only if there is nothing to describe."""
     checked, step = check_options(options), checked_step(step)
     budget, location = Budget(checked.max_memory), without_prefix(checked_location(source, "SOURCE"))
     with os_errors_reported(location):
@@ -62,11 +62,7 @@ def _describe(source: Source, options: CheckedOptions, budget: Budget, found: De
     parts = read_parts(source, options, budget)
     found.add_parts(parts)
     target = Target(Format.ADAPTER if options.adapter else Format.FOLDER, "model")
-    if (
-        source.folder
-        and not source.peft
-        and not (options.tokenizer or options.chat_template or options.adapter)
-    ):
+    if source.folder and not (source.peft or options.adapter or flags_for_a_folder(options)):
         target = Target(Format.CHECKPOINT, "model.easylm")
     conversion = settle(parts, target, options, budget)
     found.add_conversion(conversion)

@@ -262,12 +262,17 @@ def _refuse_idle_options(parts: Parts, target: Target, options: CheckedOptions) 
         raise UsageError(f"--metadata describes a checkpoint, and {source.name} is a folder")
     if ALPHA in options.settings and not parts.terms.factors:
         raise UsageError(f"{ALPHA} is set, but {source.name} holds no LoRA tensors")
-    given = {"--tokenizer": options.tokenizer, "--chat-template": options.chat_template}
-    given |= {f"--set {key}": "given" for key in SAMPLING if key in options.settings}
     if options.settings.get(VOCAB_SIZE, vocab) != vocab and target.format is Format.ADAPTER:
         raise UsageError(f"an adapter alone cannot change its base's {VOCAB_SIZE}; leave out --adapter")
-    if target.format is not Format.FOLDER and (idle := [flag for flag, value in given.items() if value]):
-        raise UsageError(f"{idle[0]} is for a whole model's folder, which OUTPUT is not")
+    if target.format is not Format.FOLDER and (idle := flags_for_a_folder(options)):
+        raise UsageError(f"{idle[0]} applies only to a Hugging Face model, not to a checkpoint or an adapter")
+
+
+def flags_for_a_folder(options: CheckedOptions) -> list[str]:
+    """Those of the given flags that shape files which only a model's folder has."""
+    flags = {"--tokenizer": options.tokenizer, "--chat-template": options.chat_template}
+    sampling = [f"--set {key}" for key in SAMPLING if key in options.settings]
+    return [flag for flag, value in flags.items() if value] + sampling
 
 
 def _refuse_untied_head(weights: Weights, tying: Decision, budget: Budget) -> None:
