@@ -96,7 +96,7 @@ def refuse_losses(
         raise NotOursError(
             f"{folder.name} holds this {noun}'s weights, but this command would lose files that somebody may "
             f"have edited or added: {', '.join(sorted(not_ours))}. Move them away, or pass --overwrite, "
-            "which replaces only those and keeps the weights"
+            "which replaces or removes only those and keeps the weights"
         )
 
 

@@ -61,6 +61,11 @@ class Origin(NamedTuple):
     party: Party
     label: str  # For people. If it names a flag, the value came from that option.
 
+    @property
+    def is_metadata(self) -> bool:
+        """Whether --no-metadata would remove it."""
+        return self.party is Party.SOURCE and not self.label.endswith(".json")
+
 
 FROM_SHAPES = Origin(Party.SHAPES, "tensor shapes")
 FROM_SET, FROM_ROPE_LAYOUT = Origin(Party.USER, "--set"), Origin(Party.USER, "--rope-layout")

@@ -161,9 +161,9 @@ class Metadata:
 
 
 def parse_metadata(content: bytes, name: str, saved_at: float | None = None) -> Metadata:
-    name, kind = safe_text(name), bad_download(content)
-    if kind:
-        raise InputError(f"{name} is {kind}. Or pass --no-metadata to ignore it")
+    name = safe_text(name)
+    if problem_and_remedy := bad_download(content):
+        raise InputError(f"{name} is {problem_and_remedy}. Or pass --no-metadata to ignore it")
     try:
         document = read_pickle(content)
     except ValueError as error:

@@ -202,14 +202,14 @@ class CheckedOptions:
     )
     settings: Mapping[str, Any] = _flag(
         Group.SETTINGS,
-        "one key of config.json, or one such as temperature; may be repeated",
+        "one setting, such as rope_theta, vocab_size or temperature; may be repeated",
         "KEY=VALUE",
         _settings,
     )
     metadata: str | None = _flag(
         Group.SETTINGS, "the run's metadata.pkl, if it is not beside the checkpoint", "FILE", checked_location
     )
-    no_metadata: bool = _flag(Group.SETTINGS, "ignore the metadata.pkl beside the checkpoint")
+    no_metadata: bool = _flag(Group.SETTINGS, "ignore any metadata.pkl beside SOURCE or --base")
     rope_layout: str | None = _flag(
         Group.SETTINGS,
         "how a LLaMA checkpoint orders its rotary pairs (default: interleaved; Tulu can train half)",
@@ -224,7 +224,7 @@ class CheckedOptions:
     )
     ignore_key: Sequence[str] | None = _flag(
         Group.OVERRIDES,
-        "a trainer's key that streamconv does not know is harmless; may be repeated",
+        "treat this unknown key of the trainer's config as harmless; may be repeated",
         "KEY",
         _keys,
     )

@@ -50,7 +50,7 @@ def _refuse_misfit(claim: Claim, weights: Weights) -> None:
     error = InputError(f"{claim.origin.label} does not fit these weights: {reason}")
     if claim.origin.party is Party.PRESET:
         error.add(presets.suggestion(weights) or "Use --config or --set")
-    elif claim.origin.party is Party.SOURCE and not claim.origin.label.endswith(".json"):
+    elif claim.origin.is_metadata:
         error.add("It seems to be from another model; pass --no-metadata to ignore it")
     raise error
 

@@ -92,7 +92,7 @@ def read_companions(
             notes.append(f"a tokenizer is left behind: {error}")
     if options.chat_template:
         if tokenizer is None:
-            raise UsageError("--chat-template needs --tokenizer, whose config holds the template")
+            raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
         tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
     if staying and tokenizer is None:
         try:

@@ -57,8 +57,8 @@ class Run:
     def pick(self, step: Step) -> str:
         if step is None and len(self.candidates) > 1:
             raise InputError(
-                f"{self.location} holds several checkpoints; choose with --step N, --step latest or "
-                f"--step all, or give one of them: {some_of([saved.name for saved in self.candidates], 50)}"
+                f"{self.location} holds several checkpoints; choose with --step N or --step latest, "
+                f"or give one of them: {some_of([saved.name for saved in self.candidates], 50)}"
             )
         if step is None or (step == LATEST and len(self.candidates) == 1):
             return self.path_of(self.candidates[0])

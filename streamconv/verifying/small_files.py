@@ -141,7 +141,8 @@ def _compare_document(
         keys = f", and differs from what SOURCE gives in {some_of(listed)}" if listed else ""
         raise MismatchError(
             f"OUTPUT's {name} no longer has the checksum in {RECORD}{keys}. "
-            "Make the change by repeating `convert` with --set and --overwrite, which keeps the shards"
+            "Repeating `convert` with --overwrite restores the file and keeps the shards. To change a "
+            "setting, add --set to that command"
         )
     coverage.compared.append(name)
     if listed:

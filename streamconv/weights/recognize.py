@@ -44,7 +44,7 @@ def vision_weights(names: Collection[str]) -> list[str]:
 
 
 def _other_run(origin: Origin) -> str:
-    return " (if that is another run's, pass --no-metadata)" if origin.party is Party.SOURCE else ""
+    return " (if that is another run's, pass --no-metadata)" if origin.is_metadata else ""
 
 
 def _is_trained_as(family: Family, other: Family) -> bool:
@@ -59,9 +59,8 @@ def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
         return opinions[0] if opinions else None
 
     def family_of(opinion: Decision) -> Family:
-        return families_called(opinion.value, f"{opinion.origin.label} says so{_other_run(opinion.origin)}")[
-            0
-        ]
+        evidence = f"{opinion.origin.label} says so{_other_run(opinion.origin)}"
+        return families_called(opinion.value, evidence)[0]
 
     decided = opinions[0]
     for other in opinions[1:]:
@@ -73,7 +72,7 @@ def decide_model_type(claimants: Sequence[Claimant]) -> Decision | None:
             told = " or ".join(f"{side.value} ({side.origin.label})" for side in (decided, other))
             remedies = (Remedy({"model_type": side.value}) for side in (decided, other))
             raise SettingError(f"the files disagree about the model: model_type is {told}", *remedies)
-    family_of(decided)
+    family_of(decided)  # Refuses a family that we do not convert.
     return decided
 
 
