@@ -93,11 +93,12 @@ def verify(
             return _verify(given, location, step, checked, budget, on_progress)
 
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
-    return (
-        for_each_step(given, location, step, budget, verify_one)
-        if step in (ALL, MILESTONES)
-        else verify_one(given, location, step)
-    )
+    if step not in (ALL, MILESTONES):
+        return verify_one(given, location, step)
+    result = for_each_step(given, location, step, budget, verify_one)
+    if not result.steps:
+        raise InputError(f"{given} has no numbered save yet, so there is nothing to verify")
+    return result
 
 
 def _verify(

@@ -231,6 +231,7 @@ def test_a_copy_of_a_resumed_run_raises_no_alarm(tmp_path, out):
 def test_milestones_leave_out_the_save_that_is_overwritten(cli, tmp_path, out):
     run = launch(tmp_path / "run", "", unnumbered=3)
     assert "no such steps yet" in cli("convert", run, out, "--step", "milestones").out
+    cli("verify", run, out, "--step", "milestones").refused("nothing to verify")
     launch(run, "", 4, unnumbered=5)
     assert list(streamconv.convert(run, out, step="milestones").steps) == [4]
     cli("verify", run, out).refused("step-4", "--step all")
