@@ -7,9 +7,9 @@ Without --max-memory a job keeps well below the limit. It is allowed one layer o
 byte moves only once, but at most a quarter of the free memory. A job that needs more gets what it needs.
 
 The budget measures the process rather than predicting it, since storage libraries and tokenizers vary
-widely. Files are read and written past the page cache, so nearly all that counts is resident memory. But
-a program that calls us may allocate at any time, and no measurement tells its pages from ours. There, growth
-can make our buffers smaller, but only a container refuses a job for it.
+widely. Files are read and written past the page cache, so nearly all that counts is resident memory. When
+streamconv is called as a library, the caller's allocations look like ours. They may shrink our buffers, but
+cause a refusal only under a container's limit.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _MOST_OWN_GROWTH = 96 * MIB  # What a storage library and a large tokenizer's fi
 _SLACK = 4 * MIB
 # Resident size differs a little from one start to the next, and a budget that we name has to work.
 _JITTER = 3 * MIB
-_SMALL_STEP = 8 * MIB
+_SMALL_AMOUNT = 8 * MIB
 # Measured on 1,260 layers: what a tensor takes from its header to its place in a schedule, and what the
 # smallest buffers add to that.
 _BYTES_PER_TENSOR, _LEAST_BUFFERS = 21 * KIB // 4, 8 * MIB
@@ -118,13 +118,13 @@ class Budget:
         )
         return max(room - self._own_size - _SLACK, least)
 
-    def require(self, amount: int, step: str) -> None:
-        """Refuse a step of the preparation before it takes this memory. Later steps may need more."""
-        # A budget that Python alone exceeds will be refused in any case. Small steps are let through then,
+    def require(self, amount: int, activity: str) -> None:
+        """Refuse a part of the preparation before it takes this memory. The main job may need more."""
+        # A budget that Python alone exceeds will be refused in any case. Small amounts are let through then,
         # so that the refusal comes from `spare`, which knows what the whole job needs.
-        if (amount > _SMALL_STEP or self._limit > _OWN_SIZE) and (shortage := self._make_room(amount)):
+        if (amount > _SMALL_AMOUNT or self._limit > _OWN_SIZE) and (shortage := self._make_room(amount)):
             limit, enough, remedy = shortage
-            raise BudgetError(f"{limit} is too small for {step}, which needs at least {enough}{remedy}")
+            raise BudgetError(f"{limit} is too small for {activity}, which needs at least {enough}{remedy}")
 
     def require_for_tensors(self, count: int) -> None:
         """Refuse a model of this many tensors before they are listed, and name the whole job's need."""
@@ -158,7 +158,7 @@ class Budget:
             )
 
     def _make_room(self, amount: int) -> _Shortage | None:
-        """Raise the allowance if this much more does not fit it. Returns the limit that forbids that."""
+        """Raise the allowance so that this much more fits. Returns None, or else the words for a refusal."""
         return_freed_memory()
         now, start = system.process_memory(), self._at_step
         growth, least = _growth(start, now), self._own_size + _SLACK + amount

@@ -41,7 +41,7 @@ def for_each_step(
             open_source(location, budget, LATEST)  # This says what is wrong.
             raise InputError(f"{location} holds no checkpoints")
         run = run.milestones() if which == MILESTONES else run
-        run.refuse_two_counts()
+        run.refuse_restart()
     outputs = {step: output_of_step(output, step) for step in run.steps}
     result, errors = StepsResult[R](), []
     for number, (step, step_output) in enumerate(outputs.items(), 1):

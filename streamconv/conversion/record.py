@@ -22,7 +22,8 @@ from streamconv.sources.parts import Parts
 RECORD = "streamconv.json"
 FORMAT_VERSION = 1
 
-# The format fixes these two origins. The wording of all others may change.
+# The format fixes these two origins. Of the others it fixes only that they name the option that gave the
+# value, if any, since `verify` goes by that.
 _TYPED_ORIGINS = (FROM_SET.label, FROM_ROPE_LAYOUT.label)
 _UNRECORDED_OPTIONS = ("settings", "max_memory", "rope_layout")
 
@@ -34,7 +35,7 @@ class Record:
     model_type: str
     settings: dict[str, Setting]
     options: dict[str, Any]
-    sha256: dict[str, str]  # Of the small files that the source alone cannot give.
+    sha256: dict[str, str]  # Of each small file but the index and the record itself.
     streamconv_version: str = __version__
 
     @property
@@ -58,7 +59,7 @@ class Record:
             other = parse_record(json.loads(content))
         except (ValueError, RecursionError, InputError):
             return False
-        has_same_files = other.sha256.items() <= self.sha256.items()  # Up to 0.3.0 it had fewer checksums.
+        has_same_files = other.sha256.items() <= self.sha256.items()  # A record need not list every file.
         return has_same_files and (other.source, other.base) == (self.source, self.base)
 
 

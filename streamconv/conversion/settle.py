@@ -106,8 +106,10 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
     vocab, claims = decide_vocabulary(parts.terms.weights.sizes.vocab, parts.claims)
     companions = Companions()
     if target.format is Format.FOLDER:
-        staying = target.location if target.has_tokenizer else None
-        companions = read_companions(parts, vocab.value, options, staying, budget, target.takes_tokenizer)
+        output_with_tokenizer = target.location if target.has_tokenizer else None
+        companions = read_companions(
+            parts, vocab.value, options, output_with_tokenizer, budget, target.takes_tokenizer
+        )
 
     claims = companions.with_token_claims(prepare_claims(parts.terms.weights, claims), parts)
     with naming_settings_nearby(parts.source, options):

@@ -27,7 +27,7 @@ _MAX_RECORD_BYTES = 256 * KIB
 
 
 def split_record(content: bytes) -> tuple[dict[str, Any], Any]:
-    """A checkpoint's settings and its record. A folder's record is a file of its own, and so is both."""
+    """Split a checkpoint's JSON into settings and record. For a folder's record, both are the whole file."""
     document = dict(json.loads(content))
     return document, document.pop(RECORD_KEY, document)
 

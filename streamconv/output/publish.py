@@ -75,13 +75,13 @@ def _with_borrowed_files(output: Output, conversion: Conversion) -> Output:
     if not conversion.target.has_tokenizer:
         return output
     folder = open_folder(conversion.target.location)
-    staying = []
+    read_from_output = []
     for name in TOKENIZER_FILES.intersection(folder.files()):
         with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
             location = folder.open(name).location  # On the Hub it names the commit, as an input's does.
             if any(locations.is_same_file(location, given) for given in output.inputs):
-                staying.append(name)
-    if borrowed := Ownership(folder, RECORD).not_ours(staying):
+                read_from_output.append(name)
+    if borrowed := Ownership(folder, RECORD).not_ours(read_from_output):
         record = serialize(conversion.record.document() | {BORROWED: sorted(borrowed)})
         return replace(output, small_files={**output.small_files, RECORD: record})
     return output

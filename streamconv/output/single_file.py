@@ -111,8 +111,8 @@ class _SingleFile(JournalDestination):
         for name in changes.to_write:
             folder.write(self._staged_path(name), self.output.small_files[name])
         self._check_lock()
-        # No tokenizer loads without its vocabulary, so that goes first and comes last. But the JSON is last
-        # both times, since it shows which files are ours, and that all of them are there.
+        # The vocabulary is removed first and written last, so that no half-replaced tokenizer loads. The JSON
+        # is removed and written after everything else, since it shows which files are ours.
         for name in sorted(changes.to_remove, key=lambda name: (not dirname(name), not _is_vocabulary(name))):
             folder.remove(name)
             folder.sync()

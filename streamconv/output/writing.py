@@ -45,7 +45,8 @@ def write(
         if destination.why_unwritable and len(published) < len(shards):
             raise destination.why_unwritable
         # Comparing shards may take hours, so first refuse what would be refused even if they all match.
-        with suppress(NotOursError):  # It says that they do match, which we do not know yet.
+        # NotOursError has to wait, as its message says that OUTPUT holds these weights.
+        with suppress(NotOursError):
             destination.changes([found.shard.name for found in published])
         # --overwrite trusts no proof, so that it repairs a shard that went bad without getting a new version.
         compare = partial(

@@ -42,15 +42,17 @@ class Config:
     origin: Origin
     document: Values
     # transformers ignores the keys that only trainers know, so in a model's own folder we do too.
-    may_be_a_trainers: bool = True
+    may_be_trainer_config: bool = True
     as_written: Values = field(default_factory=dict)  # In `document` the keys are in lower case.
 
     @property
-    def is_a_trainers(self) -> bool:
+    def is_trainer_config(self) -> bool:
         """Trainers have their own name for the context, and name no class of transformers."""
         document = self.document
         return (
-            self.may_be_a_trainers and "max_sequence_length" in document and not document.get(ARCHITECTURES)
+            self.may_be_trainer_config
+            and "max_sequence_length" in document
+            and not document.get(ARCHITECTURES)
         )
 
     @property
@@ -77,10 +79,10 @@ class Config:
         implied = {
             key: value for key, value in own.config_keys.defaults.items() if is_whole and key not in stated
         }
-        if not self.may_be_a_trainers:
+        if not self.may_be_trainer_config:
             implied |= own.config_keys.fixed
         by_default = f"transformers' default for {self.origin.label}"
-        unknown = unknown_keys(self.document) if self.is_a_trainers else {}
+        unknown = unknown_keys(self.document) if self.is_trainer_config else {}
         return [
             Claim(self.origin, stated, unknown).only(family.specs()),
             Claim(Origin(self.origin.party, by_default), implied).only(family.specs()).without([CONTEXT]),
@@ -92,7 +94,7 @@ class Config:
         refuse_foreign_keys(family, document)
         check_constants(family, document)
         stated = check_settings(family, family.read_config(document))
-        if self.may_be_a_trainers:
+        if self.may_be_trainer_config:
             for key, value in check_settings(family, family.read_trainer_keys(document)).items():
                 if stated.setdefault(key, value) != value and self._was_edited(key, value):
                     stated[key] = Doubt(
@@ -117,13 +119,13 @@ class Config:
         return is_ours and not is_lossy
 
 
-def read_config(file: File, origin: Origin, budget: Budget, may_be_a_trainers: bool = True) -> Config:
+def read_config(file: File, origin: Origin, budget: Budget, may_be_trainer_config: bool = True) -> Config:
     written, tidy = read_object(file, budget), dict[str, Any]()
     for key, value in written.items():
         earlier = tidy.setdefault(key.strip().lower(), value)
         if earlier is not value and earlier != value:
             raise InputError(f"{file.name}: {key[:80]} is given twice, with different values")
-    return Config(file.name, origin, tidy, may_be_a_trainers, written)
+    return Config(file.name, origin, tidy, may_be_trainer_config, written)
 
 
 def _with_flat_rope(document: Values) -> Values:
@@ -146,7 +148,7 @@ def model_config(model: Model, dtype: DType, configs: Sequence[Config]) -> dict[
     """Every other key comes from the first of `configs` that has it."""
     config: dict[str, Any] = {"use_cache": True}
     for other in reversed(configs):
-        if not other.is_a_trainers:
+        if not other.is_trainer_config:
             config |= carried_keys(other.as_written or other.document)
     config |= model.config() | {"torch_dtype": dtype.label, "transformers_version": _TRANSFORMERS_VERSION}
     labels = config.get("id2label")

@@ -15,7 +15,7 @@ class OfBase:
 
     @property
     def origin(self) -> Origin:
-        return as_the_bases(self.file.origin)
+        return attributed_to_base(self.file.origin)
 
     @property
     def model_type(self) -> str | None:
@@ -27,9 +27,11 @@ class OfBase:
             values = dict(claim.without([LAYOUT]).values) if self.describes else {}
             if isinstance(claim.values.get(LAYOUT), str):
                 values[LAYOUT_OF_BASE] = claim.values[LAYOUT]
-            claims.append(Claim(as_the_bases(claim.origin), values, claim.unknown if self.describes else {}))
+            claims.append(
+                Claim(attributed_to_base(claim.origin), values, claim.unknown if self.describes else {})
+            )
         return claims
 
 
-def as_the_bases(origin: Origin) -> Origin:
+def attributed_to_base(origin: Origin) -> Origin:
     return Origin(Party.BASE if origin.party is Party.SOURCE else origin.party, f"--base: {origin.label}")

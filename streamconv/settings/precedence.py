@@ -1,4 +1,6 @@
-"""Whose word counts. Every rule about that is in this file, and docs/settings.md has the table for users.
+"""Whose word counts: the order of the parties, and which claims are dropped.
+
+Each file's reader assigns its claims to a party, and the modules that decide a key ask here for the ranking.
 
 Take a run that was trained from a Mistral, and converted with --base and --set rms_norm_eps=1e-6:
 
@@ -45,7 +47,6 @@ from streamconv.tokenizer import Tokenizer
 
 # The first party that gives a value decides. Within a party, the earlier claim does.
 _ORDER = (Party.USER, Party.TOKENIZER, Party.SOURCE, Party.BASE, Party.RUN_IDS, Party.PRESET, Party.DEFAULT)
-_MUST_AGREE = (Party.SOURCE, Party.BASE)
 
 
 def ranked(claims: Sequence[Claim], key: str) -> list[Decision]:
@@ -67,8 +68,8 @@ def is_chosen(decision: Decision) -> bool:
 
 
 def must_agree(winner: Decision, other: Decision) -> bool:
-    """On what the model computes."""
-    return winner.origin.party is Party.SOURCE and other.origin.party in _MUST_AGREE
+    """Whether a difference between the two stops the command, for a setting that changes the logits."""
+    return winner.origin.party is Party.SOURCE and other.origin.party in (Party.SOURCE, Party.BASE)
 
 
 def admitted(claims: Sequence[Claim], weights: Weights) -> list[Claim]:
@@ -148,13 +149,13 @@ def _doubt_about_layout(claims: list[Claim]) -> list[Claim]:
     ]
 
 
-def refuse_relabelled_layout(claims: Sequence[Claim], certain: Sequence[Claim]) -> None:
-    """The one thing that the user cannot overrule: how a checkpoint is stored, where that is `certain`.
+def refuse_relabelled_layout(claims: Sequence[Claim], trusted: Sequence[Claim]) -> None:
+    """Refuse a --rope-layout that contradicts `trusted`, the claims that show how the checkpoint is stored.
 
     From a folder, --rope-layout chooses the layout, so users may expect that from a checkpoint too.
     """
     for typed in filter(is_chosen, ranked(claims, LAYOUT)[:1]):
-        for layout, origin in ranked(certain, LAYOUT):
+        for layout, origin in ranked(trusted, LAYOUT):
             if origin.party is Party.SOURCE and isinstance(layout, str) and layout != typed.value:
                 raise InputError(
                     f"SOURCE is stored in the {layout} layout ({origin.label}). {typed.origin.label} says "

@@ -12,7 +12,7 @@ from streamconv.settings import tokens
 from streamconv.settings.claims import Claim, Origin, Party
 from streamconv.settings.generation import Generation, generation_keys
 from streamconv.settings.hf_config import Config
-from streamconv.settings.of_base import as_the_bases
+from streamconv.settings.of_base import attributed_to_base
 from streamconv.settings.options import CheckedOptions
 from streamconv.settings.precedence import tokenizer_origin
 from streamconv.sources.parts import Parts
@@ -45,8 +45,10 @@ class Companions:
         weights = parts.terms.weights
         claims = [*(tokens.generation_claim(each, weights, claims) for each in self.generations), *claims]
         if self.tokenizer:
-            is_sources = self.tokenizer_came_with is parts.source and not parts.terms.are_the_bases
-            claims.append(tokens.tokenizer_claim(self.tokenizer, tokenizer_origin(is_sources), claims))
+            belongs_to_source = (
+                self.tokenizer_came_with is parts.source and not parts.terms.weights_are_from_base
+            )
+            claims.append(tokens.tokenizer_claim(self.tokenizer, tokenizer_origin(belongs_to_source), claims))
         return claims
 
 
@@ -66,11 +68,11 @@ def read_companions(
     parts: Parts,
     vocab: int,
     options: CheckedOptions,
-    staying: str | None,
+    output_with_tokenizer: str | None,
     budget: Budget,
     takes_tokenizer: bool,
 ) -> Companions:
-    """`staying` is OUTPUT, if that already holds a tokenizer."""
+    """`output_with_tokenizer` is OUTPUT, if that already holds a tokenizer."""
     tokenizer, holder, notes = None, None, []
 
     def fitted(location: str, stays: bool = False, may_be_small: bool = False) -> Tokenizer:
@@ -83,7 +85,8 @@ def read_companions(
 
     if options.tokenizer:
         tokenizer = fitted(
-            options.tokenizer, bool(staying and locations.is_same_file(options.tokenizer, staying))
+            options.tokenizer,
+            bool(output_with_tokenizer and locations.is_same_file(options.tokenizer, output_with_tokenizer)),
         )
     elif takes_tokenizer and (holder := holder_of_tokenizer(parts)):
         try:
@@ -94,9 +97,9 @@ def read_companions(
         if tokenizer is None:
             raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
         tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
-    if staying and tokenizer is None:
+    if output_with_tokenizer and tokenizer is None:
         try:
-            tokenizer, holder = fitted(staying, stays=True), None
+            tokenizer, holder = fitted(output_with_tokenizer, stays=True), None
         except InputError as error:
             error.add("It would stay in OUTPUT; remove it, or replace it with --tokenizer and --overwrite")
             raise
@@ -133,9 +136,9 @@ def _generations(parts: Parts, options: CheckedOptions, budget: Budget) -> Itera
             (options.config if is_folder(options.config) else None, parts.config, parts.config.origin)
         )
     elif base and base.folder and base.config in parts.configs and base.config:
-        places.append((base.location, base.config, as_the_bases(base.config.origin)))
+        places.append((base.location, base.config, attributed_to_base(base.config.origin)))
     for folder, config, origin in places:
         if folder and (file := open_if_present(locations.child(folder, hf_folder.GENERATION_CONFIG))):
             yield Generation(file.name, origin, json_file.read_object(file, budget), file.location)
-        elif isinstance(config, Config) and not config.is_a_trainers:
+        elif isinstance(config, Config) and not config.is_trainer_config:
             yield Generation(config.name, origin, generation_keys(config.document))

@@ -61,7 +61,7 @@ class Parts:
 
     @property
     def unknown_keys(self) -> dict[str, tuple[Any, str]]:
-        return unknown_in(self.claims, [each.document for each in self.configs if not each.is_a_trainers])
+        return unknown_in(self.claims, [each.document for each in self.configs if not each.is_trainer_config])
 
     @property
     def sources(self) -> list[Source]:
@@ -165,8 +165,8 @@ def _config_location(options: CheckedOptions) -> str | None:
 
 def _read_config(location: str, budget: Budget) -> Config | MetaParams:
     config = read_config(open_file(location), FROM_CONFIG, budget)
-    is_metas = {"dim", "n_heads"} <= config.document.keys()
-    return MetaParams(config.name, config.origin, config.document) if is_metas else config
+    is_meta_params = {"dim", "n_heads"} <= config.document.keys()
+    return MetaParams(config.name, config.origin, config.document) if is_meta_params else config
 
 
 def _typed(options: CheckedOptions) -> list[Claimant]:

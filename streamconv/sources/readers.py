@@ -1,4 +1,4 @@
-"""A reader for each kind of source. Each reads headers and small files, and no weights."""
+"""A reader for each kind of source. Weights are read only to check that files are of one model."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def read_meta_folder(location: str, budget: Budget) -> Source:
 def read_hf_folder(location: str, budget: Budget, entry: str | None = None) -> Source:
     found = ModelFolder(location, budget, entry)
     folder = found.folder
-    config = read_config(folder.open(hf_folder.CONFIG), _CONFIG_JSON, budget, may_be_a_trainers=False)
+    config = read_config(folder.open(hf_folder.CONFIG), _CONFIG_JSON, budget, may_be_trainer_config=False)
     if config.model_type is None:  # The first LLaMA folders name none.
         config = replace(config, document={**config.document, "model_type": Llama.model_type})
     family = families_called(str(config.model_type), f"{config.name} has that model_type")[0]
@@ -119,7 +119,7 @@ def read_peft_folder(location: str, budget: Budget) -> Source:
     name = next((name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names), hf_folder.ADAPTER_WEIGHTS)
     file, config = folder.open(name), None
     if hf_folder.CONFIG in names:  # Some trainers save the base's, as it was loaded, which may be in 4 bits.
-        config = read_config(folder.open(hf_folder.CONFIG), _CONFIG_JSON, budget, may_be_a_trainers=False)
+        config = read_config(folder.open(hf_folder.CONFIG), _CONFIG_JSON, budget, may_be_trainer_config=False)
         config = config.without("quantization_config")
     small_files = [document.location, *_model_files(folder, names)]
     arrays = read_tensors(file, name, budget)

@@ -84,9 +84,9 @@ class Run:
         if overwritten:  # Each launch overwrites these, so they are the newest launch's.
             self._refuse_two_launches([highest, overwritten[-1]])
         else:
-            self.refuse_two_counts()
+            self.refuse_restart()
 
-    def refuse_two_counts(self) -> None:
+    def refuse_restart(self) -> None:
         """A launch from a train state goes on counting, and any other starts again."""
         launches = {saved: self._launch_of(saved) for saved in self.candidates}
         self._refuse_two_launches(

@@ -26,7 +26,7 @@ class Terms:
     weights: Weights  # The source's. For an adapter, they are its base's.
     diff_base: Weights | None = None  # The base's, if `weights` are a diff.
     factors: lora.Factors | None = None
-    are_the_bases: bool = False  # Whether `weights` are.
+    weights_are_from_base: bool = False  # True for an adapter that is merged into --base.
     adds_base: bool = False  # Whether the weights of --base go into the output.
     base_is_unconfirmed: bool = False  # Whether a diff's values could not show that this is their base.
 
@@ -38,7 +38,11 @@ class Terms:
     def with_layout_of_base(self, layout: str) -> Terms:
         if self.diff_base:
             return replace(self, diff_base=replace(self.diff_base, own_layout=layout))
-        return replace(self, weights=replace(self.weights, own_layout=layout)) if self.are_the_bases else self
+        return (
+            replace(self, weights=replace(self.weights, own_layout=layout))
+            if self.weights_are_from_base
+            else self
+        )
 
 
 def read_terms(
@@ -72,7 +76,7 @@ def read_terms(
             raise _lacks_base(source, metadata)
         of_base = weights_of(base, _usable_arrays(base, options), model_type)
         weights, matched = peft.match_adapter(arrays, source.peft, of_base, source.name)
-        return Terms(weights, factors=matched, are_the_bases=True, adds_base=True)
+        return Terms(weights, factors=matched, weights_are_from_base=True, adds_base=True)
     if own or not factors:
         terms = Terms(weights_of(source, own, model_type))
         if base:
@@ -83,7 +87,7 @@ def read_terms(
             diffs.require_whole_model(source.name, terms.weights)
     elif base:
         weights = weights_of(base, _usable_arrays(base, options), model_type)
-        terms = Terms(weights, are_the_bases=True, adds_base=not options.adapter)
+        terms = Terms(weights, weights_are_from_base=True, adds_base=not options.adapter)
     elif options.adapter:
         terms = Terms(lora.weights_without_values(source.name, model_type, claimants))
     else:

@@ -2,8 +2,8 @@
 
 OUTPUT has a say in two ways, and `verify` lists every setting in which that made a difference:
 
-- What the record shows to have come from an option stands for a typed setting, unless that option is given
-  again. So `--set`, `--config` and `--tokenizer` need not be repeated.
+- A setting that the record traces to an option is treated as if given with --set, unless `verify` gets that
+  option itself. So `--set`, `--config` and `--tokenizer` need not be repeated.
 - Where SOURCE and the options leave a setting open, OUTPUT's value takes the place of the default.
 
 Whatever else SOURCE states is expected, and a contradiction is then found by comparing.
@@ -38,16 +38,16 @@ def expected_conversion(
     record = output.record
     if record and record.base and not options.base:
         raise InputError(f"OUTPUT was made on top of {record.base.get('name')}; give that with --base")
-    absent = {name for name in (record.options if record else ()) if not getattr(options, name, None)}
+    not_repeated = {name for name in (record.options if record else ()) if not getattr(options, name, None)}
     options = _with_recorded_switches(options, output)
     where_open = dict(output.settings)
     if source.config and source.config.model_type:
         where_open.pop("model_type", None)
-    recalled = [
-        StatedSettings(_AS_IF_TYPED, _from_options(output, options, absent)),
+    of_output = [
+        StatedSettings(_AS_IF_TYPED, _from_options(output, options, not_repeated)),
         StatedSettings(_WHERE_OPEN, where_open),
     ]
-    parts = read_parts(source, options, budget, recalled, base_describes="config" not in absent)
+    parts = read_parts(source, options, budget, of_output, base_describes="config" not in not_repeated)
 
     had_tokenizer = (
         not TOKENIZER_FILES.isdisjoint(record.sha256) if record else output.format is Format.FOLDER
@@ -55,7 +55,7 @@ def expected_conversion(
     target = Target(
         output.format,
         output.contents.location,
-        takes_tokenizer=had_tokenizer and absent.isdisjoint(["tokenizer", "chat_template"]),
+        takes_tokenizer=had_tokenizer and not_repeated.isdisjoint(["tokenizer", "chat_template"]),
         verified_record=record,
     )
     options = replace(options, ignore_key=[key.lower() for key in parts.unknown_keys])  # verify lists them.
@@ -79,8 +79,8 @@ def _with_recorded_switches(options: CheckedOptions, output: StoredOutput) -> Ch
     )
 
 
-def _from_options(output: StoredOutput, options: CheckedOptions, absent: set[str]) -> dict[str, Any]:
-    """OUTPUT's settings that came from options. `absent` are the recorded ones that were not given again."""
+def _from_options(output: StoredOutput, options: CheckedOptions, not_repeated: set[str]) -> dict[str, Any]:
+    """OUTPUT's settings that came from options."""
     if output.record is None:
         keys = [TIED]  # Tying only says how the head is stored, and its values are compared either way.
     else:
@@ -90,7 +90,7 @@ def _from_options(output: StoredOutput, options: CheckedOptions, absent: set[str
             if (option := _OPTION_IN_ORIGIN.search(setting.origin))
             and not getattr(options, option[1] or option[2], None)
         ]
-        if output.format is Format.CHECKPOINT and {"config", "base"} & absent:
+        if output.format is Format.CHECKPOINT and {"config", "base"} & not_repeated:
             keys += TOKEN_KEYS  # Its record is too brief to show that the base model gave these.
     return {key: value for key, value in output.settings.items() if key in keys}
 
@@ -109,8 +109,8 @@ def _with_doubts_answered(parts: Parts, output: StoredOutput) -> Parts:
 
 def settings_on_trust(conversion: Conversion) -> list[str]:
     """Those that would be otherwise, or unknown, without OUTPUT's word."""
-    model, weights, recalled = conversion.model, conversion.parts.terms.weights, (_AS_IF_TYPED, _WHERE_OPEN)
-    others = [claim for claim in conversion.claims if claim.origin not in recalled]
+    model, weights, of_output = conversion.model, conversion.parts.terms.weights, (_AS_IF_TYPED, _WHERE_OPEN)
+    others = [claim for claim in conversion.claims if claim.origin not in of_output]
 
     def without_output(key: str) -> object:
         if key == "model_type":
@@ -122,5 +122,5 @@ def settings_on_trust(conversion: Conversion) -> list[str]:
     return [
         model.config_name(key)
         for key, (value, origin) in conversion.decisions.items()
-        if origin in recalled and key not in (*DERIVED_HEAD_KEYS, TIED) and value != without_output(key)
+        if origin in of_output and key not in (*DERIVED_HEAD_KEYS, TIED) and value != without_output(key)
     ]

@@ -23,7 +23,8 @@ from streamconv.formats.views import Weight
 # A model's final norm starts at 1 and mostly grows. A diff's is within a few hundredths of 0.
 _DIFF_NORM_LIMIT = 0.25
 _NORM_SAMPLE = 65_536
-_SAMPLED_ROLES = (VALUE, ATTENTION_OUT, UP, DOWN)  # No rotary layout stands between the two files.
+# Not the query or the key, whose order depends on the rotary layout.
+_SAMPLED_ROLES = (VALUE, ATTENTION_OUT, UP, DOWN)
 _ENOUGH_VALUES = 30_000
 # SmolLM2's Instruct model has a cosine of 0.995 with its base, and of 0.01 with SmolLM, which has its shapes.
 _UNRELATED_COSINE = 0.05
@@ -40,9 +41,8 @@ _LEAST_VALUES, _LEAST_DISTINCT_VALUES = 2000, 200  # A quantized model's few val
 _TO_BEAT, _TO_BEAT_CLEARLY = (0.85, 4.0), (0.78, 7.0)
 _LEAST_CHANGES, _LEAST_CHANGES_ALONE = 100, 1500  # In all, and to judge one kind of weight by itself.
 _LIKE_COARSENESS = 0.15  # Two diffs are alike if their mean significant bits differ by less than this.
-# A diff's values are rounded, and the changes that training makes are not. Any factor near 1 with no short
-# binary form turns the first into the second.
-_UNROUND = 1.0471975511965976
+# Multiplying by this gives a diff's rounded values a full mantissa again, as the changes of training have.
+_UNROUND = np.pi / 3
 
 Rounding = Callable[[Array], Array]
 
@@ -120,18 +120,18 @@ def is_diff_over(source: str, weights: Weights, base: str, of_base: Weights, is_
     )
 
 
-def require_every_weight(source: str, diff: Weights, base: str, weights: Weights) -> None:
-    if weights.sizes.vocab > diff.sizes.vocab or not weights.stored.keys() >= diff.stored.keys():
+def require_every_weight(source: str, diff: Weights, base: str, of_base: Weights) -> None:
+    if of_base.sizes.vocab > diff.sizes.vocab or not of_base.stored.keys() >= diff.stored.keys():
         raise InputError(
             f"{base} is not the base of the diff {source}: their shapes differ "
-            f"({weights.summary()} against {diff.summary()}). Give the model that the diff was made from"
+            f"({of_base.summary()} against {diff.summary()}). Give the model that the diff was made from"
         )
 
 
-def require_diff_of(source: str, diff: Weights, base: str, weights: Weights) -> bool:
+def require_diff_of(source: str, diff: Weights, base: str, of_base: Weights) -> bool:
     """Refuses a wrong base. Returns True if this one is confirmed, and False if the sums cannot tell."""
     # A base may be wrong in one kind of weight alone, as when a LoRA has been merged into it.
-    by_role = [_sample([role], diff, weights) for role in _SAMPLED_ROLES]
+    by_role = [_sample([role], diff, of_base) for role in _SAMPLED_ROLES]
     samples = [np.hstack(by_role), *(sample for sample in by_role if sample.shape[1] >= _LEAST_CHANGES_ALONE)]
     with np.errstate(all="ignore"):
         verdicts = [_is_the_base(changes, bases) for changes, bases in samples]

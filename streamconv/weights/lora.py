@@ -85,7 +85,7 @@ def _on_a_grid(factor: Weight, rank_axis: int, bits: int) -> Array:
     return values
 
 
-class Pair(NamedTuple):
+class FactorPair(NamedTuple):
     """The factors of one weight. Their product is scaled by alpha / divisor."""
 
     up: Weight
@@ -99,7 +99,7 @@ class Factors:
     """An adapter's tensors, matched to the weights that they adapt."""
 
     naming: Naming
-    pairs: dict[Place, Pair]
+    pairs: dict[Place, FactorPair]
     claim: Claim  # Of lora_alpha, unless the run's files do not give it.
     replacements: dict[Place, Weight] = field(default_factory=dict)  # Whole tensors in place of the base's.
 
@@ -187,7 +187,7 @@ def match_factors(
         return Weight(name, view_of(arrays[name])[0], transposed=like_kernel)
 
     pairs = {
-        (rule.role, layer): Pair(factor(up), factor(down), rank)
+        (rule.role, layer): FactorPair(factor(up), factor(down), rank)
         for (rule, layer), (down, up) in names.items()
     }
     fixed = Claim(Origin(Party.SOURCE, "fixed in the trainer"), {ALPHA: _FIXED_SCALE * rank})

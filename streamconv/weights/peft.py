@@ -27,7 +27,7 @@ from streamconv.families.train_script import Values
 from streamconv.formats.hf_folder import ADAPTER_CONFIG
 from streamconv.formats.views import StoredArray, Weight
 from streamconv.settings.claims import ALPHA, ARCHITECTURES, Claim, Origin, Party
-from streamconv.weights.lora import MAX_RANK, Adapter, Factors, Pair
+from streamconv.weights.lora import MAX_RANK, Adapter, FactorPair, Factors
 
 PREFIX = "base_model.model."
 _TENSOR = re.compile(
@@ -108,7 +108,7 @@ def _match(
 ) -> tuple[Weights, Factors]:
     by_place = _by_place(arrays, config, base, source)
     stored, vocab = dict(base.stored), base.sizes.vocab
-    pairs: dict[Place, Pair] = {}
+    pairs: dict[Place, FactorPair] = {}
     replacements: dict[Place, Weight] = {}
     for (rule, layer), tensors in by_place.items():
         place, module = (rule.role, layer), HF.name_of(rule, layer).rpartition(".")[0]
@@ -166,7 +166,7 @@ def _by_place(
 
 def _pair(
     tensors: Mapping[str, Weight], module: str, layer: int | None, config: PeftConfig, source: str
-) -> Pair:
+) -> FactorPair:
     if "A" not in tensors or "B" not in tensors:
         raise InputError(f"{source} holds only one of the two factors of {module}")
     if not config.adapts(module, layer):
@@ -180,7 +180,7 @@ def _pair(
         )
     alpha = config.own_value("alpha_pattern", module)
     divisor = math.sqrt(rank) if config.document.get("use_rslora") else rank
-    return Pair(up, down, divisor, values.optional(values.positive)(alpha))
+    return FactorPair(up, down, divisor, values.optional(values.positive)(alpha))
 
 
 def _checked_vocab(shape: tuple[int, int], rule: Rule, sizes: Sizes, module: str, source: str) -> int:
