@@ -14,7 +14,7 @@ from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file, safetensors_file
-from streamconv.settings.claims import SAMPLING, TOKEN_KEYS, as_typed, every_setting_name
+from streamconv.settings.claims import EOS, SAMPLING, TOKEN_KEYS, as_typed, every_setting_name
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.readers import json_beside
@@ -125,15 +125,7 @@ def _compare_document(
     listed = []
     for key, ours, theirs in _differences(expected, found):
         is_in_both = key in expected and key in found
-        if name == hf_folder.GENERATION_CONFIG:
-            is_as_decided = key in TOKEN_KEYS and _are_equal(key, getattr(conversion.model, key), theirs)
-            is_settled = (is_in_both or key == "eos_token_id") and ours is not None and not is_as_decided
-            is_settled = is_settled and key != "transformers_version"
-        elif name == hf_folder.CONFIG:
-            is_settled = False  # Its settings have been compared.
-        else:
-            is_settled = key not in _BASE_NAME_KEYS and (is_in_both or bool(output.record))
-        if is_settled or (is_edited and is_in_both):
+        if (is_edited and is_in_both) or _must_match(name, key, theirs, is_in_both, conversion):
             raise _contradiction(name, key, theirs, "SOURCE", ours)
         if not checksum or key not in found or is_edited:
             listed.append(key[:80])
@@ -149,6 +141,20 @@ def _compare_document(
         coverage.left_out.append(
             f"{', '.join(listed)} in {name}, where OUTPUT differs from what we would write"
         )
+
+
+def _must_match(name: str, key: str, theirs: object, is_in_both: bool, conversion: Conversion) -> bool:
+    """Whether a key that differs is wrong, and not just written as another tool or version writes it."""
+    if name == hf_folder.CONFIG:
+        return False  # Its settings have been compared already, by their meaning.
+    if name != hf_folder.GENERATION_CONFIG:
+        is_our_file = conversion.target.verified_record is not None
+        return key not in _BASE_NAME_KEYS and (is_in_both or is_our_file)
+    if key == "transformers_version" or conversion.documents[name].get(key) is None:
+        return False
+    if key in TOKEN_KEYS and _are_equal(key, getattr(conversion.model, key), theirs):
+        return False  # It agrees with config.json.
+    return is_in_both or key == EOS  # Without an end token, generation never stops.
 
 
 def _differences(expected: Values, found: Values) -> Iterator[tuple[str, object, object]]:
