@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from streamconv.families import values
@@ -59,6 +60,9 @@ def generation_config(
     config.pop(_REBUILT, None)
     if config.get(PAD) == -1:  # Early LLaMA configs wrote this for "none", and transformers refuses it.
         del config[PAD]
+    for key in config.keys() & TOKEN_KEYS:
+        with suppress(ValueError):  # Ids that were saved as "2" or 2.0 become numbers, as in config.json.
+            config[key] = values.tokens(config[key])
     for key in (*TOKEN_KEYS, *SAMPLING):
         decision = decisions.get(key)
         if decision and (config.get(key) is None or (carried and _replaces(key, decision, carried))):

@@ -52,4 +52,16 @@ def test_a_bad_value_is_refused(cli, out, setting):
 
 
 def test_a_checkpoint_has_no_place_for_it(cli, out):
-    cli("to-easylm", DATA / "gqa", out, "--set=temperature=1").refused("whole model's folder", code=2)
+    cli("to-easylm", DATA / "gqa", out, "--set=temperature=1").refused("only to a Hugging Face model", code=2)
+
+
+def test_inspect_takes_the_sampling_keys_for_a_folder():
+    found = streamconv.inspect(DATA / "reverse_gqa/hf", settings={"temperature": 0.7})
+    assert (found.problem, found.settings["temperature"].value) == (None, 0.7)
+
+
+def test_token_ids_become_whole_numbers_however_they_were_saved(tmp_path, out):
+    source = shutil.copytree(DATA / "reverse_gqa/hf", tmp_path / "hf")
+    (source / GENERATION).write_text('{"bos_token_id": 1.0, "eos_token_id": ["2", 7]}')
+    streamconv.convert(source, out)
+    assert repr(config_of(out, GENERATION)) == "{'bos_token_id': 1, 'eos_token_id': [2, 7]}"
