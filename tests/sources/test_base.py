@@ -114,3 +114,19 @@ def test_an_adapter_names_its_base(tmp_path, out):
         assert (config["base_model_name_or_path"], config.get("revision")) == named
         assert any("names no base" in note for note in notes) == (not options)
         streamconv.verify(run, out)
+
+
+def test_a_base_whose_own_context_is_in_doubt_leaves_the_sources(base, tmp_path, out):
+    for name in ("base.easylm", "tuned.easylm"):
+        streamconv.to_easylm(base, tmp_path / name)
+    edit(tmp_path / "base.easylm.json", max_sequence_length=128)
+    streamconv.convert(tmp_path / "tuned.easylm", out, base=tmp_path / "base.easylm")
+    assert config_of(out)["max_position_embeddings"] == 64
+
+
+def test_no_metadata_is_not_offered_against_a_checkpoints_json(cli, base, tmp_path, out):
+    streamconv.to_easylm(base, tmp_path / "model")
+    edit(tmp_path / "model.json", model_type="qwen2")
+    outcome = cli("convert", tmp_path / "model", out)
+    outcome.refused("qwen2")
+    assert "--no-metadata" not in outcome.err
