@@ -35,6 +35,7 @@ class ShardWriter(ABC):
 
     write_memory = 0  # What finishing a shard may take.
     uploads = False  # Whether shards are built in `work_folder` and then sent elsewhere.
+    is_remote = False  # Whether they are sent over our own connections, and not copied to a mount.
 
     @property
     @abstractmethod

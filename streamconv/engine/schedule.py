@@ -85,10 +85,16 @@ def rotary_axis(tensor: Tensor) -> int:
     return int(tensor.transposed != is_vector)
 
 
-def make_schedule(shards: Sequence[Shard], budget: Budget, write_memory: int, most_together: int) -> Schedule:
+def make_schedule(
+    shards: Sequence[Shard],
+    budget: Budget,
+    write_memory: int,
+    most_together: int,
+    output_is_remote: bool = False,
+) -> Schedule:
     """Refuses a budget that is too small. Every other budget gives a schedule."""
     tensors = [tensor for shard in shards for tensor in shard.tensors]
-    lanes = size_lanes(budget, _needs(tensors, write_memory), files_of(tensors))
+    lanes = size_lanes(budget, _needs(tensors, write_memory, output_is_remote), files_of(tensors))
     most_together = min(most_together, _most_shards_open())
     batches = []
     for neighbours in _neighbours(sorted(shards, key=lambda shard: source_order(shard.tensors[0]))):
@@ -101,7 +107,7 @@ def make_schedule(shards: Sequence[Shard], budget: Budget, write_memory: int, mo
     return Schedule(lanes, batches, budget.is_capped)
 
 
-def _needs(tensors: Sequence[Tensor], write_memory: int) -> Needs:
+def _needs(tensors: Sequence[Tensor], write_memory: int, output_is_remote: bool) -> Needs:
     kinds = {form_of(tensor): tensor for tensor in tensors}.values()
     return Needs(
         strip=max(term.view.least_buffer for tensor in kinds for term in tensor.terms),
@@ -112,8 +118,8 @@ def _needs(tensors: Sequence[Tensor], write_memory: int) -> Needs:
         largest_spill=max(
             (view.size for tensor in kinds for *_, view in _crossing_views([tensor])), default=0
         ),
-        uploads=write_memory > 0,
-        afterwards=least_to_compare(tensors, output_is_remote=write_memory > 0),
+        uploads=output_is_remote,
+        afterwards=least_to_compare(tensors, output_is_remote),
     )
 
 

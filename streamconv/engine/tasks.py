@@ -72,5 +72,5 @@ def write_shard(order: _Order, shard: Shard) -> Receipts:
     with os_errors_reported(writer.work_folder):
         largest = max(term.view.size for tensor in shard.tensors for term in tensor.terms)
         budget.charge_files(writer.work_folder, shard.size + 2 * largest)
-        schedule = make_schedule([shard], budget, writer.write_memory, most_together=1)
+        schedule = make_schedule([shard], budget, writer.write_memory, 1, writer.is_remote)
         return write_shards(schedule, writer, order.allow_nonfinite, lambda _: None, order.last)

@@ -42,6 +42,7 @@ class _HubWriter(ShardWriter):
     branch: Branch
     uploads = True
     write_memory = LEAST_UPLOAD_MEMORY
+    is_remote = True
 
     @property
     def work_folder(self) -> str:

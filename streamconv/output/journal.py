@@ -71,6 +71,7 @@ class JournalWriter(ShardWriter):
 
     def __post_init__(self) -> None:
         self.uploads, self.write_memory = self.folder.uploads, self.folder.write_memory
+        self.is_remote = self.folder.is_remote
 
     @property
     def work_folder(self) -> str:

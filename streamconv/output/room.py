@@ -35,7 +35,7 @@ def schedule_that_fits(
     charged = 2 * largest_tensor + (MOST_OPEN_SHARDS * largest if writer.uploads else 0)
     while True:
         budget.charge_files(writer.work_folder, charged, max(lasting, 0))
-        schedule = make_schedule(shards, budget, writer.write_memory, most_together)
+        schedule = make_schedule(shards, budget, writer.write_memory, most_together, writer.is_remote)
         temporary = schedule.room.file + (_most_open_bytes(schedule) if writer.uploads else 0)
         if temporary <= charged:
             break

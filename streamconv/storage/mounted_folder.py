@@ -17,7 +17,7 @@ from streamconv.basics.arrays import READ_MARGIN, Array, allocate, split
 from streamconv.basics.errors import StorageError
 from streamconv.basics.sizes import MIB
 from streamconv.basics.workers import raise_if_stopping
-from streamconv.storage.connections import LEAST_UPLOAD_MEMORY
+from streamconv.storage.connections import UPLOADS_AT_ONCE
 from streamconv.storage.disk import DiskFile
 from streamconv.storage.interfaces import File, OutputFile
 from streamconv.storage.local_folder import LocalFolder, RenamedWhenFinished
@@ -44,7 +44,7 @@ def _chunks(file: File | DiskFile, size: int) -> Iterator[Array]:
 
 class MountedFolder(LocalFolder):
     uploads = True
-    write_memory = LEAST_UPLOAD_MEMORY
+    write_memory = UPLOADS_AT_ONCE * (2 * MIB + READ_MARGIN)  # Each copy has a chunk and a block.
 
     def create(self, path: str, size: int) -> OutputFile:
         return UploadedWhenFinished(size, lambda file, _: self._copy(_chunks(file, size), path, beside=path))
