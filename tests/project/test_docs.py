@@ -50,6 +50,10 @@ def test_the_loop(shell, hub, base, tmp_path):
     hub.repositories["org/base"].commit(
         "main", {name: hub.keep(data) for name, data in contents(base).items()}
     )
+    # As a trainer leaves it: in the logger's subfolder, with a milestone.
+    (tmp_path / "run").rename(tmp_path / "id")
+    run = shutil.copytree(tmp_path / "id", tmp_path / "run/77c4a52f")
+    shutil.copy(run / "streaming_params", run / "streaming_params_1000")
     assert shell(block("README.md", "The whole loop")) == 0
     assert_same_tensors(load(tmp_path / "base.easylm"), load(SAMPLE / "streaming_params"))
     assert hub.repositories["org/tuned"].files().keys() >= contents(tmp_path / "hf").keys()
