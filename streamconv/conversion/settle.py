@@ -185,7 +185,7 @@ def _decide(
         refuse_relabelled_layout(claims, claims if target.format is Format.CHECKPOINT else in_json)
     if model_of(weights, decisions).head == SCORE_HEAD:
         decisions.pop(PAD, None)
-        if padding := tokens.reward_padding(decisions, claims, tokenizer):
+        if padding := tokens.reward_padding(decisions, claims, tokenizer, parts.source.is_checkpoint):
             decisions[PAD] = padding
     tokens.refuse_ids_outside(decisions, vocab.value)
     if target.format is Format.CHECKPOINT:

@@ -55,10 +55,17 @@ def refuse_endless_generation(tokenizer: Tokenizer, eos: Decision) -> None:
 
 
 def reward_padding(
-    decisions: Decisions, claims: Sequence[Claim], tokenizer: Tokenizer | None
+    decisions: Decisions, claims: Sequence[Claim], tokenizer: Tokenizer | None, is_from_easylm: bool
 ) -> Decision | None:
-    """transformers scores the last token that is not padding, so a reward model must not pad with EOS."""
+    """transformers scores the last token that is not padding, and EasyLM the last of all, which is EOS.
+
+    So a model from EasyLM must not pad with EOS. One that transformers trained keeps its padding, even EOS.
+    """
     ends, stated = as_list(decisions[EOS].value), ranked(claims, PAD)
+    of_tokenizer = [Decision(tokenizer.roles.get("pad_token"), _FROM_TOKENIZER)] if tokenizer else []
+    own = [each for each in (*stated, *of_tokenizer) if each.value is not None]
+    if own and not is_from_easylm:
+        return own[0]
     if stated and is_chosen(stated[0]):
         pad = stated[0].value
         if pad in ends or (tokenizer and pad not in tokenizer.special.values()):
@@ -70,7 +77,7 @@ def reward_padding(
     if tokenizer:
         named_so = [id for text, id in tokenizer.special.items() if _MEANT_FOR_PADDING.search(text)]
         candidates = [
-            Decision(tokenizer.roles.get("pad_token"), _FROM_TOKENIZER),
+            *of_tokenizer,
             *(opinion for opinion in stated if opinion.value in tokenizer.special.values()),
             *(Decision(id, _FROM_TOKENIZER) for id in (tokenizer.roles.get("unk_token"), *named_so)),
         ]

@@ -54,7 +54,7 @@ class Tokenizer:
         return replace(changed, templates=templates)
 
     def with_padding(self, id: int) -> Tokenizer:
-        if self.roles.get("pad_token") == id:
+        if self.roles.get("pad_token") == id or id not in self.special.values():
             return self
         text = next(text for text, known in self.special.items() if known == id)
         changed = self.with_config(self.config | {"pad_token": text})
