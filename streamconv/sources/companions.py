@@ -93,10 +93,6 @@ def read_companions(
             tokenizer = fitted(holder.location, may_be_small=holder is parts.source)
         except UnsupportedTokenizerError as error:
             notes.append(f"a tokenizer is left behind: {error}")
-    if options.chat_template:
-        if tokenizer is None:
-            raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
-        tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
     if output_with_tokenizer and tokenizer is None:
         try:
             tokenizer, holder = fitted(output_with_tokenizer, stays=True), None
@@ -104,6 +100,10 @@ def read_companions(
             error.add("It would stay in OUTPUT; remove it, or replace it with --tokenizer and --overwrite")
             raise
         notes.append("OUTPUT keeps its tokenizer, which gives BOS and EOS; --tokenizer would replace it")
+    if options.chat_template:
+        if tokenizer is None:
+            raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
+        tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
 
     generations = tuple(_generations(parts, options, budget))
     inputs = [*(tokenizer.inputs if tokenizer else ()), options.chat_template]
