@@ -19,6 +19,7 @@ from streamconv.sources.parts import Parts
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_if_present
 from streamconv.tokenizer import (
+    TOKENIZER_FILES,
     VOCABULARY_FILES,
     Tokenizer,
     UnsupportedTokenizerError,
@@ -64,6 +65,11 @@ def holder_of_tokenizer(parts: Parts) -> Source | None:
     return None
 
 
+def _files_without_vocabulary(source: Source) -> list[str]:
+    names = hf_folder.file_names(source.folder, also=TOKENIZER_FILES) if source.folder else []
+    return [] if has_tokenizer(names) else sorted(TOKENIZER_FILES.intersection(names))
+
+
 def read_companions(
     parts: Parts,
     vocab: int,
@@ -104,6 +110,14 @@ def read_companions(
         if tokenizer is None:
             raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
         tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
+    elif takes_tokenizer and not options.tokenizer and (loose := _files_without_vocabulary(parts.source)):
+        told = f"{parts.source.name} has {', '.join(loose)} but no vocabulary"
+        if tokenizer:
+            raise InputError(
+                f"{told}, so it is open which tokenizer and template the model needs. Give its template with "
+                "--chat-template, or a whole tokenizer with --tokenizer"
+            )
+        notes.append(f"a tokenizer is left behind: {told}")
 
     generations = tuple(_generations(parts, options, budget))
     inputs = [*(tokenizer.inputs if tokenizer else ()), options.chat_template]
