@@ -130,7 +130,7 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
         carried = generation.carried_generation(companions.generations)
         document = generation.generation_config(carried, decisions, parts.terms.weights)
         documents[hf_folder.GENERATION_CONFIG] = document
-        notes += generation.notes_on_generation(document, carried, decisions)
+        notes += generation.notes_on_generation(document, companions.generations, decisions)
 
     small_files = {name: json_file.serialize(document) for name, document in documents.items()}
     if companions.tokenizer:

@@ -83,14 +83,17 @@ def _replaces(key: str, decision: Decision, carried: Generation) -> bool:
 
 
 def notes_on_generation(
-    config: Values, carried: Generation | None, decisions: Mapping[str, Decision]
+    config: Values, generations: Sequence[Generation], decisions: Mapping[str, Decision]
 ) -> list[str]:
+    carried = carried_generation(generations)
     notes, before = [], carried.document if carried else config
     changes = [
         f"{key} is {json.dumps(config.get(key))} in place of {json.dumps(before.get(key))}"
         for key in {**before, **config}
         if key != _REBUILT and config.get(key) != before.get(key)
     ]
+    if carried and carried is not generations[0]:
+        notes.append(f"{generations[0].name} sets no way of generating, so that of {carried.name} is taken")
     if carried and changes:
         notes.append(f"the generation config is that of {carried.name}, except that {', '.join(changes)}")
     idle = [key for key in _NEEDS_SAMPLING if key in decisions and key in config]
