@@ -17,6 +17,7 @@ from streamconv.formats import hf_folder, json_file, safetensors_file
 from streamconv.settings.claims import EOS, SAMPLING, TOKEN_KEYS, as_typed, every_setting_name
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
+from streamconv.settings.precedence import is_chosen
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, Folder, locations, open_file, open_if_present
 from streamconv.verifying.stored_output import StoredOutput, faults_are_mismatches
@@ -154,7 +155,8 @@ def _must_match(name: str, key: str, theirs: object, is_in_both: bool, conversio
         return False
     if key in TOKEN_KEYS and _are_equal(key, getattr(conversion.model, key), theirs):
         return False  # It agrees with config.json.
-    return is_in_both or key == EOS  # Without an end token, generation never stops.
+    is_typed = key in conversion.decisions and is_chosen(conversion.decisions[key])
+    return is_in_both or is_typed or key == EOS  # Without an end token, generation never stops.
 
 
 def _differences(expected: Values, found: Values) -> Iterator[tuple[str, object, object]]:

@@ -41,8 +41,9 @@ def compare_tokenizer(
         if conversion.companions.tokenizer_came_with:
             return [], [f"the tokenizer of {expected.name}, which OUTPUT lacks"]
         raise MismatchError(f"{folder.name} holds no tokenizer. Convert again with --tokenizer")
-    if recorded and conversion.companions.tokenizer_came_with:
-        return compared, []
+    parts = conversion.parts
+    if recorded and parts.terms.adds_base and conversion.companions.tokenizer_came_with is parts.base:
+        return compared, []  # The record does not show whether the base's tokenizer was taken.
 
     wanted = expected.files(conversion.model.max_position_embeddings)
     differing = [
