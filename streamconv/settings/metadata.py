@@ -8,6 +8,7 @@ A key that the script declares, and that we do not know, is asked about.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,10 +82,12 @@ class Metadata:
     def _declared(self) -> Values:
         """The config less what a JSON brought in. Most scripts have a flag for each key of their own."""
         groups = {flag.partition(".")[0] for flag in self.flags if flag.endswith(_IN_EVERY_CONFIG)}
+        updates = " ".join(str(value) for flag, value in self.flags.items() if flag.startswith("update_"))
+        typed = set(re.findall(r"\w+", updates))  # As in --update_llama_config="dict(key=1)".
         return {
             key: value
             for key, value in self.config.items()
-            if not groups or any(f"{group}.{key}" in self.flags for group in groups)
+            if not groups or key in typed or any(f"{group}.{key}" in self.flags for group in groups)
         }
 
     def claims(self, family: Family) -> list[Claim]:
