@@ -87,11 +87,13 @@ class Run:
             self.refuse_restart()
 
     def refuse_restart(self) -> None:
-        """A launch from a train state goes on counting, and any other starts again."""
-        launches = {saved: self._launch_of(saved) for saved in self.candidates}
-        self._refuse_two_launches(
-            [saved for saved, launch in launches.items() if launch and not launch.resumes]
-        )
+        """In the order of the steps, each further launch must have gone on from a train state."""
+        last_of: dict[saves.Launch, Checkpoint] = {}
+        for saved in sorted(self.candidates, key=lambda saved: saved.step or 0):
+            if launch := self._launch_of(saved):
+                if last_of and launch != list(last_of)[-1] and (launch in last_of or not launch.resumes):
+                    self._refuse_two_launches([*last_of.values(), saved])
+                last_of[launch] = saved
 
     def _refuse_two_launches(self, checkpoints: list[Checkpoint]) -> None:
         lasts = {self._launch_of(saved): saved for saved in checkpoints} if len(checkpoints) > 1 else {}
