@@ -144,6 +144,20 @@ def _with_flat_rope(document: Values) -> Values:
     return {**document, **flat}
 
 
+def as_flax_ran_it(claim: Claim) -> Claim:
+    """transformers' Flax classes ignore these keys, but its torch classes may have trained the weights."""
+    doubts = {
+        key: Doubt(
+            f"{claim.origin.label} has {key} {as_typed(stated)}, but transformers' Flax classes always run "
+            f"with {as_typed(fixed)}",
+            ((fixed, "if the model was trained with them"), (stated, "if it was only saved for them")),
+        )
+        for key, fixed in {"rope_theta": 10_000.0, "rope_scaling": None}.items()
+        if (stated := claim.values.get(key, fixed)) != fixed
+    }
+    return replace(claim, values={**claim.values, **doubts})
+
+
 def model_config(model: Model, dtype: DType, configs: Sequence[Config]) -> dict[str, Any]:
     """Every other key comes from the first of `configs` that has it."""
     config: dict[str, Any] = {"use_cache": True}

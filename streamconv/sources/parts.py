@@ -22,7 +22,7 @@ from streamconv.settings.claims import (
     Origin,
     Party,
 )
-from streamconv.settings.hf_config import Config, read_config
+from streamconv.settings.hf_config import Config, as_flax_ran_it, read_config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.of_base import OfBase
@@ -103,6 +103,8 @@ def read_parts(
     for claimant in claimants:
         if claimant is metadata and metadata.describes_only_the_policy and weights.has(SCORE_HEAD):
             claims.append(metadata.doubts_about_value_model(weights.family))
+        elif claimant is source.config and source.folder and source.layout == "flax":
+            claims += map(as_flax_ran_it, claimant.claims(weights.family))
         else:
             claims += claimant.claims(weights.family)
     if layouts := ranked(claims, LAYOUT_OF_BASE):

@@ -58,7 +58,7 @@ class PeftConfig:
             if not (value in _ALLOWED[key] if key in _ALLOWED else key in _HANDLED.split() or not value):
                 raise InputError(
                     f"{self.name} has {key[:80]} = {reprlib.repr(value)}, and streamconv merges only plain "
-                    "LoRA. Merge this adapter with peft's merge_and_unload, and give the folder that you save"
+                    "LoRA. Merge this adapter with peft, check its logits, and give the folder that you save"
                 )
 
     @property

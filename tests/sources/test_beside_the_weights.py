@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from tests.support import CASES, DATA, config_of, fill
+from tests.support import CASES, DATA, config_of, edit, fill
 from tests.support.checkpoints import load_tensors, random_params, save, save_folder
 from tests.support.meta import random_model, torch_save, write_meta
 
@@ -114,3 +114,11 @@ def test_norms_may_drift_between_metas_parts(tmp_path, out):
     tensors, params = random_model(dtype="f4")
     streamconv.convert(write_meta(tmp_path / "meta", tensors, params, 2, save=save_drifted), out)
     assert np.array_equal(load_tensors(out)["model.norm.weight"], tensors["norm.weight"])
+
+
+def test_a_theta_that_the_flax_classes_ignore_is_asked_about(cli, tmp_path, out):
+    source = shutil.copytree(FLAX, tmp_path / "flax")
+    edit(source / "config.json", rope_theta=500_000)
+    cli("convert", source, out).refused("--set rope_theta=10000", "--set rope_theta=500000")
+    streamconv.convert(source, out, settings={"rope_theta": 10_000})
+    assert_is_the_flax_llama(out)
