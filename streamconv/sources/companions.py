@@ -99,13 +99,6 @@ def read_companions(
             tokenizer = fitted(holder.location, may_be_small=holder is parts.source)
         except UnsupportedTokenizerError as error:
             notes.append(f"a tokenizer is left behind: {error}")
-    if output_with_tokenizer and tokenizer is None:
-        try:
-            tokenizer, holder = fitted(output_with_tokenizer, stays=True), None
-        except InputError as error:
-            error.add("It would stay in OUTPUT; remove it, or replace it with --tokenizer and --overwrite")
-            raise
-        notes.append("OUTPUT keeps its tokenizer, which gives BOS and EOS; --tokenizer would replace it")
     if options.chat_template:
         if tokenizer is None:
             raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
@@ -118,6 +111,13 @@ def read_companions(
                 "--chat-template, or a whole tokenizer with --tokenizer"
             )
         notes.append(f"a tokenizer is left behind: {told}")
+    if output_with_tokenizer and tokenizer is None:
+        try:
+            tokenizer, holder = fitted(output_with_tokenizer, stays=True), None
+        except InputError as error:
+            error.add("It would stay in OUTPUT; remove it, or replace it with --tokenizer and --overwrite")
+            raise
+        notes.append("OUTPUT keeps its tokenizer, which gives BOS and EOS; --tokenizer would replace it")
 
     generations = tuple(_generations(parts, options, budget))
     inputs = [*(tokenizer.inputs if tokenizer else ()), options.chat_template]
