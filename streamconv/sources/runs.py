@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from numbers import Integral
 from typing import TypeVar
 
@@ -88,12 +89,10 @@ class Run:
 
     def refuse_restart(self) -> None:
         """In the order of the steps, each further launch must have gone on from a train state."""
-        last_of: dict[saves.Launch, Checkpoint] = {}
-        for saved in sorted(self.candidates, key=lambda saved: saved.step or 0):
-            if launch := self._launch_of(saved):
-                if last_of and launch != list(last_of)[-1] and (launch in last_of or not launch.resumes):
-                    self._refuse_two_launches([*last_of.values(), saved])
-                last_of[launch] = saved
+        in_order = sorted(self.candidates, key=lambda saved: saved.step or 0)
+        launches = [launch for launch, _ in groupby(filter(None, map(self._launch_of, in_order)))]
+        if len(set(launches)) < len(launches) or not all(launch.resumes for launch in launches[1:]):
+            self._refuse_two_launches(in_order)
 
     def _refuse_two_launches(self, checkpoints: list[Checkpoint]) -> None:
         lasts = {self._launch_of(saved): saved for saved in checkpoints} if len(checkpoints) > 1 else {}
