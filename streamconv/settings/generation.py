@@ -41,6 +41,10 @@ class Generation(NamedTuple):
     document: Values
     location: str | None = None  # Of its own file.
 
+    @property
+    def follows_config(self) -> bool:
+        return bool(self.document.get(_REBUILT))
+
 
 def generation_keys(config: Values) -> dict[str, Any]:
     keys = {*GENERATION_KEYS, *TOKEN_KEYS, *_OF_BOTH_FILES}

@@ -152,7 +152,8 @@ def _generations(parts: Parts, options: CheckedOptions, budget: Budget) -> Itera
     elif base and base.folder and base.config in parts.configs and base.config:
         places.append((base.location, base.config, attributed_to_base(base.config.origin)))
     for folder, config, origin in places:
+        own = None
         if folder and (file := open_if_present(locations.child(folder, hf_folder.GENERATION_CONFIG))):
-            yield Generation(file.name, origin, json_file.read_object(file, budget), file.location)
-        elif isinstance(config, Config) and not config.is_trainer_config:
+            yield (own := Generation(file.name, origin, json_file.read_object(file, budget), file.location))
+        if isinstance(config, Config) and not config.is_trainer_config and (not own or own.follows_config):
             yield Generation(config.name, origin, generation_keys(config.document))

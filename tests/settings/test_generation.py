@@ -65,3 +65,10 @@ def test_token_ids_become_whole_numbers_however_they_were_saved(tmp_path, out):
     (source / GENERATION).write_text('{"bos_token_id": 1.0, "eos_token_id": ["2", 7]}')
     streamconv.convert(source, out)
     assert repr(config_of(out, GENERATION)) == "{'bos_token_id': 1, 'eos_token_id': [2, 7]}"
+
+
+def test_sampling_in_the_config_survives_a_generation_config_that_was_made_from_it(tmp_path, out):
+    source = shutil.copytree(CASES / "sampling_in_config/hf", tmp_path / "hf")
+    (source / GENERATION).write_text('{"_from_model_config": true}')
+    assert any("config.json is taken" in note for note in streamconv.convert(source, out).notes)
+    assert config_of(out, GENERATION)["temperature"] == config_of(source)["temperature"]
