@@ -172,6 +172,8 @@ def _decide(
         weights, claims, rotary_pattern.describe_pattern(parts.terms.trained, parts.pattern)
     )
     decisions[VOCAB_SIZE] = vocab
+    if parts.terms.factors and not decisions[TIED].value:
+        peft.refuse_head_without_new_rows(weights, parts.terms.factors)
     if decisions[TIED].value and parts.terms.factors and parts.terms.factors.unties:
         if is_chosen(decisions[TIED]):
             raise InputError(f"{TIED} cannot be true, as the adapter changes the embedding or the head")

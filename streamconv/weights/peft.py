@@ -22,7 +22,7 @@ from streamconv.basics.errors import InputError, some_of
 from streamconv.families import values
 from streamconv.families.family import Model
 from streamconv.families.matching import HF, MAX_AXIS, Place, Weights, places, view_of
-from streamconv.families.rules import EMBEDDING, SCORE_HEAD, VOCAB, Rule, Sizes
+from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD, VOCAB, Rule, Sizes
 from streamconv.families.train_script import Values
 from streamconv.formats.hf_folder import ADAPTER_CONFIG
 from streamconv.formats.views import StoredArray, Weight
@@ -194,6 +194,17 @@ def _checked_vocab(shape: tuple[int, int], rule: Rule, sizes: Sizes, module: str
             f"{list(wanted)} is needed"
         )
     return vocab
+
+
+def refuse_head_without_new_rows(untied: Weights, factors: Factors) -> None:
+    """PEFT saves the embedding and the head of a grown vocabulary, or only the first if they are tied."""
+    embedding, head = (untied.stored.get((role, None)) for role in (EMBEDDING, LM_HEAD))
+    has_own_head = any((role, None) in factors.replacements for role in (LM_HEAD, SCORE_HEAD))
+    if embedding and head and embedding.shape[0] > head.shape[0] and not has_own_head:
+        raise InputError(
+            "the adapter adds tokens to the embedding and none to the head, so it was trained on a model "
+            "that ties the two. Give that model's own folder with --base"
+        )
 
 
 def peft_config(adapter: Adapter, model: Model, base: tuple[str | None, str | None]) -> dict[str, Any]:

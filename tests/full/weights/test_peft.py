@@ -140,3 +140,13 @@ def test_other_mathematics_is_refused_by_name(tmp_path, out, config):
     trained_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=["fc_in"], **config)
     with pytest.raises(streamconv.InputError, match=next(iter(config))):
         streamconv.convert(tmp_path / "adapter", out, base=tmp_path / "base")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tokens_added_to_a_tied_model_need_a_tied_base(tmp_path, out):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    streamconv.convert(DATA / "tied", base)
+    trained_adapter(base, adapter, added=2, target_modules=["EMBEDDING"])
+    untied = streamconv.to_easylm(base, tmp_path / "base.easylm").output
+    with pytest.raises(streamconv.InputError, match="trained on a model that ties the two"):
+        streamconv.convert(adapter, out, base=untied)
