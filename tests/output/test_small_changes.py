@@ -62,7 +62,7 @@ def test_the_hint_about_a_missing_tokenizer_works_as_it_is_written(cli, out):
 def test_a_file_that_was_edited_or_added_takes_overwrite(tmp_path, out, chat, theirs):
     streamconv.convert(SAMPLE, out, tokenizer=SAMPLE)
     before, shards = contents(fill(out, {theirs: {"mine": 1}})), identities(out.glob("*.safetensors"))
-    with pytest.raises(InputError, match=rf"holds this model's weights.*: {theirs}\. .*replaces only those"):
+    with pytest.raises(InputError, match=rf"holds this model's weights.*: {theirs}\. .*removes only those"):
         streamconv.convert(SAMPLE, out, **chat)
     assert contents(out) == before
     streamconv.convert(SAMPLE, out, overwrite=True, **chat)

@@ -72,3 +72,17 @@ def test_sampling_in_the_config_survives_a_generation_config_that_was_made_from_
     (source / GENERATION).write_text('{"_from_model_config": true}')
     assert any("config.json is taken" in note for note in streamconv.convert(source, out).notes)
     assert config_of(out, GENERATION)["temperature"] == config_of(source)["temperature"]
+
+
+def test_a_note_says_that_the_bases_way_of_generating_is_taken(tmp_path, out):
+    base = CASES / "sampling_in_config/hf"
+    source = shutil.copytree(base, tmp_path / "hf")
+    (source / GENERATION).write_text("{}")
+    assert any(
+        "sets no way of generating" in note for note in streamconv.convert(source, out, base=base).notes
+    )
+
+
+def test_verify_misses_a_sampling_key_that_it_is_given(cli, out):
+    streamconv.convert(DATA / "gqa", out)
+    cli("verify", DATA / "gqa", out, "--set=temperature=0.1").refused("null for temperature")

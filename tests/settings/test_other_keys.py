@@ -65,3 +65,10 @@ def test_its_other_kinds(cli, run, out, kind, scaling):
     cli("convert", with_metadata(run, pos_interpolation="ntk", **lengths), out).refused(
         "pos_interpolation must"
     )
+
+
+def test_a_key_from_the_update_flag_is_asked_about(cli, run, out):
+    flags = {"llama.hidden_size": None, "update_llama_config": "dict(logit_cap=30)"}
+    metadata = {"variant": flags, "llama_config": SETTINGS | {"logit_cap": 30}}
+    (run / "metadata.pkl").write_bytes(pickle.dumps(metadata))
+    cli("convert", run, out).refused("--ignore-key logit_cap")

@@ -251,3 +251,9 @@ def test_the_loggers_subfolder(cli, tmp_path, out):
     outcome = cli("convert", run, out, "--step", "all")
     outcome.refused("runs/0a1b", "runs/2c3d")
     assert "crashed" not in outcome.err
+
+
+def test_a_launch_from_a_train_state_does_not_hide_an_earlier_restart(cli, tmp_path, out):
+    run = launch(launch(tmp_path / "run", "params::base", 1, 9), "trainstate::run/streaming_train_state", 2)
+    for step in ("latest", "milestones"):
+        cli("convert", run, out, "--step", step).refused("several launches")

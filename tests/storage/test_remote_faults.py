@@ -282,7 +282,7 @@ def test_a_web_folder_goes_back_to_easylm(server, out):
 def test_a_small_budget_gets_fewer_connections_and_pays_for_each(read_memory):
     shards, counts = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16, read_memory=read_memory), []
     for extra in range(0, 300 * MIB, 3 * MIB):
-        lanes = make_schedule(shards, budget := Above(extra), LEAST_UPLOAD_MEMORY, 1).lanes
+        lanes = make_schedule(shards, budget := Above(extra), LEAST_UPLOAD_MEMORY, 1, True).lanes
         ranges = (
             min(max((lanes.strip_bytes - READ_MARGIN) // RANGE_BYTES, 1), MOST_RANGES) if read_memory else 0
         )

@@ -439,3 +439,10 @@ def test_merges_as_pairs_become_texts_where_they_can(tmp_path, out, left, is_rew
     written = config_of(fill(out, tokenizer.files(64)), "tokenizer.json")["model"]
     assert written == (model | {"merges": ["a b"]} if is_rewritten else model)
     assert loads_in_trainers(str(out), Budget(None)) == is_rewritten == (not tokenizer.notes)
+
+
+def test_a_reward_model_from_transformers_keeps_padding_with_eos(tmp_path, out):
+    streamconv.convert(DATA / "reward", tmp_path / "hf", settings={"eos_token_id": 2})
+    edit(tmp_path / "hf/config.json", pad_token_id=2)
+    streamconv.convert(tmp_path / "hf", out)
+    assert config_of(out)["pad_token_id"] == 2

@@ -326,3 +326,10 @@ def test_a_checkpoint_without_its_json_has_no_settings_to_compare(cli):
         "Not compared: the settings"
         in cli("verify", DATA / "reverse_gqa/hf", DATA / "reverse_gqa/model.easylm").out
     )
+
+
+def test_a_template_that_source_has_changed_since_is_a_mismatch(cli, tmp_path, out):
+    streamconv.convert(DATA / "sample", tmp_path / "hf", tokenizer=DATA / "sample")
+    streamconv.convert(tmp_path / "hf", out)
+    (tmp_path / "hf/chat_template.jinja").write_text("{{ messages }}")
+    cli("verify", tmp_path / "hf", out).refused("another chat template")

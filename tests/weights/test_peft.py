@@ -70,3 +70,13 @@ def test_the_wrong_base_or_none(cli, adapter, base, out):
     cli("convert", adapter, out).refused("--base", "hf://org/name")
     cli("convert", adapter, out, "--base", DATA / "sample").refused("not an adapter of this base")
     cli("convert", base, out, "--base", adapter).refused("is an adapter")
+
+
+def test_a_template_without_its_vocabulary_is_not_passed_over(cli, adapter, base, out):
+    template = fill(adapter, {"chat_template.jinja": "{{ messages }}"}) / "chat_template.jinja"
+    assert "left behind" in cli("convert", adapter, out, "--base", base).err
+    vocabulary = {"model": {"type": "WordLevel", "vocab": {f"t{id}": id for id in range(256)}}}
+    fill(base, {"tokenizer.json": vocabulary})
+    cli("convert", adapter, out, "--base", base).refused("chat_template.jinja but no vocabulary")
+    streamconv.convert(adapter, out, base=base, chat_template=template)
+    assert config_of(out, "tokenizer_config.json")["chat_template"] == "{{ messages }}"
