@@ -110,10 +110,6 @@ def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[int]], last:
 
 
 def _refuse_rewritten_sources(shard: Shard) -> None:
-    """A shard that mixes two versions of a source must not count as finished.
-
-    Asking for a file's version raises SourceChangedError if it has plainly been rewritten. A version that is
-    merely new, as after `chmod`, is no reason to lose the shard: the next attempt compares it.
-    """
+    """A shard that mixes two versions of a source must not count as finished."""
     for source in {(file.location, file.name): file for file in files_of(shard.tensors)}.values():
-        source.current_version()
+        source.refuse_if_rewritten()

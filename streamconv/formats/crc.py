@@ -102,7 +102,7 @@ class CheckedFile(File):
     def _refuse_damage(self) -> None:
         start, end, crc = self._whole
         if any((run.start, run.end) == (start, end) and run.crc != crc for run in self._runs[:1]):
-            self._file.current_version()  # A file that is being rewritten is not damaged; this says so.
+            self._file.refuse_if_rewritten()  # Then it is not damaged.
             raise DamagedValuesError(
                 f"{self.name} is damaged: its bytes {start:,} to {end - 1:,} do not match the checksum that "
                 "was saved with them. Fetch it again, or save the model again"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from streamconv.basics.errors import SourceChangedError, StorageError
+from streamconv.basics.errors import StorageError
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.engine.execute import Receipts, write_shards
@@ -21,7 +21,7 @@ from streamconv.output.comparing import right_shards
 from streamconv.output.destination import Destination
 from streamconv.output.room import schedule_that_fits
 from streamconv.output.rules import NotOursError
-from streamconv.storage import File
+from streamconv.sources.source import refuse_changed
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,9 @@ def write(
         on_start(discarded, notes)
 
         receipts = _write_missing(destination, missing, schedule, budget, on_progress, executor)
-        for file in output.sources:
-            if _has_changed(file):
-                raise SourceChangedError.of(file.name)
+        refuse_changed(output.sources)
         for file in staying.values():
-            if _has_changed(file):
+            if file.has_changed():
                 raise StorageError(
                     f"{file.name} was changed by something else while this command ran; run it again",
                     retry=True,
@@ -131,10 +129,3 @@ def _write_missing(
 
 def _data_size(shards: Iterable[Shard]) -> int:
     return sum(shard.data_size for shard in shards)
-
-
-def _has_changed(file: File) -> bool:
-    try:
-        return file.current_version() != file.version
-    except SourceChangedError:
-        return True

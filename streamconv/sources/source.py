@@ -55,5 +55,5 @@ class Source:
 
 def refuse_changed(files: Iterable[File]) -> None:
     for file in files:
-        if file.current_version() != file.version:
+        if file.has_changed():
             raise SourceChangedError.of(file.name)

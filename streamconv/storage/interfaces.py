@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing
 import numpy as np
 
 from streamconv.basics.arrays import ALIGNMENT, READ_MARGIN, Array, allocate
-from streamconv.basics.errors import InputError
+from streamconv.basics.errors import InputError, SourceChangedError
 from streamconv.basics.sizes import MIB, format_size
 from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
@@ -35,6 +35,16 @@ class File(ABC):
     def current_version(self) -> str | None:
         """Raises SourceChangedError if the file has plainly been rewritten since it was opened."""
         return self.version
+
+    def refuse_if_rewritten(self) -> None:
+        """A version that is merely new, as after `chmod`, passes."""
+        self.current_version()
+
+    def has_changed(self) -> bool:
+        try:
+            return self.current_version() != self.version
+        except SourceChangedError:
+            return True
 
     def read(self, offset: int, length: int) -> bytes:
         """Return fewer bytes than asked for only at the end of the file."""
