@@ -10,7 +10,7 @@ from typing import Any
 from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
-from streamconv.families import FAMILIES, Family
+from streamconv.families import Family, relative_of
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
@@ -68,8 +68,7 @@ class Config:
 
     def claims(self, family: Family) -> list[Claim]:
         """What it states, and then what it means by saying nothing."""
-        # It may describe a relative of the family, as a Mistral's config does for a LLaMA.
-        own = next((other for other in (family, *FAMILIES) if other.model_type == self.model_type), family)
+        own = relative_of(family, self.model_type)
         try:
             stated = self._stated(own)
         except ValueError as error:

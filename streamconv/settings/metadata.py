@@ -14,7 +14,7 @@ from typing import Any
 
 from streamconv.basics.errors import InputError, safe_text
 from streamconv.basics.sizes import MIB
-from streamconv.families import FAMILIES, Family
+from streamconv.families import Family, relative_of
 from streamconv.families.train_script import TrainScript, Values
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
@@ -93,10 +93,7 @@ class Metadata:
     def claims(self, family: Family) -> list[Claim]:
         if self.model_type is None:
             return []
-        # The family may be a relative of the one that the script trains, as Mistral is of LLaMA.
-        trained = next(
-            (other for other in (family, *FAMILIES) if other.model_type == self.model_type), family
-        )
+        trained = relative_of(family, self.model_type)
         script = self._writer(trained)
         if script is None:
             raise InputError(

@@ -17,7 +17,7 @@ import numpy as np
 from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import IncompleteError, InputError, some_of
-from streamconv.families import FAMILIES
+from streamconv.families import families_of_type
 from streamconv.families.family import Model
 from streamconv.families.matching import EASYLM, Naming, Place, Weights, check_layer_count, places, view_of
 from streamconv.families.rules import (
@@ -130,9 +130,7 @@ def weights_without_values(
     source: str, model_type: Decision | None, claimants: Sequence[Claimant]
 ) -> Weights:
     """The shapes of an adapter's base, for writing the adapter alone."""
-    family = next(
-        family for family in FAMILIES if model_type is None or family.model_type == model_type.value
-    )
+    family = families_of_type(model_type.value if model_type else None)[0]
     claims = [claim for claimant in claimants for claim in claimant.claims(family)]
     stated = {key: found[0].value for key in family.specs() if (found := ranked(claims, key))}
     needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from streamconv.basics.errors import InputError, Remedy, SettingError
-from streamconv.families import FAMILIES, Family
+from streamconv.families import FAMILIES, Family, families_of_type
 from streamconv.families.matching import EASYLM, HF, Naming, Weights, fit_names, match_weights
 from streamconv.formats.tensor_file import as_in_pytorch
 from streamconv.formats.views import StoredArray
@@ -25,7 +25,7 @@ def _unsupported(title: str, evidence: str) -> InputError:
 
 
 def families_called(model_type: str, evidence: str) -> list[Family]:
-    found = [family for family in FAMILIES if family.model_type == model_type]
+    found = families_of_type(model_type)
     if not found:
         titles = {title.lower(): title for title in _UNSUPPORTED_NAMES}
         raise _unsupported(titles.get(model_type, model_type[:80]), evidence)
@@ -97,9 +97,7 @@ def recognize(
     scan_axis: object = None,
 ) -> Weights:
     """`scan_axis` is the metadata's `param_scan_axis`."""
-    candidates = [
-        family for family in FAMILIES if model_type is None or family.model_type == model_type.value
-    ]
+    candidates = families_of_type(model_type.value if model_type else None)
     if naming is not EASYLM:  # A folder always names its family.
         return match_weights(candidates[0], naming, arrays, source)
 
