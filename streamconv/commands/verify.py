@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion.record import Record
 from streamconv.conversion.settle import Format
 from streamconv.engine.compare import Pair, differences
+from streamconv.engine.plan import main_dtype
 from streamconv.settings.options import (
     CheckedOptions,
     Options,
@@ -123,13 +123,10 @@ def _verify(
     pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or options.dtype))
     _compare_values(pairs, [*conversion.weight_files, *output.contents.files], budget, on_progress)
 
-    bytes_by_dtype: Counter[str] = Counter()
-    for tensor, _ in pairs:
-        bytes_by_dtype[tensor.entry.dtype.label] += tensor.entry.size
     return VerifyResult(
         source=source.name,
         output=output.contents.name,
-        dtype=bytes_by_dtype.most_common(1)[0][0],
+        dtype=main_dtype(pair.tensor for pair in pairs).label,
         tensors=len(pairs),
         parameters=conversion.plan.parameters,
         seconds=monotonic() - started,

@@ -109,10 +109,7 @@ class Plan:
 
     @property
     def main_dtype(self) -> DType:
-        sizes: Counter[DType] = Counter()
-        for tensor in self.tensors:
-            sizes[tensor.entry.dtype] += tensor.entry.size
-        return sizes.most_common(1)[0][0]
+        return main_dtype(self.tensors)
 
     def index(self) -> dict[str, object]:
         places = {tensor.entry.name: shard.name for shard in self.shards for tensor in shard.tensors}
@@ -233,3 +230,11 @@ def _shard(name: str, layout: Layout, tensors: Iterable[Tensor], start: int = 0)
 
 def files_of(tensors: Sequence[Tensor]) -> list[File]:
     return list({id(file): file for tensor in tensors for file in tensor.files}.values())
+
+
+def main_dtype(tensors: Iterable[Tensor]) -> DType:
+    """That of most bytes."""
+    sizes: Counter[DType] = Counter()
+    for tensor in tensors:
+        sizes[tensor.entry.dtype] += tensor.entry.size
+    return sizes.most_common(1)[0][0]

@@ -8,14 +8,20 @@ from collections.abc import Sequence
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import values
 from streamconv.families.matching import Weights
-from streamconv.settings.claims import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, Party, as_list
+from streamconv.settings.claims import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, as_list
 from streamconv.settings.generation import Generation
-from streamconv.settings.precedence import ends_with, is_chosen, ranked, without_mistaken_tokens
+from streamconv.settings.precedence import (
+    ends_with,
+    is_chosen,
+    ranked,
+    tokenizer_origin,
+    without_mistaken_tokens,
+)
 from streamconv.settings.resolve import Decisions
 from streamconv.tokenizer import Tokenizer
 
 _MEANT_FOR_PADDING = re.compile(r"(?i)(?<![a-z])pad(?![a-z])")
-_FROM_TOKENIZER = Origin(Party.TOKENIZER, "tokenizer")
+_FROM_TOKENIZER = tokenizer_origin(lies_beside_sources_config=False)
 
 
 def _as_setting(ids: Sequence[int]) -> int | list[int] | None:
