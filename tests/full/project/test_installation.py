@@ -61,6 +61,7 @@ def test_every_fixture_on_every_python(cli, project, wheel, tmp_path, python, or
 
     for fixture in FIXTURES:
         source, flags = arguments(fixture)
+        flags = [flag for flag in flags if flag not in ("--dtype", "fp32", "--dtype=fp32")]
         for dtype in (
             ("keep", "fp16") if fixture == "sample" else ("bf16" if fixture == "chunked_fp32" else "fp16",)
         ):
