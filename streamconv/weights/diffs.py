@@ -47,7 +47,7 @@ _UNROUND = np.pi / 3
 Rounding = Callable[[Array], Array]
 
 
-def _corner(weight: Weight, rows: int, columns: int) -> Array:
+def corner_values(weight: Weight, rows: int, columns: int) -> Array:
     return to_float(np.ascontiguousarray(weight.corner(rows, columns)), weight.view.dtype)
 
 
@@ -56,7 +56,7 @@ def _has_norm_near_zero(weights: Weights) -> bool | None:
     if not (weights.family.anatomy.norm_starts_at_one and weights.has(FINAL_NORM)):
         return None
     with np.errstate(all="ignore"):
-        norm = _corner(weights.stored[FINAL_NORM, None], 1, _NORM_SAMPLE)
+        norm = corner_values(weights.stored[FINAL_NORM, None], 1, _NORM_SAMPLE)
         return bool(abs(norm.mean(dtype=np.float64)) < _DIFF_NORM_LIMIT)
 
 
@@ -169,7 +169,7 @@ def _sample(roles: Sequence[Role], *models: Weights) -> Array:
         weight = models[-1].stored[place]
         outputs = min(weight.shape[0], 4096) if weight.transposed else 96
         inputs = min(_ENOUGH_VALUES // outputs + 1, 96)
-        found = np.array([_corner(model.stored[place], outputs, inputs).ravel() for model in models])
+        found = np.array([corner_values(model.stored[place], outputs, inputs).ravel() for model in models])
         values = np.hstack([values, found[:, (found[0] != 0) & np.isfinite(found).all(axis=0)]])
     return values
 

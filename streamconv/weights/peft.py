@@ -18,6 +18,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from streamconv.basics.errors import InputError, some_of
 from streamconv.families import values
 from streamconv.families.family import Model
@@ -27,6 +29,7 @@ from streamconv.families.train_script import Values
 from streamconv.formats.hf_folder import ADAPTER_CONFIG
 from streamconv.formats.views import StoredArray, Weight
 from streamconv.settings.claims import ALPHA, ARCHITECTURES, Claim, Origin, Party
+from streamconv.weights.diffs import corner_values
 from streamconv.weights.lora import MAX_RANK, Adapter, FactorPair, Factors
 
 PREFIX = "base_model.model."
@@ -197,13 +200,15 @@ def _checked_vocab(shape: tuple[int, int], rule: Rule, sizes: Sizes, module: str
 
 
 def refuse_head_without_new_rows(untied: Weights, factors: Factors) -> None:
-    """PEFT saves the embedding and the head of a grown vocabulary, or only the first if they are tied."""
+    """`to-easylm` unties a model by copying its embedding. An adapter of the tied model has no new head."""
     embedding, head = (untied.stored.get((role, None)) for role in (EMBEDDING, LM_HEAD))
     has_own_head = any((role, None) in factors.replacements for role in (LM_HEAD, SCORE_HEAD))
-    if embedding and head and embedding.shape[0] > head.shape[0] and not has_own_head:
+    if not (embedding and head) or has_own_head or embedding.shape[0] <= head.shape[0]:
+        return
+    if np.array_equal(corner_values(embedding, 8, 8), corner_values(head, 8, 8)):
         raise InputError(
-            "the adapter adds tokens to the embedding and none to the head, so it was trained on a model "
-            "that ties the two. Give that model's own folder with --base"
+            "the adapter adds tokens to the embedding alone, and the base's head seems to be a copy of its "
+            "embedding. Give the tied model that the adapter was trained on with --base"
         )
 
 

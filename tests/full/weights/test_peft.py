@@ -148,5 +148,5 @@ def test_tokens_added_to_a_tied_model_need_a_tied_base(tmp_path, out):
     streamconv.convert(DATA / "tied", base)
     trained_adapter(base, adapter, added=2, target_modules=["EMBEDDING"])
     untied = streamconv.to_easylm(base, tmp_path / "base.easylm").output
-    with pytest.raises(streamconv.InputError, match="trained on a model that ties the two"):
+    with pytest.raises(streamconv.InputError, match="Give the tied model"):
         streamconv.convert(adapter, out, base=untied)
