@@ -55,7 +55,8 @@ def _gemma(folder: Path, sizes: Sizes) -> list[object]:
     tokenizer = folder / "tokenizer.model"
     tokenizer.write_bytes(model_of(many_pieces(sizes.vocab)))
     source = Checkpoint(sizes, family=Gemma).write(folder / "gemma")
-    return [source, "--set=head_dim=256", "--set=rms_norm_eps=1e-6", "--tokenizer", tokenizer]
+    settings = ["--set=model_type=gemma", "--set=head_dim=256", "--set=rms_norm_eps=1e-6"]
+    return [source, *settings, "--tokenizer", tokenizer]
 
 
 def _adapter(folder: Path, sizes: Sizes) -> list[object]:
