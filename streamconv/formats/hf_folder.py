@@ -48,11 +48,10 @@ def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
         return [name for name in names if open_if_present(locations.child(folder.location, name))]
 
     found = present(*ENTRY_POINTS, ADAPTER_CONFIG, *also)
-    return (
-        found
-        if any(map(is_weight_file, found))
-        else {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS, *ADAPTER_ENTRY_POINTS)}
-    )
+    if any(map(is_weight_file, found)):
+        return found
+    of_adapter = ADAPTER_ENTRY_POINTS if ADAPTER_CONFIG in found else ()
+    return {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS, *of_adapter)}
 
 
 def is_adapter_folder(names: Collection[str]) -> bool:

@@ -123,7 +123,7 @@ def test_lasting_faults_have_their_own_messages(cli, server, out, fault, message
     outcome = cli("convert", server.source.replace("//", "//user:SECRET@"), out)
     outcome.refused(message, "streaming_params")
     assert "SECRET" not in outcome.err
-    assert len(server.requests) < 20
+    assert len(server.requests) < 15
     assert not out.exists()
 
 
