@@ -333,7 +333,7 @@ def test_the_cases_leave_much_to_compare(cases, answers):
         sum(not was_announced(question, case) for question in agreed(answers, case.source))
         for case in cases.values()
     ]
-    assert sum(compared) > 25 * len(cases)
+    assert sum(compared) > 29 * len(cases)
     usable = [loads_in_trainers(str(case.source), Budget(None)) for case in cases.values()]
     assert len(cases) / 10 < sum(usable) < len(cases) / 2
     assert len(agreed(answers, cases["add_prefix_space"].source)) > 80
