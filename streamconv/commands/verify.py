@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
-from streamconv.basics.errors import InputError, os_errors_reported, some_of
+from streamconv.basics.errors import InputError, MismatchError, os_errors_reported, some_of
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.commands.steps import StepsResult, for_each_step
@@ -110,8 +110,11 @@ def _verify(
     on_progress: OnProgress | None,
 ) -> VerifyResult:
     started = monotonic()
-    _refuse_folder_of_steps(location)
-    output = open_stored_output(without_prefix(location), budget)
+    try:
+        output = open_stored_output(without_prefix(location), budget)
+    except MismatchError:
+        _refuse_folder_of_steps(location)
+        raise
     if step is None and output.record:
         given = _recorded_checkpoint(given, output.record, budget)
     source = open_source(given, budget, step, prefers_model_folder=output.format is Format.CHECKPOINT)
