@@ -103,7 +103,12 @@ def read_companions(
         if tokenizer is None:
             raise UsageError("--chat-template needs a tokenizer; give one with --tokenizer or --base")
         tokenizer, holder = tokenizer.with_templates(read_templates(options.chat_template, budget)), None
-    elif takes_tokenizer and not options.tokenizer and (loose := _files_without_vocabulary(parts.source)):
+    elif (
+        takes_tokenizer
+        and not options.tokenizer
+        and holder is not parts.source
+        and (loose := _files_without_vocabulary(parts.source))
+    ):
         told = f"{parts.source.name} has {', '.join(loose)} but no vocabulary"
         if tokenizer:
             raise InputError(
