@@ -158,7 +158,7 @@ def _with_every_token(tensor: Tensor, rule: Rule, vocab: int) -> Tensor:
     """A new token gets the mean of the others. The mean of a sum is the sum of its parts' means."""
     if VOCAB not in rule.axes:
         return tensor
-    axis = (1, *HF.axes(rule))[-2:].index(VOCAB)
+    axis = HF.matrix_axes(rule).index(VOCAB)
     lead, *bases = tensor.terms
     # For the tokens that its base lacks, a diff holds whole values.
     terms = [lead, *(grown(base, axis, lead.shape[axis], with_zeros=True) for base in bases)]

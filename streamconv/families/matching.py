@@ -39,6 +39,10 @@ class Naming(Enum):
     def axes(self, rule: Rule) -> tuple[Axis, ...]:
         return rule.axes[::-1] if rule.transposed and self is not Naming.EASYLM else rule.axes
 
+    def matrix_axes(self, rule: Rule) -> tuple[Axis, ...]:
+        """Rows and columns, with a vector as one row."""
+        return (1, *self.axes(rule))[-2:]
+
     def is_interleaved(self, model: Model) -> bool:
         """Whether rotary pairs are neighbours here, while transformers keeps them half a head apart."""
         return self is Naming.META or (self is Naming.EASYLM and model.interleaved)

@@ -188,7 +188,7 @@ def _pair(
 
 def _checked_vocab(shape: tuple[int, int], rule: Rule, sizes: Sizes, module: str, source: str) -> int:
     """The vocabulary that a tensor of this shape has, which alone may be larger than the base's."""
-    axes = (1, *HF.axes(rule))[-2:]
+    axes = HF.matrix_axes(rule)
     vocab = shape[axes.index(VOCAB)] if VOCAB in axes else sizes.vocab
     wanted = tuple(map(replace(sizes, vocab=min(max(vocab, sizes.vocab), MAX_AXIS)).length, axes))
     if shape != wanted:
