@@ -15,7 +15,6 @@ from streamconv.settings.precedence import is_chosen, must_agree, ranked
 
 FROM_NAMES = Origin(Party.SHAPES, "tensor names")
 
-_SHARED_FLAX_NAME = "model/embed_tokens/"
 _UNSUPPORTED_NAMES = {"RoBERTa": r"^roberta/", "OPT": r"(^|/)decoder/(layers|embed_)"}
 
 
@@ -82,11 +81,14 @@ def _families_with_names(names: Collection[str], source: str) -> list[Family]:
     return [fit.family for fit in fits if not fit.unknown and not fit.missing]
 
 
+def _are_shared_flax_names(names: Collection[str]) -> bool:
+    return any(name.startswith("model/embed_tokens/") for name in names)
+
+
 def first_family_with_names(weights: Weights) -> Family | None:
     """The family that a checkpoint with these weights is taken for when nothing says otherwise."""
     names = {weight.name for weight in weights.stored.values()}
-    is_shared = any(name.startswith(_SHARED_FLAX_NAME) for name in names)
-    return None if is_shared else next(iter(_families_with_names(names, "")), None)
+    return None if _are_shared_flax_names(names) else next(iter(_families_with_names(names, "")), None)
 
 
 def recognize(
@@ -101,7 +103,7 @@ def recognize(
     if naming is not EASYLM:  # A folder always names its family.
         return match_weights(candidates[0], naming, arrays, source)
 
-    if any(name.startswith(_SHARED_FLAX_NAME) for name in arrays):
+    if _are_shared_flax_names(arrays):
         if model_type is None:
             raise SettingError(
                 f"{source} has the names of transformers' Flax classes, which several families share",
