@@ -24,8 +24,7 @@ def test_peft_gives_the_flax_logits(tmp_path, out, fixture):
     flax = flax_logits(fixture)
 
     def error_of(model):
-        with torch.no_grad():
-            return np.abs(model(torch.tensor(flax["ids"])).logits.numpy() - flax["logits"]).max()
+        return np.abs(logits_of(model, torch.tensor(flax["ids"])) - flax["logits"]).max()
 
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
     assert error_of(model) > 0.1
