@@ -59,7 +59,7 @@ class Record:
             other = parse_record(json.loads(content))
         except (ValueError, RecursionError, InputError):
             return False
-        has_same_files = other.sha256.items() <= self.sha256.items()  # A record need not list every file.
+        has_same_files = other.sha256.items() <= self.sha256.items()  # Earlier releases list fewer files.
         return has_same_files and (other.source, other.base) == (self.source, self.base)
 
 

@@ -73,10 +73,10 @@ def read_parts(
     source: Source,
     options: CheckedOptions,
     budget: Budget,
-    recalled: Sequence[Claimant] = (),
+    of_output: Sequence[Claimant] = (),
     base_describes: bool = True,
 ) -> Parts:
-    """For `verify`, `recalled` is what OUTPUT says of itself, and `base_describes` is false if the
+    """For `verify`, `of_output` is what OUTPUT says of itself, and `base_describes` is false if the
     conversion took the base model's settings from a --config.
     """
     with _naming_a_save_in_progress(source, budget), naming_settings_nearby(source, options):
@@ -92,7 +92,7 @@ def read_parts(
             if file
         ]
         preset = Preset(options.preset) if options.preset else None
-        everyone = [*_typed(options), *recalled, config, *of_base, metadata, source.config, preset]
+        everyone = [*_typed(options), *of_output, config, *of_base, metadata, source.config, preset]
         claimants = [claimant for claimant in everyone if claimant]
         model_type = recognize.decide_model_type(claimants)
         terms = read_terms(source, base, metadata, model_type, claimants, options)

@@ -50,8 +50,8 @@ def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
         if names.TOKENIZER_JSON in found.contents:
             parts = _from_tokenizer_json(found, stays)
         elif names.SPM_MODEL in found.contents:
-            is_meta_params = is_tiktoken(found.contents[names.SPM_MODEL])
-            parts = _from_tiktoken(found) if is_meta_params else _from_sentencepiece(found)
+            is_llama_3 = is_tiktoken(found.contents[names.SPM_MODEL])
+            parts = _from_tiktoken(found) if is_llama_3 else _from_sentencepiece(found)
         elif names.VOCAB in found.contents and names.MERGES in found.contents:
             parts = _from_vocab_and_merges(found, stays)
         else:
