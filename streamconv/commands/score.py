@@ -16,20 +16,16 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.errors import InputError, MismatchError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.progress import OnProgress
-from streamconv.conversion.settle import model_as_stored
+from streamconv.conversion.as_stored import open_model
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
-from streamconv.formats.hf_folder import file_names, is_weight_file
 from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
 from streamconv.scoring.limits import refuse_other_mathematics
 from streamconv.scoring.windows import Windows
 from streamconv.settings.claims import ALPHA, SAMPLING
 from streamconv.settings.options import check_callbacks, check_options, checked_location, expect
-from streamconv.sources.parts import read_parts
-from streamconv.sources.readers import read_hf_folder
-from streamconv.sources.source import Source
-from streamconv.storage import open_file, open_folder
+from streamconv.storage import open_file
 from streamconv.storage.locations import Location
 from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokenizer_json
 
@@ -97,8 +93,7 @@ def score(
             if text_file is None
             else _read_text(checked_location(text_file, "--text-file"), budget)
         )
-        parts = read_parts(_open_folder(location, budget), options, budget)
-        model, weights = model_as_stored(parts, budget), parts.terms.weights.with_tied_weights()
+        model, weights, files = open_model(location, options, budget)
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
         refuse_other_mathematics(weights, model)
@@ -108,7 +103,7 @@ def score(
         windows = Windows(tokens, model.max_position_embeddings, repeats_bos=bos is not None)
         kept_logits = 4 * len(tokens) * model.vocab_size if keep_logits else 0
         softmax = 24 * model.vocab_size + 32 * len(tokens)  # The last token's logits, sorted, and each sum.
-        other_bytes = kept_logits + softmax + max(file.read_memory for file in parts.source.files)
+        other_bytes = kept_logits + softmax + max(file.read_memory for file in files)
         with closing(ForwardPass(weights, model, windows, budget, other_bytes, on_progress)) as forward:
             result = (
                 _score_reward(forward.logits(), keep_logits)
@@ -129,15 +124,6 @@ def score(
         error.result = result
         raise error
     return result
-
-
-def _open_folder(location: str, budget: Budget) -> Source:
-    try:
-        return read_hf_folder(location, budget)
-    except InputError as error:
-        if not any(map(is_weight_file, file_names(open_folder(location)))):
-            error.add("`score` runs a Hugging Face folder, so convert the checkpoint first")
-        raise
 
 
 def _checked_text(text: str | None) -> str:
