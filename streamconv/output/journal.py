@@ -43,7 +43,7 @@ CLEARED = "cleared"  # An empty file that single_file.py writes.
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 _SHARD = re.compile(r"(?P<name>.+)\.(?P<stamp>[0-9a-f]{16})\.ready")
 # A file with any other name was put there by somebody else, and is left alone.
-_OURS = re.compile(rf".+\.ready(\.[0-9a-f]{{16,32}}|\{CHECKED})?|{CLEARED}|{temporary.PREFIX}.*")
+_OURS = re.compile(rf"(.+\.ready|{CLEARED})(\.[0-9a-f]{{16,32}}|\{CHECKED})?|{temporary.PREFIX}.*")
 _LONGEST_NAME_PART = 200  # Bytes. A file system allows 255, and we add up to 42.
 _MOST_TASKS_AT_ONCE = 16  # Copies and removals in a bucket.
 
