@@ -20,7 +20,7 @@ from streamconv.tokenizer import (
 from tests.support import CASES, DATA, config_of, contents, edit, fill, model_files
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.probe_tokenizers import ids_of
-from tests.support.spm import hard_texts, train
+from tests.support.spm import hard_texts, many_pieces, model_of, train
 
 GQA, SAMPLE = DATA / "gqa", DATA / "sample/tokenizer.model"
 BYTES = contents(CASES / "pad_token")
@@ -439,6 +439,16 @@ def test_merges_as_pairs_become_texts_where_they_can(tmp_path, out, left, is_rew
     written = config_of(fill(out, tokenizer.files(64)), "tokenizer.json")["model"]
     assert written == (model | {"merges": ["a b"]} if is_rewritten else model)
     assert loads_in_trainers(str(out), Budget(None)) == is_rewritten == (not tokenizer.notes)
+
+
+def test_the_digest_covers_every_piece_in_whichever_file(tmp_path):
+    pieces = many_pieces(5000)
+    ours = loaded(tmp_path / "model", {"tokenizer.model": model_of(pieces)})
+    document = json.loads(ours.files(64)["tokenizer.json"])
+    document["model"]["vocab"] = dict(sorted(document["model"]["vocab"].items()))
+    assert loaded(tmp_path / "json", {"tokenizer.json": document}).vocabulary.digest == ours.vocabulary.digest
+    swapped = loaded(tmp_path / "swapped", {"tokenizer.model": model_of(pieces[:-2] + pieces[:-3:-1])})
+    assert swapped.vocabulary.digest != ours.vocabulary.digest
 
 
 def test_a_reward_model_from_transformers_keeps_padding_with_eos(tmp_path, out):
