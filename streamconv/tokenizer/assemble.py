@@ -194,7 +194,7 @@ def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tok
     config = padding | parts.config
     if found.is_for_transformers:
         config.setdefault("model_max_length", config.get("max_len", _NO_LENGTH_LIMIT))
-    added = configs.with_named_tokens(parts.added, config, vocabulary)
+    added = configs.with_named_tokens(parts.added, defaults | config, vocabulary)
     ids = vocabulary.ids | configs.ids_of(added)
     named = configs.usual_roles(ids) | defaults | config
     role_texts = {role: configs.text_of(named[role]) for role in configs.ROLES if role in named}
@@ -208,6 +208,7 @@ def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tok
         name=found.name,
         vocabulary=vocabulary,
         added={id: token["content"] for id, token in added.items()},
+        stated_added=parts.added,
         roles={role: None if text is None else ids[text] for role, text in role_texts.items()},
         special=special,
         inserted=inserted_ids(parts.outline),

@@ -55,6 +55,10 @@ def class_of(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str 
     return GENERIC if stated == GENERIC else OTHER_NAMES.get(stated, str(stated.removesuffix("Fast")))
 
 
+def with_default_tokens(config: TokenizerConfig) -> TokenizerConfig:
+    return DEFAULT_TOKENS.get(class_of(config, {}), {}) | config
+
+
 def config_under(
     name: str | None, config: TokenizerConfig, ids: dict[str, int], found: TokenizerFolder, stays: bool
 ) -> TokenizerConfig:

@@ -84,7 +84,11 @@ def for_transformers_4(config: TokenizerConfig) -> TokenizerConfig:
     else:
         listed = set(map(text_of, (*config.get("added_tokens_decoder", {}).values(), *older)))
         unlisted = [token for token in (config.get(_EXTRA) or {}).values() if text_of(token) not in listed]
-    return config | {_LISTED: [*older, *unlisted]} if unlisted else config
+    return also_special(config, unlisted)
+
+
+def also_special(config: TokenizerConfig, tokens: Collection[Any]) -> TokenizerConfig:
+    return config | {_LISTED: [*(config.get(_LISTED) or ()), *tokens]} if tokens else config
 
 
 def stated_added_tokens(found: TokenizerFolder, config: TokenizerConfig) -> AddedTokens:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
 from streamconv.formats import json_file
 from streamconv.tokenizer.chat_template import Templates
-from streamconv.tokenizer.config import TokenizerConfig
+from streamconv.tokenizer.classes import with_default_tokens
+from streamconv.tokenizer.config import AddedTokens, TokenizerConfig, also_special, with_named_tokens
 from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
 from streamconv.tokenizer.turns import find_turn_ends, may_write_any
 from streamconv.tokenizer.vocabulary import Vocabulary
@@ -18,6 +20,7 @@ class Tokenizer:
     name: str
     vocabulary: Vocabulary
     added: dict[int, str]  # Tokens that are matched whole in a text. Some are in the vocabulary too.
+    stated_added: AddedTokens  # Those that its files list. Any other is added because its config names it.
     roles: dict[str, int | None]  # The id of its bos_token, eos_token and so on. None: it has no such token.
     special: dict[str, int]  # The ids of the tokens that are marked special, and of well-known end tokens.
     inserted: list[int]  # The ids that its tokenizer.json puts around a text, such as BOS and padding.
@@ -53,13 +56,32 @@ class Tokenizer:
         )
         return replace(changed, templates=templates)
 
-    def with_padding(self, id: int) -> Tokenizer:
-        if self.roles.get("pad_token") == id or id not in self.special.values():
+    def with_padding(self, id: int | None) -> Tokenizer:
+        """None removes the padding token. Every text keeps its ids, or this raises InputError."""
+        former = self.roles.get("pad_token")
+        if id == former:
             return self
-        text = next(text for text, known in self.special.items() if known == id)
-        changed = self.with_config(self.config | {"pad_token": text})
-        note = f"the tokenizer now pads with {text}"
-        return replace(changed, roles=self.roles | {"pad_token": id}, notes=(*self.notes, note))
+        text = None if id is None else self.added.get(id)
+        config = self.config | {"pad_token": text}
+        if former in self.added and former not in self.stated_added:  # Only its role made it a token.
+            config = also_special(config, [self.added[former]])
+        added = with_named_tokens(self.stated_added, with_default_tokens(config), self.vocabulary)
+        keeps_ids = self.added == {other: token["content"] for other, token in added.items()}
+        if id is not None and text is None:
+            raise InputError(
+                f"pad_token_id {id} is not a special or an added token of the tokenizer {self.name}. "
+                "transformers would cut a padding token out of every text that holds it, which changes the "
+                "text's ids. Choose a special token with --set pad_token_id=N"
+            )
+        if not keeps_ids:
+            raise InputError(
+                f"another padding token would change the ids of the tokens that the config of {self.name} "
+                "adds by naming them. Load and save that tokenizer with transformers, which fixes those ids"
+            )
+        note = f"the tokenizer now pads with {text}" if text else "the tokenizer now has no padding token"
+        return replace(
+            self.with_config(config), roles=self.roles | {"pad_token": id}, notes=(*self.notes, note)
+        )
 
     @property
     def turn_ends(self) -> list[int]:

@@ -66,6 +66,7 @@ def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
     smaller = replace(
         tokenizer,
         added={other: content for other, content in tokenizer.added.items() if other != id},
+        stated_added={other: token for other, token in tokenizer.stated_added.items() if other != id},
         roles={role: other for role, other in tokenizer.roles.items() if other != id},
         special={content: other for content, other in tokenizer.special.items() if other != id},
         listed_ends=[other for other in tokenizer.listed_ends if other != id],
@@ -76,7 +77,7 @@ def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
 
     # Padded positions are masked, so any token that has a row can stand in.
     stand_ins = [smaller.roles.get(role) for role in ("pad_token", "unk_token", "eos_token")]
-    stand_in = next((other for other in stand_ins if other is not None), None)
+    stand_in = next((other for other in stand_ins if other in smaller.added), None)
     was_padding = tokenizer.roles.get("pad_token") == id
     return smaller.with_padding(stand_in) if was_padding and stand_in is not None else smaller
 

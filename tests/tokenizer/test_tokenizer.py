@@ -451,6 +451,26 @@ def test_the_digest_covers_every_piece_in_whichever_file(tmp_path):
     assert swapped.vocabulary.digest != ours.vocabulary.digest
 
 
+def test_any_added_token_can_pad_and_no_other(tmp_path):
+    files = {"tokenizer.model": train("llama"), "added_tokens.json": {"<new>": 1200}}
+    tokenizer = loaded(tmp_path / "given", files)
+    for id, text in ((0, "<unk>"), (1200, "<new>"), (None, None)):
+        padded = tokenizer.with_padding(2).with_padding(id)
+        assert json.loads(padded.files(64)["tokenizer_config.json"])["pad_token"] == text
+        assert loaded(tmp_path / str(id), padded.files(64)).roles["pad_token"] == id
+    for id in (3, 1199, 1201):
+        with pytest.raises(streamconv.InputError, match="changes the text's ids"):
+            tokenizer.with_padding(id)
+
+
+def test_tokens_that_only_the_config_names_keep_their_ids_under_other_padding(tmp_path):
+    tokenizer = loaded(tmp_path / "one", bytes_with({"pad_token": "<a>"}))
+    assert loaded(tmp_path / "out", tokenizer.with_padding(None).files(64)).added[261] == "<a>"
+    tokenizer = loaded(tmp_path / "two", bytes_with({"additional_special_tokens": ["<a>", "<b>"]}))
+    with pytest.raises(streamconv.InputError, match="would change the ids"):
+        tokenizer.with_padding(262)
+
+
 def test_a_reward_model_from_transformers_keeps_padding_with_eos(tmp_path, out):
     streamconv.convert(DATA / "reward", tmp_path / "hf", settings={"eos_token_id": 2})
     edit(tmp_path / "hf/config.json", pad_token_id=2)
