@@ -9,7 +9,7 @@ must, and a change that a user could notice leaves a note.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from streamconv.basics.errors import InputError
@@ -41,25 +41,37 @@ class _Assembled:
 
 
 def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokenizer:
-    """`stays` is true of a tokenizer that is already in OUTPUT. It keeps its class, as it is the user's."""
-    return assemble(gather(location, budget), stays)
-
-
-def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
+    """`stays` is true of a tokenizer that is already in OUTPUT. None of its files changes."""
+    found = gather(location, budget)
+    has_config = names.TOKENIZER_CONFIG in found.contents
     with found.faults_reported():
-        if names.TOKENIZER_JSON in found.contents:
-            parts = _from_tokenizer_json(found, stays)
-        elif names.SPM_MODEL in found.contents:
-            is_llama_3 = is_tiktoken(found.contents[names.SPM_MODEL])
-            parts = _from_tiktoken(found) if is_llama_3 else _from_sentencepiece(found)
-        elif names.VOCAB in found.contents and names.MERGES in found.contents:
-            parts = _from_vocab_and_merges(found, stays)
-        else:
-            raise InputError(
-                f"{found.name} holds no {names.TOKENIZER_JSON}, {names.SPM_MODEL}, or {names.VOCAB} with "
-                f"{names.MERGES}. Give the tokenizer that the model was trained with"
-            )
-        return _tokenizer_of(parts, found, stays)
+        parts = _assemble(found)
+        if stays and has_config:  # It loads under its own class, with every token which that class adds.
+            parts = replace(parts, config=parts.config | _own_config(found))
+        tokenizer = _tokenizer_of(parts, found)
+    if not stays:
+        return tokenizer
+    return replace(
+        tokenizer,
+        contents=found.as_stored if has_config else tokenizer.contents | found.as_stored,
+        # In OUTPUT the configs are the old model's, and may have been written for another tokenizer.
+        listed_ends=[id for id in tokenizer.listed_ends if id in tokenizer.special.values()],
+        notes=(),
+    )
+
+
+def _assemble(found: TokenizerFolder) -> _Assembled:
+    if names.TOKENIZER_JSON in found.contents:
+        return _from_tokenizer_json(found)
+    if names.SPM_MODEL in found.contents:
+        is_llama_3 = is_tiktoken(found.contents[names.SPM_MODEL])
+        return _from_tiktoken(found) if is_llama_3 else _from_sentencepiece(found)
+    if names.VOCAB in found.contents and names.MERGES in found.contents:
+        return _from_vocab_and_merges(found)
+    raise InputError(
+        f"{found.name} holds no {names.TOKENIZER_JSON}, {names.SPM_MODEL}, or {names.VOCAB} with "
+        f"{names.MERGES}. Give the tokenizer that the model was trained with"
+    )
 
 
 def _config(found: TokenizerFolder) -> TokenizerConfig:
@@ -68,6 +80,11 @@ def _config(found: TokenizerFolder) -> TokenizerConfig:
     if blank := [role for role in stated if role not in config]:
         found.notes.append(f"the tokenizer's config names an empty {', '.join(blank)}, which is left out")
     return config
+
+
+def _own_config(found: TokenizerFolder) -> TokenizerConfig:
+    config = _config(found)
+    return classes.DEFAULT_TOKENS.get(classes.class_of(config, found.model_config), {}) | config
 
 
 def _read_vocabulary(
@@ -79,7 +96,7 @@ def _read_vocabulary(
     return Vocabulary.of(pieces, wanted)
 
 
-def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Assembled:
+def _from_tokenizer_json(found: TokenizerFolder) -> _Assembled:
     file = TokenizerJson(found.contents[names.TOKENIZER_JSON])
     spm_model = found.contents.get(names.SPM_MODEL)
     if spm_model and is_tiktoken(spm_model):
@@ -93,10 +110,7 @@ def _from_tokenizer_json(found: TokenizerFolder, stays: bool) -> _Assembled:
     vocabulary = _read_vocabulary(file.read_ids().items(), _padding_options(stated) | config, tokens)
     added = configs.with_tokens({}, tokens, vocabulary)
     ids, name = vocabulary.ids | configs.ids_of(added), classes.class_of(config, found.model_config)
-    config, outline = classes.config_under(name, config, ids, found, stays), stated
-    if stays:
-        return _Assembled(vocabulary, added, config, found.contents, outline)
-
+    config, outline = classes.config_under(name, config, ids, found), stated
     if name == classes.LLAMA:  # It applies these as it loads, but the generic class needs them in the files.
         config = {"padding_side": "left"} | _padding_options(outline) | config
         outline = outline | classes.llama_prefix_steps(config, outline)
@@ -170,7 +184,7 @@ def _from_tiktoken(found: TokenizerFolder) -> _Assembled:
     return _Assembled(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
 
 
-def _from_vocab_and_merges(found: TokenizerFolder, stays: bool) -> _Assembled:
+def _from_vocab_and_merges(found: TokenizerFolder) -> _Assembled:
     content = found.contents[names.VOCAB]
     if not content.lstrip().startswith(b"{"):
         raise ValueError(f"its {names.VOCAB} is not a JSON object")
@@ -181,11 +195,11 @@ def _from_vocab_and_merges(found: TokenizerFolder, stays: bool) -> _Assembled:
     vocabulary = _read_vocabulary(read_ids(pieces).items(), config, tokens)
     added = configs.with_tokens({}, tokens, vocabulary)
     name = classes.class_of(config, {}) or classes.GPT2
-    config = classes.config_under(name, config, vocabulary.ids | configs.ids_of(added), found, stays)
+    config = classes.config_under(name, config, vocabulary.ids | configs.ids_of(added), found)
     return _Assembled(vocabulary, added, config, found.contents)
 
 
-def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tokenizer:
+def _tokenizer_of(parts: _Assembled, found: TokenizerFolder) -> Tokenizer:
     vocabulary, defaults = (
         parts.vocabulary,
         classes.DEFAULT_TOKENS.get(classes.class_of(parts.config, {}), {}),
@@ -200,8 +214,6 @@ def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tok
     role_texts = {role: configs.text_of(named[role]) for role in configs.ROLES if role in named}
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
     special |= {text: ids[text] for text in (*role_texts.values(), *END_TOKENS) if text in ids}
-    # In OUTPUT the configs are the old model's, and may have been written for another tokenizer.
-    listed_ends = [id for id in found.listed_ends if not stays or id in special.values()]
     found.document(names.TEMPLATE_JSON)  # Only to refuse a damaged one.
 
     tokenizer = Tokenizer(
@@ -212,18 +224,16 @@ def _tokenizer_of(parts: _Assembled, found: TokenizerFolder, stays: bool) -> Tok
         roles={role: None if text is None else ids[text] for role, text in role_texts.items()},
         special=special,
         inserted=inserted_ids(parts.outline),
-        listed_ends=listed_ends,
+        listed_ends=found.listed_ends,
         rows_of_own_model=found.model_config.get("vocab_size"),
         templates=_templates(found, config),
         contents=parts.contents,
         config=config,
         inputs=found.inputs,
-        notes=() if stays else tuple(found.notes),
+        notes=tuple(found.notes),
         budget=found.budget,
     )
-    if stays and names.TOKENIZER_CONFIG in found.contents and found.contents == parts.contents:
-        return tokenizer
-    if found.named_templates and not stays:  # Their folder is not carried over, so they go into the config.
+    if found.named_templates:  # Their folder is not carried over, so they go into the config.
         return tokenizer.with_templates(tokenizer.templates)
     is_unchanged = names.TOKENIZER_CONFIG in parts.contents and parts.config == configs.stated_config(found)
     return (

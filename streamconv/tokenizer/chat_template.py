@@ -10,7 +10,7 @@ from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
 from streamconv.formats.json_file import parse_object
 from streamconv.storage import locations, open_file
-from streamconv.tokenizer.folder import TEMPLATE, read_files
+from streamconv.tokenizer.folder import TEMPLATE, read_files, without_mark
 
 Templates = dict[str, str]  # By name. The usual one is "default".
 
@@ -29,7 +29,7 @@ def templates_in(value: Any, name: str) -> Templates:
 
 def read_templates(location: str, budget: Budget) -> Templates:
     """From a Jinja file, or from a JSON file that has a chat_template."""
-    content = read_files({TEMPLATE: open_file(location)}, budget)[TEMPLATE]
+    content = without_mark(read_files({TEMPLATE: open_file(location)}, budget)[TEMPLATE])
     if not content.strip():
         raise InputError(f"the chat template {location} is empty")
     text = content.decode().replace("\r\n", "\n")

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamconv.tokenizer.config import OLMO_CLASSES, TokenizerConfig, for_transformers_4, usual_roles
-from streamconv.tokenizer.folder import TOKENIZER_CONFIG, TokenizerFolder
+from streamconv.tokenizer.folder import TokenizerFolder
 from streamconv.tokenizer.normalizer import SPACE, decoder
 from streamconv.tokenizer.patterns import replace
 
@@ -60,13 +60,11 @@ def with_default_tokens(config: TokenizerConfig) -> TokenizerConfig:
 
 
 def config_under(
-    name: str | None, config: TokenizerConfig, ids: dict[str, int], found: TokenizerFolder, stays: bool
+    name: str | None, config: TokenizerConfig, ids: dict[str, int], found: TokenizerFolder
 ) -> TokenizerConfig:
     """Replace a class that some release cannot load, or loads wrongly, and write out what it implied."""
     defaults = {role: text for role, text in DEFAULT_TOKENS.get(name, {}).items() if role not in config}
     lacking = {role: text for role, text in defaults.items() if text not in ids}
-    if stays and TOKENIZER_CONFIG in found.contents:
-        return config | lacking
     # The class would add each as a new token, which was never trained and may have no row.
     usual = usual_roles(ids)
     config = for_transformers_4(config) | {role: usual.get(role) for role in lacking}

@@ -65,10 +65,10 @@ def has_tokenizer(names: Collection[str]) -> bool:
 class TokenizerFolder:
     name: str
     budget: Budget
-    contents: dict[str, bytes] = field(default_factory=dict)
+    as_stored: dict[str, bytes] = field(default_factory=dict)  # By path within the folder.
+    contents: dict[str, bytes] = field(default_factory=dict)  # Without byte-order marks and named templates.
     named_templates: dict[str, str] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)  # The location of each file that was read.
-    has_byte_order_mark: bool = False
     # Of the model beside the tokenizer, if there is one.
     model_config: dict[str, Any] = field(default_factory=dict)
     meta_params: dict[str, Any] = field(default_factory=dict)
@@ -129,9 +129,10 @@ def gather(location: str, budget: Budget) -> TokenizerFolder:
     )
     for ends in (generation_config.get("eos_token_id"), found.model_config.get("eos_token_id")):
         found.listed_ends += [id for id in (ends if isinstance(ends, list) else [ends]) if type(id) is int]
-    for name, content in read_files(files, budget).items():
+    found.as_stored = read_files(files, budget)
+    for name, stored in found.as_stored.items():
         found.inputs.append(files[name].location)
-        found.has_byte_order_mark |= files[name].size == len(content) + len(codecs.BOM_UTF8)
+        content = without_mark(stored)
         if name in TOKENIZER_FILES:
             found.contents[name] = content
         else:
@@ -216,11 +217,16 @@ def _read(file: File, name: str) -> bytes:
     if kind and not (is_free_text and content.lstrip()[:1] in (b"", b"<")):
         raise InputError(f"{file.name} is {kind}")
     if name in _MODELS:
-        return content.removeprefix(codecs.BOM_UTF8)  # Llama 3's is text.
+        return content
     try:  # In parts, since the whole text could take four times the file's size.
         with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8") as text:
             while text.read(64 * KIB):
                 pass
     except UnicodeDecodeError:
         raise InputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
-    return content.removeprefix(codecs.BOM_UTF8)  # Windows editors add it, and transformers fails on it.
+    return content
+
+
+def without_mark(content: bytes) -> bytes:
+    """Windows editors add a byte-order mark, and transformers fails on it."""
+    return content.removeprefix(codecs.BOM_UTF8)

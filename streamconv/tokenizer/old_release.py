@@ -26,7 +26,7 @@ def loads_in_trainers(location: str, budget: Budget) -> bool:
         config = configs.stated_config(found)
         name = classes.class_of(config, {})
         if (
-            found.has_byte_order_mark
+            found.as_stored != found.contents
             or has_newer_map(found)
             or name not in classes.DEFAULT_TOKENS
             or config["tokenizer_class"] in classes.OTHER_NAMES

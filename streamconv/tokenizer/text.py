@@ -18,7 +18,7 @@ from streamconv.basics.errors import InputError, UsageError
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.storage import locations, open_if_present
 from streamconv.tokenizer import memory_needs
-from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_JSON, is_tiktoken_file, read_files
+from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_JSON, is_tiktoken_file, read_files, without_mark
 from streamconv.tokenizer.spm_model import load_processor
 from streamconv.tokenizer.tokenizer_json import TokenizerJson
 
@@ -63,7 +63,7 @@ def with_tokenizer_json(folder: str, text: str, budget: Budget) -> Tokenized | N
     import tokenizers
 
     try:
-        found = TokenizerJson(read_files({TOKENIZER_JSON: file}, budget)[TOKENIZER_JSON])
+        found = TokenizerJson(without_mark(read_files({TOKENIZER_JSON: file}, budget)[TOKENIZER_JSON]))
         needed = memory_needs.to_tokenize_with_library(found, tokenizers.__version__.startswith("0."))
         budget.require(needed + _for_parts(text), f"tokenizing with {file.name}")
         outline = found.read_outline(file.name, budget)

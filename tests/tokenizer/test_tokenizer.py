@@ -471,6 +471,26 @@ def test_tokens_that_only_the_config_names_keep_their_ids_under_other_padding(tm
         tokenizer.with_padding(262)
 
 
+STAYING = {
+    "marked": {name: codecs.BOM_UTF8 + content for name, content in BYTES.items()},
+    "templates": BYTES | {"chat_template.jinja": "a", "additional_chat_templates/tool_use.jinja": "b"},
+    "llama's class": contents(CASES / "spm_folder"),
+    "no config": {
+        "tokenizer.model": SAMPLE.read_bytes(),
+        "added_tokens.json": {},
+        "special_tokens_map.json": {"pad_token": "<unk>"},
+    },
+}
+
+
+@pytest.mark.parametrize("kind", STAYING)
+def test_a_tokenizer_that_stays_keeps_every_byte(tmp_path, kind):
+    files = loaded(tmp_path, STAYING[kind], stays=True).files(64)
+    assert contents(tmp_path).items() <= files.items()
+    added = {"tokenizer.json", "tokenizer_config.json"} if kind == "no config" else set()
+    assert files.keys() - STAYING[kind].keys() == added
+
+
 def test_a_reward_model_from_transformers_keeps_padding_with_eos(tmp_path, out):
     streamconv.convert(DATA / "reward", tmp_path / "hf", settings={"eos_token_id": 2})
     edit(tmp_path / "hf/config.json", pad_token_id=2)
