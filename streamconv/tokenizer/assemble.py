@@ -42,10 +42,13 @@ class _Assembled:
 
 def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokenizer:
     """`stays` is true of a tokenizer that is already in OUTPUT. None of its files changes."""
-    found = gather(location, budget)
+    return assemble(gather(location, budget), stays)
+
+
+def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
     has_config = names.TOKENIZER_CONFIG in found.contents
     with found.faults_reported():
-        parts = _assemble(found)
+        parts = _parts(found)
         if stays and has_config:  # It loads under its own class, with every token which that class adds.
             parts = replace(parts, config=parts.config | _own_config(found))
         tokenizer = _tokenizer_of(parts, found)
@@ -60,7 +63,7 @@ def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokeni
     )
 
 
-def _assemble(found: TokenizerFolder) -> _Assembled:
+def _parts(found: TokenizerFolder) -> _Assembled:
     if names.TOKENIZER_JSON in found.contents:
         return _from_tokenizer_json(found)
     if names.SPM_MODEL in found.contents:

@@ -65,8 +65,8 @@ def has_tokenizer(names: Collection[str]) -> bool:
 class TokenizerFolder:
     name: str
     budget: Budget
-    as_stored: dict[str, bytes] = field(default_factory=dict)  # By path within the folder.
     contents: dict[str, bytes] = field(default_factory=dict)  # Without byte-order marks and named templates.
+    as_stored: dict[str, bytes] = field(default_factory=dict)  # By path within the folder.
     named_templates: dict[str, str] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)  # The location of each file that was read.
     # Of the model beside the tokenizer, if there is one.
