@@ -78,16 +78,18 @@ def container_room() -> int | None:
     """The tightest limit on this process, less what other processes and files on a tmpfs hold under it."""
     rooms = []
     for folder, version in _memory_cgroups():
-        held_by_others = 0
+        statistics = {}
         with suppress(OSError):
             statistics = _numbers(folder / "memory.stat")
-            held = sum(statistics.get(name, 0) for name in version.held)
-            held_by_others = max(held - process_memory().anonymous, 0)
+        # Under v1 this is the only sign of a limit that is set above the folders that we can see, as on ECS.
+        limits = [statistics.get(b"hierarchical_memory_limit", _NO_LIMIT)]
         for name in version.limit_files:
             with suppress(OSError, ValueError):  # With no limit there is no such file, or it says "max".
-                limit = int((folder / name).read_text())
-                if limit < _NO_LIMIT:
-                    rooms.append(max(limit - held_by_others, 0))
+                limits.append(int((folder / name).read_text()))
+        if min(limits) < _NO_LIMIT:
+            held = sum(statistics.get(name, 0) for name in version.held)
+            held_by_others = max(held - process_memory().anonymous, 0)
+            rooms.append(max(min(limits) - held_by_others, 0))
     return min(rooms, default=None)
 
 
