@@ -5,13 +5,19 @@ from __future__ import annotations
 import shutil
 from collections.abc import Collection, Sequence
 
+from streamconv.basics import system
 from streamconv.basics.errors import StorageError
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.sizes import format_size
 from streamconv.engine.execute import MOST_OPEN_SHARDS
 from streamconv.engine.plan import Shard
 from streamconv.engine.schedule import MOST_SHARDS_TOGETHER, Schedule, make_schedule, shards_of
 from streamconv.output.destination import Destination
+
+
+class _LeastBudget(Budget):
+    def spare(self, least: int) -> int:
+        return least
 
 
 def schedule_that_fits(
@@ -26,20 +32,27 @@ def schedule_that_fits(
     if writer.uploads:  # Shards wait on the local disk for their upload, so a small disk allows fewer.
         most_together = max(min(most_together, disk.free // (4 * largest)), 1)
 
-    # Temporary files on a tmpfs leave less memory for the schedule, but the schedule decides their size. So
-    # we guess their size, and plan again while the guess was too low. The first guess is generous, so that a
-    # refusal names a budget that works.
-    largest_tensor = max(
-        term.view.size for shard in shards for tensor in shard.tensors for term in tensor.terms
-    )
-    charged = 2 * largest_tensor + (MOST_OPEN_SHARDS * largest if writer.uploads else 0)
-    while True:
+    def plan(within: Budget) -> tuple[Schedule, int]:
+        """A schedule, and the size of its temporary files."""
+        schedule = make_schedule(shards, within, writer.write_memory, most_together, writer.is_remote)
+        return schedule, schedule.room.file + (_most_open_bytes(schedule) if writer.uploads else 0)
+
+    def plan_beside(charged: int) -> tuple[Schedule, int]:
+        """Temporary files on a tmpfs leave less memory for the schedule, which in turn decides their size."""
         budget.charge_files(writer.work_folder, charged, max(lasting, 0))
-        schedule = make_schedule(shards, budget, writer.write_memory, most_together, writer.is_remote)
-        temporary = schedule.room.file + (_most_open_bytes(schedule) if writer.uploads else 0)
-        if temporary <= charged:
-            break
-        charged = temporary
+        schedule, temporary = plan(budget)
+        if temporary > charged and system.is_tmpfs(writer.work_folder):
+            return plan_beside(temporary)
+        return schedule, temporary
+
+    try:
+        schedule, temporary = plan_beside(0)
+    except BudgetError:
+        # More memory can mean larger files. The smallest schedule is the same for every budget, so it alone
+        # decides on a refusal, and the budget which that names is sure to work.
+        schedule, temporary = plan(_LeastBudget(budget.max_memory))
+        budget.charge_files(writer.work_folder, temporary, max(lasting, 0))
+        plan(budget)  # Refuses if even that does not fit.
 
     if disk.total and disk.free < lasting + temporary:  # Some network mounts report no size at all.
         advice = (
