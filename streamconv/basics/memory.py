@@ -1,15 +1,13 @@
 """How much memory a command may still take.
 
-There is a limit, past which a job is refused: --max-memory, or else what the machine has free. It covers
-streamconv alone, with Python and our imports. A container's limit covers a program that calls us as well.
-
-Without --max-memory a job keeps well below the limit. It is allowed one layer of the model, in which each
-byte moves only once, but at most a quarter of the free memory. A job that needs more gets what it needs.
+A job is refused if it needs more than is free, on the machine or in its container, or more than --max-memory.
+Without --max-memory it leaves most of what is free to its neighbours. It is allowed one layer of the model,
+in which each byte moves only once, but at most a quarter of what is free. A job that needs more gets it.
 
 The budget measures the process rather than predicting it, since storage libraries and tokenizers vary
 widely. Files are read and written past the page cache, so nearly all that counts is resident memory. When
-streamconv is called as a library, the caller's allocations look like ours. They may shrink our buffers, but
-cause a refusal only under a container's limit.
+streamconv is called as a library, the caller's allocations look like ours. They may shrink our buffers and
+use up what is free, but they cause no refusal under --max-memory, which covers streamconv alone.
 """
 
 from __future__ import annotations
@@ -18,15 +16,14 @@ import ctypes
 import math
 import sys
 import time
-from typing import NamedTuple
 
 from streamconv.basics import system
 from streamconv.basics.errors import UsageError
-from streamconv.basics.sizes import KIB, MIB, format_size
+from streamconv.basics.sizes import KIB, MIB
 
 _NO_LIMIT = sys.maxsize
 _USUAL_ALLOWANCE = 256 * MIB  # Unless a layer is larger.
-_ROOM_TO_WORK = 64 * MIB  # For a job that outgrows its allowance, as it would crawl in the least that works.
+_ROOM_TO_WORK = 1.25  # A job is allowed this multiple of the least that works, in which it would crawl.
 
 _OWN_SIZE = 36 * MIB  # About what Python takes with our imports.
 _MOST_OWN_GROWTH = 96 * MIB  # What a storage library and a large tokenizer's files add to that.
@@ -57,41 +54,32 @@ def return_freed_memory(at_most_every: float = 0) -> None:
         _malloc_trim(0)
 
 
-class _Shortage(NamedTuple):
-    """The words for a refusal."""
-
-    limit: str
-    enough: str
-    remedy: str
-
-
 class Budget:
     def __init__(self, max_memory: int | None) -> None:
         self.max_memory = max_memory  # As the user gave it.
         self._at_start = start = system.process_memory()
         self._own_size = start.resident if system.process_is_ours else min(start.resident, _OWN_SIZE)
-        self._free, container = system.available_memory(), system.container_room()
+        self._free, self._place = system.available_memory() or _NO_LIMIT, "machine"
+        if (container := system.container_room()) is not None:
+            held_by_caller = max(start.anonymous - self._own_size, 0)
+            if container - held_by_caller < self._free:
+                self._free, self._place = max(container - held_by_caller, 0), "container"
         # Whether the user or a container has set a limit, which the page cache counts against too.
         self.is_capped = max_memory is not None or container is not None
-        held_by_caller = max(start.anonymous - self._own_size, 0)
-        self._container = _NO_LIMIT if container is None else max(container - held_by_caller, 0)
-        if max_memory is None:
-            self._limit, self._allowance = self._free or _NO_LIMIT, 0
-            self.allow_for_layer(_USUAL_ALLOWANCE)
-        else:
-            self._limit = self._allowance = max_memory
+        self._cap = _NO_LIMIT if max_memory is None else max_memory
+        self._allowance = max_memory or min(_USUAL_ALLOWANCE, self._free // 4)
         self._tmpfs_of_earlier_steps = self._tmpfs_of_output = 0
         self.start_step(later_steps=0)
 
     @property
     def allowed(self) -> int:
         """What the command may take, as far as its work is known yet."""
-        return min(self._allowance, self._limit, self._container)
+        return min(self._allowance, self._cap, self._free)
 
     def allow_for_layer(self, size: int) -> None:
         """Say how large one layer of the model is. This changes nothing under --max-memory."""
-        most = _USUAL_ALLOWANCE if self._free is None else self._free // 4
-        self._allowance = max(self._allowance, min(size, most))
+        if self._free != _NO_LIMIT:  # Not every system says what is free.
+            self._allowance = max(self._allowance, min(size, self._free // 4))
 
     def start_step(self, later_steps: int) -> None:
         """Each step of a run is judged as the first was, so that a budget for one is enough for all.
@@ -106,15 +94,13 @@ class Budget:
 
     def spare(self, least: int) -> int:
         """The bytes that may still be allocated for the main job. Refuses if that is under `least`."""
-        if shortage := self._make_room(least):
-            limit, enough, remedy = shortage
-            raise BudgetError(f"{limit} is too small for this job; the least that works is {enough}{remedy}")
-        growth = _growth(self._at_start, system.process_memory())
+        self._make_room(least, "this job; the least that works is")
+        growth = max(system.process_memory().resident - self._at_start.resident, 0)
         own_growth = growth if system.process_is_ours else min(growth, _MOST_OWN_GROWTH)
         room = min(
             self._allowance - own_growth,  # Files on a tmpfs count only against the limits.
-            self._limit - self._in_tmpfs - own_growth,
-            self._container - self._in_tmpfs - growth,
+            self._cap - self._in_tmpfs - own_growth,
+            self._free - self._in_tmpfs - growth,
         )
         return max(room - self._own_size - _SLACK, least)
 
@@ -122,9 +108,8 @@ class Budget:
         """Refuse a part of the preparation before it takes this memory. The main job may need more."""
         # A budget that Python alone exceeds will be refused in any case. Small amounts are let through then,
         # so that the refusal comes from `spare`, which knows what the whole job needs.
-        if (amount > _SMALL_AMOUNT or self._limit > _OWN_SIZE) and (shortage := self._make_room(amount)):
-            limit, enough, remedy = shortage
-            raise BudgetError(f"{limit} is too small for {activity}, which needs at least {enough}{remedy}")
+        if amount > _SMALL_AMOUNT or self._cap > _OWN_SIZE:
+            self._make_room(amount, f"{activity}, which needs at least")
 
     def require_for_tensors(self, count: int) -> None:
         """Refuse a model of this many tensors before they are listed, and name the whole job's need."""
@@ -134,11 +119,7 @@ class Budget:
             amount = count * BYTES_PER_FURTHER_TENSOR
         else:
             amount = count * _BYTES_PER_TENSOR + _LEAST_BUFFERS
-        if shortage := self._make_room(amount):
-            limit, enough, remedy = shortage
-            raise BudgetError(
-                f"{limit} is too small for {count:,} tensors, which need about {enough}{remedy}"
-            )
+        self._make_room(amount, f"{count:,} tensors, which need about")
         self._has_listed_tensors = True
 
     def charge_files(self, folder: str, temporary: int, output: int = 0) -> None:
@@ -150,37 +131,25 @@ class Budget:
             temporary = output = 0
         size = temporary + output * (1 + self._later_steps)
         self._in_tmpfs, self._tmpfs_of_output = self._tmpfs_of_earlier_steps + size, output
-        if self._free is not None and self._in_tmpfs > self._free:
-            raise BudgetError(
-                f"{folder} is a tmpfs, whose files are kept in memory: they need "
-                f"{format_size(self._in_tmpfs)}, and {format_size(self._free)} is available. Put OUTPUT and "
-                "TMPDIR on a disk"
-            )
 
-    def _make_room(self, amount: int) -> _Shortage | None:
-        """Raise the allowance so that this much more fits. Returns None, or else the words for a refusal."""
+    def _make_room(self, amount: int, purpose: str) -> None:
+        """Raise the allowance so that this much more fits, or refuse. `purpose` leads up to the figure."""
         return_freed_memory()
         now, start = system.process_memory(), self._at_step
-        growth, least = _growth(start, now), self._own_size + _SLACK + amount
-        needed = least
+        needed = self._own_size + _SLACK + amount
+        with_growth = needed + max(now.resident - start.resident, 0)
         if system.process_is_ours:
-            needed = max(least + growth, self._own_size + now.peak - start.peak)
-        if (in_container := max(needed, least + growth)) + self._in_tmpfs > self._container:
-            limit = f"the {self._container / MIB:.0f}MiB that this container has free for streamconv"
-            return self._shortage(limit, in_container, ". Raise the container's memory limit")
-        if needed + self._in_tmpfs > self._limit:
-            free = f"the {self._limit / MIB:.0f}MiB that this machine has free"
-            given = f"--max-memory {self._limit / MIB:.4g}MiB"
-            return self._shortage(free if self.max_memory is None else given, needed)
-        if needed > self._allowance:
-            self._allowance = needed + _ROOM_TO_WORK
-        return None
-
-    def _shortage(self, limit: str, needed: int, remedy: str = "") -> _Shortage:
+            needed = with_growth = max(with_growth, self._own_size + now.peak - start.peak)
+        if with_growth + self._in_tmpfs > self._free:
+            limit = f"the {self._free / MIB:.0f}MiB that this {self._place} has free"
+            remedy = ". Raise the container's memory limit" if self._place == "container" else ""
+            needed = with_growth
+        elif needed + self._in_tmpfs > self._cap:
+            limit, remedy = f"--max-memory {self._cap / MIB:.4g}MiB", ""
+        else:
+            self._allowance = max(self._allowance, int(needed * _ROOM_TO_WORK))
+            return
         if self._in_tmpfs:
             remedy = ". Files on a tmpfs are memory too; put OUTPUT and TMPDIR on a disk"
-        return _Shortage(limit, f"{math.ceil((needed + self._in_tmpfs + _JITTER) / MIB)}MiB", remedy)
-
-
-def _growth(start: system.ProcessMemory, now: system.ProcessMemory) -> int:
-    return max(now.resident - start.resident, 0)
+        enough = math.ceil((needed + self._in_tmpfs + _JITTER) / MIB)
+        raise BudgetError(f"{limit} is too small for {purpose} {enough}MiB{remedy}")

@@ -142,9 +142,21 @@ def test_what_the_calling_program_holds_in_a_container_is_not_free(tmp_path, mon
     files = {"memory.max": f"{limits[0]}\n", "memory.high": f"{limits[1]}\n"}
     in_a_container(tmp_path, monkeypatch, files | {"memory.stat": f"anon {600 * MIB}\n"})
     monkeypatch.setattr(system, "process_memory", lambda: system.ProcessMemory(*[700 * MIB] * 2, 600 * MIB))
-    assert 50 * MIB < Budget(None).spare(0) <= 60 * MIB
+    assert (Budget(None).allowed, Budget(2**30).spare(0)) == (24 * MIB, 56 * MIB)
     with pytest.raises(streamconv.UsageError, match="this container has free"):
         Budget(2**30).spare(61 * MIB)
+
+
+def test_a_limit_that_only_memory_stat_shows_is_found(tmp_path, monkeypatch):
+    """As on ECS, where the task has the limit and the container sees only its own folder."""
+    statistics = f"hierarchical_memory_limit {512 * MIB}\ntotal_rss {40 * MIB}\ntotal_shmem {2 * MIB}\n"
+    files = {"memory/memory.limit_in_bytes": "9223372036854771712\n", "memory/memory.stat": statistics}
+    in_a_container(tmp_path, monkeypatch, files)
+    fill(tmp_path, {"proc/self/cgroup": "9:memory:/ecs/task/container\n"})
+    monkeypatch.setattr(system, "process_memory", lambda: system.ProcessMemory(*[30 * MIB] * 3))
+    assert system.container_room() == 500 * MIB
+    fill(tmp_path, {"cgroup/memory/memory.stat": "hierarchical_memory_limit 9223372036854771712\n"})
+    assert system.container_room() is None
 
 
 def test_many_tensors_are_refused_once_with_the_need_of_them_all(tmp_path, monkeypatch):
@@ -167,6 +179,27 @@ def test_files_on_a_tmpfs_count(cli, tmp_path, out, monkeypatch):
     streamconv.convert(source, out, settings=SETTINGS, max_memory=least)
 
 
+@pytest.mark.parametrize("command", [streamconv.convert, streamconv.to_easylm])
+@pytest.mark.parametrize("stack_axis", [None, 1])
+def test_on_a_tmpfs_the_named_budget_works_and_so_does_any_larger(tmp_path, monkeypatch, command, stack_axis):
+    """Layers that lie side by side share a temporary file, which grows with the budget."""
+    machine_with(monkeypatch, 24 * GIB)
+    monkeypatch.setattr(system, "is_tmpfs", lambda _: True)
+    sizes = Sizes(vocab=100, hidden=512, ffn=4096, layers=12, query_width=512, kv_width=512)
+    source = Checkpoint(sizes, stack_axis=stack_axis, row_step=2**40).write(tmp_path / "model")
+
+    def stop_at_the_schedule(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("streamconv.output.writing.write_shards", stop_at_the_schedule)
+    with pytest.raises(streamconv.UsageError, match="tmpfs") as refusal:
+        command(source, tmp_path / "out", settings=SETTINGS, max_memory="64m")
+    least = int(re.search(r"least that works is (\d+)MiB", str(refusal.value))[1])
+    for more in (0, 1, 5, 20, 80):
+        with pytest.raises(KeyboardInterrupt):
+            command(source, tmp_path / "out", settings=SETTINGS, max_memory=(least + more) * MIB)
+
+
 def machine_with(monkeypatch, free, container=None):
     monkeypatch.setattr(system, "available_memory", lambda: free)
     monkeypatch.setattr(system, "container_room", lambda: container)
@@ -180,7 +213,11 @@ def machine_with(monkeypatch, free, container=None):
         (1500, 24_000, None, None, 1500),
         (1500, 4000, None, None, 1000),
         (10, 400, None, None, 100),
-        (1500, 24_000, 300, None, 300),
+        (1500, 24_000, 300, None, 75),
+        (1500, 400, 24_000, None, 100),
+        (1500, 24_000, 8000, None, 1500),
+        (1500, 24_000, 300, 280, 280),
+        (1500, 24_000, 300, 2000, 300),
         (1500, None, None, None, 256),
         (1500, 24_000, None, 64, 64),
         (10, 4000, None, 2000, 2000),
@@ -200,6 +237,13 @@ def test_a_job_that_needs_more_gets_it_if_the_machine_has_it(monkeypatch):
     assert 700 * MIB < budget.spare(700 * MIB) < budget.allowed < GIB
     with pytest.raises(streamconv.UsageError, match="the 1024MiB that this machine has free is too small"):
         budget.spare(GIB)
+
+
+@pytest.mark.parametrize(("container", "allowed"), [(256, 65), (100, 65), (64, 64)])
+def test_a_job_that_needs_over_a_quarter_gets_its_need_and_a_little_more(monkeypatch, container, allowed):
+    machine_with(monkeypatch, 24 * GIB, container * MIB)
+    budget = Budget(None)
+    assert (budget.spare(12 * MIB), budget.allowed) == ((allowed - 40) * MIB, allowed * MIB)
 
 
 def test_each_command_says_what_it_was_allowed(cli, tmp_path, out, monkeypatch):

@@ -2,9 +2,15 @@
 
 # ruff: noqa: F811
 import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks import measure
+from benchmarks.synthetic import Checkpoint
+from streamconv.basics.sizes import MIB
+from streamconv.families.rules import Sizes
 from tests.basics.test_memory import keep_to_64_mib, on_a_disk, peak_and_refusal, pytestmark  # noqa: F401
 from tests.support import fill
 from tests.support.checkpoints import FLAGS, random_params, save
@@ -13,6 +19,35 @@ from tests.support.spm import many_pieces, model_of
 
 def test_64_mib_are_enough_without_direct_io(tmp_path, out, on_a_disk):
     keep_to_64_mib(tmp_path, out, direct=False)
+
+
+_IN_A_STAND_IN_CONTAINER = """
+import pathlib, sys
+from streamconv.basics import system
+from streamconv.cli.main import main
+
+system.CGROUPS = pathlib.Path(sys.argv.pop(1))
+sys.exit(main())
+"""
+
+
+def test_three_default_conversions_share_256_mib_ten_times_of_ten(tmp_path, on_a_disk):
+    """The files always show an empty container, which is the worst that jobs started together can see."""
+    limits = dict.fromkeys(["memory.max", "memory/memory.limit_in_bytes"], str(256 * MIB))
+    program = [sys.executable, "-c", _IN_A_STAND_IN_CONTAINER, fill(tmp_path / "cgroup", limits)]
+    sizes = Sizes(vocab=32_000, hidden=1024, ffn=2816, layers=1, query_width=1024, kv_width=1024)
+    source = Checkpoint(sizes, row_step=509).write(tmp_path / "model")
+    fill(tmp_path, {"spm": model_of(many_pieces(32_000))})
+
+    def peak_of_conversion(name):
+        command = ["convert", source, tmp_path / name, *FLAGS, "--tokenizer", tmp_path / "spm", "--quiet"]
+        peak = measure.measure([*program, *command], tmp_path / name).peak_bytes
+        measure.remove(tmp_path / name)
+        return peak
+
+    with ThreadPoolExecutor(3) as pool:
+        totals = [sum(pool.map(peak_of_conversion, "abc")) / MIB for _ in range(10)]
+    assert max(totals) <= 256, totals
 
 
 @pytest.mark.parametrize("cap", [64, 256])
