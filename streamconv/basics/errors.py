@@ -75,9 +75,8 @@ class Remedy(NamedTuple):
 class SettingError(InputError):
     """A setting is open or disputed. The remedies are data, as each command spells its flags its own way."""
 
-    def __init__(self, problem: str, *remedies: Remedy, hint: str = "", is_open: bool = False) -> None:
+    def __init__(self, problem: str, *remedies: Remedy, hint: str = "") -> None:
         self.problem, self.remedies, self.hint = problem, remedies, hint
-        self.is_open = is_open  # Whether nothing states it, so that a further file could.
         super().__init__(self.spelled({}))
 
     def add(self, sentence: str) -> None:

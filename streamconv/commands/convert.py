@@ -27,7 +27,6 @@ from streamconv.settings.options import (
     switch,
 )
 from streamconv.sources.finding import open_source
-from streamconv.sources.nearby import tokenizer_nearby
 from streamconv.sources.parts import read_parts
 from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step, list_run
 from streamconv.sources.source import Source
@@ -122,8 +121,6 @@ def convert(
             description = describe(conversion)
             description.notes += _notes_on_other_files(present, description.shards)
             lacks_tokenizer = conversion.companions.tokenizer is None and not checked.adapter
-            if lacks_tokenizer and (nearby := tokenizer_nearby(opened, conversion.parts.metadata)):
-                description.notes.append(f"the tokenizer to give with --tokenizer may be {safe_text(nearby)}")
             written = publish(
                 conversion,
                 description,

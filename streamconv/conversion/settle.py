@@ -47,7 +47,6 @@ from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.settings.vocabulary import decide_vocabulary
 from streamconv.sources.companions import Companions, read_companions, tokenizer_for_trainers
-from streamconv.sources.nearby import naming_settings_nearby
 from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, locations
@@ -112,8 +111,7 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
         )
 
     claims = companions.with_token_claims(prepare_claims(parts.terms.weights, claims), parts)
-    with naming_settings_nearby(parts.source, options):
-        decisions = _decide(parts, target, claims, vocab, companions.tokenizer, budget)
+    decisions = _decide(parts, target, claims, vocab, companions.tokenizer, budget)
     model = model_of(parts.terms.weights, decisions)
     if companions.tokenizer and model.head == SCORE_HEAD and model.pad_token_id is not None:
         companions = replace(companions, tokenizer=companions.tokenizer.with_padding(model.pad_token_id))

@@ -155,5 +155,4 @@ def _unsettled_error(
         ),
         Remedy(blanks),
         hint=". ".join(filter(None, hints)),
-        is_open=True,
     )

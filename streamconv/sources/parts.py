@@ -33,7 +33,6 @@ from streamconv.settings.presets import Preset
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources import saves
 from streamconv.sources.finding import open_source
-from streamconv.sources.nearby import naming_settings_nearby
 from streamconv.sources.runs import may_be_unfinished
 from streamconv.sources.source import Source, refuse_changed
 from streamconv.sources.terms import Terms, read_terms
@@ -79,7 +78,7 @@ def read_parts(
     """For `verify`, `of_output` is what OUTPUT says of itself, and `base_describes` is false if the
     conversion took the base model's settings from a --config.
     """
-    with _naming_a_save_in_progress(source, budget), naming_settings_nearby(source, options):
+    with _naming_a_save_in_progress(source, budget):
         if source.catalog and source.catalog.damage:
             raise (IncompleteError if source.catalog.is_cut_short else InputError)(source.catalog.damage)
         metadata = saves.load_metadata(options.metadata) if options.metadata else _metadata(source, options)

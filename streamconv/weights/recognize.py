@@ -109,7 +109,6 @@ def recognize(
                 f"{source} has the names of transformers' Flax classes, which several families share",
                 *(Remedy({"model_type": name}) for name in ("llama", "mistral", "gemma")),
                 hint="Or give the model's config.json with --config",
-                is_open=True,
             )
         if all(fit_names(family, naming, arrays, source).unknown for family in candidates):
             return match_weights(candidates[0], HF, as_in_pytorch(arrays), source)

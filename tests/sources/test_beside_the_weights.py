@@ -42,26 +42,10 @@ def test_a_flax_folder_in_shards(cli, tmp_path, out):
 def test_shared_names_never_decide_the_family(cli, tmp_path, out):
     bare = shutil.copy(FLAX / "flax_model.msgpack", tmp_path / "weights")
     shutil.copy(FLAX / "config.json", tmp_path)
-    cli("convert", bare, out).refused("several families share", f"--config {tmp_path}/config.json")
+    cli("convert", bare, out).refused("several families share", "--config")
     streamconv.convert(bare, out, config=FLAX)
     assert_is_the_flax_llama(out)
     streamconv.verify(bare, out)
-
-
-def test_a_question_names_the_files_that_may_answer_it(cli, tmp_path, out):
-    source = save(tmp_path / "run/saves/model", random_params())
-    params = {"dim": 16, "n_heads": 4, "norm_eps": 1e-5}
-    fill(tmp_path / "run", {"saves/params.json": params, "saves/other.json": {}, "metadata.pkl": b""})
-    outcome = cli("convert", source, out)
-    outcome.refused(f"--config {source.parent}/params.json", f"--metadata {tmp_path}/run/metadata.pkl")
-    assert "other.json" not in outcome.err
-    assert cli("convert", source, out, "--config", source.parent / "params.json").code == 0
-
-
-def test_a_folder_without_a_tokenizer_names_a_likely_one(cli, tmp_path):
-    assert f"may be {DATA}/sample/tokenizer.model" in cli("convert", DATA / "sample", tmp_path / "a").err
-    run = shutil.copytree(DATA / "lwm_axis0", tmp_path / "run")
-    assert "may be hf://LargeWorldModel/LWM-Text-1M" in cli("convert", run, tmp_path / "b").err
 
 
 @pytest.mark.parametrize("name", ["tf_model.h5", "model.onnx", "weights.npz", "model.pt"])
@@ -122,3 +106,10 @@ def test_a_theta_that_the_flax_classes_ignore_is_asked_about(cli, tmp_path, out)
     cli("convert", source, out).refused("--set rope_theta=10000", "--set rope_theta=500000")
     streamconv.convert(source, out, settings={"rope_theta": 10_000})
     assert_is_the_flax_llama(out)
+
+
+def test_metas_params_serve_as_a_config(cli, tmp_path, out):
+    source = save(tmp_path / "model", random_params())
+    fill(tmp_path, {"params.json": {"dim": 16, "n_heads": 4, "norm_eps": 1e-5}})
+    assert cli("convert", source, out, "--config", tmp_path / "params.json").code == 0
+    assert (config_of(out)["num_attention_heads"], config_of(out)["rms_norm_eps"]) == (4, 1e-5)
