@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from functools import cache
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 
 @cache
