@@ -170,8 +170,8 @@ def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
 def _doubts_about_source(parts: Parts) -> Iterator[str]:
     if parts.terms.base_is_unconfirmed:
         yield "whether --base is the model that SOURCE was made from, which SOURCE's values cannot show"
-    for key, (_, file) in parts.unknown_keys.items():
-        yield f"whether {key[:80]} ({file}), which streamconv does not know, changes the model"
+    for question in parts.questions:
+        yield f"whether {question.subject} changes the model"
 
 
 def _compare_values(

@@ -42,8 +42,8 @@ from streamconv.settings.claims import (
 )
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.other_keys import refuse_unknown
 from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
+from streamconv.settings.questions import refuse_unanswered
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.settings.vocabulary import decide_vocabulary
 from streamconv.sources.companions import Companions, read_companions, tokenizer_for_trainers
@@ -101,7 +101,7 @@ class Conversion:
 def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget) -> Conversion:
     """Decide the settings, hold them against the weights, and plan every file."""
     _refuse_idle_options(parts, target, options)
-    refuse_unknown(parts.unknown_keys, options.ignore_key or ())
+    refuse_unanswered(parts.questions, options)
     vocab, claims = decide_vocabulary(parts.terms.weights.sizes.vocab, parts.claims)
     companions = Companions()
     if target.format is Format.FOLDER:
@@ -122,7 +122,7 @@ def settle(parts: Parts, target: Target, options: CheckedOptions, budget: Budget
     adapter = lora.Adapter(parts.terms.factors, decisions[ALPHA].value) if parts.terms.factors else None
     dtype = _dtype(target, options, merges=adapter is not None and target.format is not Format.ADAPTER)
     ingredients = Ingredients(model, parts.terms.weights, parts.terms.diff_base, adapter)
-    plan, documents = _plan(ingredients, dtype, target, parts)
+    plan, documents = _plan(ingredients, dtype, target, parts, options)
     notes = [*companions.notes, *(companions.tokenizer.notes if companions.tokenizer else ())]
     if target.format is Format.FOLDER:
         carried = generation.carried_generation(companions.generations)
@@ -216,6 +216,7 @@ def _plan(
     dtype: DType | None,
     target: Target,
     parts: Parts,
+    options: CheckedOptions,
 ) -> tuple[Plan, dict[str, dict[str, Any]]]:
     """The weights, and the JSON files that go with them."""
     model, adapter = ingredients.model, ingredients.adapter
@@ -227,7 +228,7 @@ def _plan(
         return plan_adapter(ingredients, dtype), {hf_folder.ADAPTER_CONFIG: config}
     plan = plan_folder(ingredients, dtype)
     return plan, {
-        hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype, parts.configs),
+        hf_folder.CONFIG: hf_config.model_config(model, plan.main_dtype, parts.configs, options.ignore_key),
         hf_folder.INDEX: plan.index(),
     }
 
@@ -248,6 +249,7 @@ def model_of(weights: Weights, decisions: Decisions) -> Model:
 
 def model_as_stored(parts: Parts, budget: Budget) -> Model:
     """For a model that is only to be run or compared, with no target."""
+    refuse_unanswered(parts.questions if parts.source.folder else [], CheckedOptions())
     decisions = decide_settings(parts.terms.weights, prepare_claims(parts.terms.weights, parts.claims))
     _refuse_untied_head(parts.terms.weights, decisions[TIED], budget)
     return model_of(parts.terms.weights, decisions)

@@ -11,7 +11,7 @@ import difflib
 import json
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -106,7 +106,6 @@ class Doubt:
 class Claim:
     origin: Origin
     values: Values
-    unknown: Values = field(default_factory=dict)  # The keys beside them that may change what they mean.
 
     def without(self, keys: Collection[str]) -> Claim:
         return replace(self, values={key: value for key, value in self.values.items() if key not in keys})

@@ -7,14 +7,13 @@ tests/full/settings/test_config_keys.py holds this list against the keys that tr
 
 from __future__ import annotations
 
-import difflib
 import reprlib
 from typing import Any
 
 from streamconv.families import Family
 from streamconv.families.train_script import Values
 from streamconv.families.values import holds_only
-from streamconv.settings.claims import TOKEN_KEYS, checks_of
+from streamconv.settings.claims import CONTEXT, checks_of
 
 # Each key with the value that changes nothing. So does null.
 HARMLESS_VALUES: dict[str, Any] = {
@@ -64,35 +63,25 @@ HARMLESS_VALUES: dict[str, Any] = {
 
 
 def refuse_foreign_keys(family: Family, document: Values) -> None:
-    """Raises ValueError, naming the key."""
+    """Raises ValueError, naming the key. No flag accepts these, as we know that they change the result."""
     known = checks_of(family)
     for key, value in document.items():
-        if key in known or key == "rope_parameters" or value is None:
+        if key in known or value is None:
             continue
-        if key.startswith(("quantization", "compression")):
-            raise ValueError(
-                f"it has {key[:80]}, so its weights are quantized. Give the full-precision model"
-            )
-        if key == "auto_map" and isinstance(value, dict) and any("AutoModel" in name for name in value):
-            raise ValueError(
-                f"its auto_map names model code of its own, so it need not be a plain {family.title}"
-            )
         if key == "transformers_weights":
             raise ValueError(
                 "transformers_weights makes transformers load another file than the usual ones. Remove the "
                 "key, and keep only the weights that are meant, under their usual names"
             )
-        if not _is_harmless(key, value, family, document):
+        if is_harmless(key, value, family, document) is False:
             raise ValueError(
                 f"{key} is {reprlib.repr(value)}, which changes the computation in a way that {family.title} "
                 "and its trainers cannot"
             )
-        close = difflib.get_close_matches(key[:80], known.keys() - {*document, *TOKEN_KEYS}, n=1, cutoff=0.9)
-        if close:
-            raise ValueError(f"unknown setting {key[:80]!r}; did you mean {close[0]}?")
 
 
-def _is_harmless(key: str, value: Any, family: Family, document: Values) -> bool:
+def is_harmless(key: str, value: Any, family: Family, document: Values) -> bool | None:
+    """None for a key that is not listed here."""
     if key == "sliding_window":
         return _is_window_idle(family, document)
     if key == "num_heads":
@@ -101,14 +90,12 @@ def _is_harmless(key: str, value: Any, family: Family, document: Values) -> bool
         if holds_only(value, "sliding_attention"):
             return "sliding_window" in family.specs() or _is_window_idle(family, document)
         return holds_only(value, "full_attention")
-    return key not in HARMLESS_VALUES or bool(value == HARMLESS_VALUES[key])
+    return bool(value == HARMLESS_VALUES[key]) if key in HARMLESS_VALUES else None
 
 
 def _is_window_idle(family: Family, document: Values) -> bool:
-    window, context = (
-        document.get("sliding_window"),
-        document.get(family.config_name("max_position_embeddings")),
-    )
+    window = document.get("sliding_window")
+    context = document.get("max_sequence_length") or document.get(family.config_name(CONTEXT))
     is_off = document.get("use_sliding_window") is False or holds_only(
         document.get("layer_types"), "full_attention"
     )

@@ -25,9 +25,11 @@ from streamconv.settings.claims import (
     as_typed,
     check_constants,
     check_settings,
+    checks_of,
 )
 from streamconv.settings.foreign_keys import refuse_foreign_keys
-from streamconv.settings.other_keys import carried_keys, unknown_keys
+from streamconv.settings.other_keys import TRAINERS_NAMES, carried_keys, suspicious_keys, unread_trainer_keys
+from streamconv.settings.questions import Question, is_among
 from streamconv.storage import File
 
 RECORD_KEY = "streamconv"  # Holds the record in the JSON beside a checkpoint.
@@ -81,12 +83,19 @@ class Config:
         if not self.may_be_trainer_config:
             implied |= own.config_keys.fixed
         by_default = f"transformers' default for {self.origin.label}"
-        unknown = unknown_keys(self.document) if self.is_trainer_config else {}
         return [
-            Claim(self.origin, stated, unknown).only(family.specs()),
+            Claim(self.origin, stated).only(family.specs()),
             Claim(Origin(self.origin.party, by_default), implied).only(family.specs()).without([CONTEXT]),
             Claim(Origin(Party.DEFAULT, by_default), implied).only([CONTEXT]),  # Any stated one is likelier.
         ]
+
+    def unread_keys(self, family: Family) -> list[Question]:
+        family = relative_of(family, self.model_type)
+        if not self.is_trainer_config:
+            return list(suspicious_keys(self.document, family, self.name))
+        used = {*checks_of(family), *TRAINERS_NAMES}
+        unread = {key: value for key, value in self.document.items() if key not in used}
+        return unread_trainer_keys(unread, self.document, family, self.origin.label)
 
     def _stated(self, family: Family) -> dict[str, Any]:
         document = _with_flat_rope(self.document)
@@ -157,12 +166,15 @@ def as_flax_ran_it(claim: Claim) -> Claim:
     return replace(claim, values={**claim.values, **doubts})
 
 
-def model_config(model: Model, dtype: DType, configs: Sequence[Config]) -> dict[str, Any]:
-    """Every other key comes from the first of `configs` that has it."""
+def model_config(
+    model: Model, dtype: DType, configs: Sequence[Config], ignored: Sequence[str] | None
+) -> dict[str, Any]:
+    """Every other key comes from the first of `configs` that has it, unless it is `ignored`."""
     config: dict[str, Any] = {"use_cache": True}
     for other in reversed(configs):
         if not other.is_trainer_config:
-            config |= carried_keys(other.as_written or other.document)
+            carried = carried_keys(other.as_written or other.document)
+            config |= {key: value for key, value in carried.items() if not is_among(key, ignored)}
     config |= model.config() | {"torch_dtype": dtype.label, "transformers_version": _TRANSFORMERS_VERSION}
     labels = config.get("id2label")
     if model.head == SCORE_HEAD and not (isinstance(labels, dict) and len(labels) == 1):

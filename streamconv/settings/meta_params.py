@@ -11,7 +11,8 @@ from streamconv.families.llama import LLAMA32
 from streamconv.families.llama_scripts import LLAMA31
 from streamconv.families.train_script import Values
 from streamconv.settings.claims import CONTEXT, Claim, Doubt, Origin, Party, check_settings
-from streamconv.settings.other_keys import is_off
+from streamconv.settings.other_keys import unread_trainer_keys
+from streamconv.settings.questions import Question
 
 _SETTINGS = {
     "dim": "hidden_size",
@@ -49,13 +50,6 @@ class MetaParams:
     def claims(self, family: Family) -> list[Claim]:
         given = {key: value for key, value in self.document.items() if value is not None}
         is_scaled = given.pop("use_scaled_rope", False)
-        unknown = {
-            key: value
-            for key, value in given.items()
-            if key not in (*_SETTINGS, *_NOT_NEEDED)
-            and not is_off(value)
-            and value not in ("transformer", -1)
-        }
         try:
             stated = check_settings(family, {_SETTINGS[key]: given[key] for key in _SETTINGS if key in given})
         except ValueError as error:
@@ -70,10 +64,15 @@ class MetaParams:
         by_release = Origin(self.origin.party, f"implied by {self.origin.label}")
         published = Origin(Party.DEFAULT, "as in the published model")
         return [
-            Claim(self.origin, stated, unknown),
+            Claim(self.origin, stated),
             Claim(by_release, implied).without(stated).only(family.specs()),
             Claim(published, {CONTEXT: self._published_context(stated)}),
         ]
+
+    def unread_keys(self, family: Family) -> list[Question]:
+        used = (*_SETTINGS, *_NOT_NEEDED, "use_scaled_rope")
+        unread = {key: value for key, value in self.document.items() if key not in used and value != -1}
+        return unread_trainer_keys(unread, self.document, family, self.origin.label)
 
     def _published_context(self, stated: Values) -> int | Doubt:
         """That of the one published model that has these keys."""

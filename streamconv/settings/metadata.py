@@ -3,7 +3,7 @@
 Only the config gives settings: in 2023, `flags` and `variant` held 7B's defaults whatever was trained.
 But the config also holds every key of a JSON that the trainer was given, whether it read the key or not.
 So we first tell which script wrote the file, and then believe only the keys that this script reads.
-A key that the script declares, and that we do not know, is asked about.
+A key that the script declares, and that we do not use, is asked about.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
 from streamconv.settings.claims import (
     ARCHITECTURES,
+    HEAD_KEYS,
     TOKEN_KEYS,
     WINDOW,
     Claim,
@@ -29,8 +30,12 @@ from streamconv.settings.claims import (
     as_typed,
     check_constants,
     check_settings,
+    checks_of,
+    every_setting_name,
 )
-from streamconv.settings.other_keys import unknown_keys
+from streamconv.settings.hf_config import RECORD_KEY
+from streamconv.settings.other_keys import TRAINERS_NAMES, unread_trainer_keys
+from streamconv.settings.questions import Question
 from streamconv.storage.locations import looks_like_a_repository
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
@@ -40,6 +45,18 @@ _IN_EVERY_CONFIG = (".hidden_size", ".n_embd", ".base_model")
 _SAME_TYPE = {"video_llama": "llama"}
 # If all three are present they came from the JSON of `to-easylm`, and do not identify the trainer.
 _KEYS_OF_OUR_JSON = {"theta", "use_scaled_rope", "use_hf_rotary_emb"}
+
+
+class _Consumed(dict[str, Any]):
+    """A config that remembers which of its keys were looked up."""
+
+    def __init__(self, config: Values) -> None:
+        super().__init__(config)
+        self.used: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.used.add(key)
+        return super().get(key, default)
 
 
 @dataclass(frozen=True)
@@ -78,17 +95,45 @@ class Metadata:
             if isinstance(self.flags.get(f"{verb}_llama_config_policy"), str)
         )
 
-    @property
-    def _declared(self) -> Values:
-        """The config less what a JSON brought in. Most scripts have a flag for each key of their own."""
+    def unread_keys(self, family: Family) -> list[Question]:
+        trained = relative_of(family, self.model_type)
+        script = self._writer(trained)
+        if self.model_type is None or script is None:
+            return []
+        config = _Consumed(self.config)
+        self._read(trained, script, config)
+        for key, spec in trained.specs().items():
+            # The shapes show the sizes, and a value that the script uses anyway changes nothing.
+            if not spec.shapes_logits or key in HEAD_KEYS or self.config.get(key) == script.fixes.get(key):
+                config.used.add(key)
+        unread = {key: self.config[key] for key in self._own_keys(family) if key not in config.used}
+        return unread_trainer_keys(unread, self.config, family, self.name)
+
+    def _own_keys(self, family: Family) -> list[str]:
+        """The config's keys less what a JSON brought in. Most scripts have a flag for each of their own."""
         groups = {flag.partition(".")[0] for flag in self.flags if flag.endswith(_IN_EVERY_CONFIG)}
         updates = " ".join(str(value) for flag, value in self.flags.items() if flag.startswith("update_"))
         typed = set(re.findall(r"\w+", updates))  # As in --update_llama_config="dict(key=1)".
-        return {
-            key: value
-            for key, value in self.config.items()
-            if not groups or key in typed or any(f"{group}.{key}" in self.flags for group in groups)
-        }
+        if groups:
+            declared = typed | {
+                flag.partition(".")[2] for flag in self.flags if flag.partition(".")[0] in groups
+            }
+            return [key for key in self.config if key in declared]
+        # Nothing lists this script's own keys, so we pass over those that `to-easylm` may have written.
+        has_json = RECORD_KEY in self.config or any(
+            flag.startswith("load_") and str(value).startswith("json::") for flag, value in self.flags.items()
+        )
+        ours = {*(every_setting_name() if has_json else checks_of(family)), *TRAINERS_NAMES}
+        return [key for key in self.config if key not in ours]
+
+    def _read(self, trained: Family, script: TrainScript, config: Values) -> tuple[Values, Values]:
+        """The settings that the script takes from its config, and doubts about those that it ignores."""
+        try:
+            check_constants(trained, config)
+            read = check_settings(trained, script.read(config, self.flags))
+            return read, self._doubts(trained, script, read, config) if script.has_unknown_forks else {}
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
 
     def claims(self, family: Family) -> list[Claim]:
         if self.model_type is None:
@@ -99,10 +144,8 @@ class Metadata:
             raise InputError(
                 f"no trainer of {family.title} is known, so {self.name} cannot be read. {_IGNORE_IT}"
             )
+        read, doubts = self._read(trained, script, self.config)
         try:
-            check_constants(trained, self.config)
-            read = check_settings(trained, script.read(self.config, self.flags))
-            doubts = self._doubts(trained, script, read) if script.has_unknown_forks else {}
             inherited = check_settings(
                 family,
                 {key: self.config[key] for key in {WINDOW} & self.config.keys() & family.specs().keys()},
@@ -110,12 +153,10 @@ class Metadata:
         except ValueError as error:
             raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
         return [
-            Claim(self.origin, read | doubts, unknown_keys(self._declared))
-            .without([ARCHITECTURES, *TOKEN_KEYS])
-            .only(family.specs()),
+            Claim(self.origin, {**read, **doubts}).without([ARCHITECTURES, *TOKEN_KEYS]).only(family.specs()),
             Claim(Origin(Party.RUN_IDS, self.name), read).only(TOKEN_KEYS),
             Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes)
-            .without(read | doubts)
+            .without([*read, *doubts])
             .only(family.specs()),
             Claim(Origin(Party.BASE, self.name), inherited),
         ]
@@ -143,10 +184,10 @@ class Metadata:
                     return script
         return scripts[-1] if scripts else None
 
-    def _doubts(self, family: Family, script: TrainScript, read: Values) -> dict[str, Any]:
+    def _doubts(self, family: Family, script: TrainScript, read: Values, config: Values) -> dict[str, Any]:
         """Settings that the script ignores, and that an unknown fork of it may have read."""
         doubts = {}
-        for reading in (family.read_trainer_keys(self.config), family.read_config(self.config)):
+        for reading in (family.read_trainer_keys(config), family.read_config(config)):
             for key, written in check_settings(family, reading).items():
                 if key in read or script.fixes.get(key, written) == written:
                     continue

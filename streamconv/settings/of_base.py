@@ -27,9 +27,7 @@ class OfBase:
             values = dict(claim.without([LAYOUT]).values) if self.describes else {}
             if isinstance(claim.values.get(LAYOUT), str):
                 values[LAYOUT_OF_BASE] = claim.values[LAYOUT]
-            claims.append(
-                Claim(attributed_to_base(claim.origin), values, claim.unknown if self.describes else {})
-            )
+            claims.append(Claim(attributed_to_base(claim.origin), values))
         return claims
 
 

@@ -224,7 +224,7 @@ class CheckedOptions:
     )
     ignore_key: Sequence[str] | None = _flag(
         Group.OVERRIDES,
-        "treat this unknown key of the trainer's config as harmless; may be repeated",
+        "treat this unknown key of a config as harmless, and leave it out; may be repeated",
         "KEY",
         _keys,
     )

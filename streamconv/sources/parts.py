@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from streamconv.basics.errors import IncompleteError, InputError
 from streamconv.basics.memory import Budget
@@ -27,9 +26,9 @@ from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.of_base import OfBase
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.other_keys import unknown_in
 from streamconv.settings.precedence import ranked
 from streamconv.settings.presets import Preset
+from streamconv.settings.questions import Question
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources import saves
 from streamconv.sources.finding import open_source
@@ -58,9 +57,7 @@ class Parts:
     base_folders: tuple[str, ...]  # --base and --config, as typed, where they are Hugging Face folders.
     inputs: tuple[str, ...]  # The locations of the files that must not be lost.
 
-    @property
-    def unknown_keys(self) -> dict[str, tuple[Any, str]]:
-        return unknown_in(self.claims, [each.document for each in self.configs if not each.is_trainer_config])
+    questions: list[Question]
 
     @property
     def sources(self) -> list[Source]:
@@ -116,7 +113,21 @@ def read_parts(
         options.base if base and base.folder and base.naming is HF else None,
         options.config if options.config != config_file else None,
     )
+    described_by = [metadata, source.config, config, *(each.file for each in of_base if each.describes)]
+    in_configs = [
+        item
+        for each in configs
+        if isinstance(each, Config) and not each.is_trainer_config
+        for item in each.document.items()
+    ]
+    unread = [
+        key
+        for file in described_by
+        if isinstance(file, (Metadata, Config, MetaParams))
+        for key in file.unread_keys(weights.family)
+    ]
     return Parts(
+        questions=[question for question in unread if question.found not in in_configs],
         source=source,
         base=base,
         metadata=metadata,

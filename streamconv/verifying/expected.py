@@ -58,7 +58,9 @@ def expected_conversion(
         takes_tokenizer=had_tokenizer and not_repeated.isdisjoint(["tokenizer", "chat_template"]),
         verified_record=record,
     )
-    options = replace(options, ignore_key=[key.lower() for key in parts.unknown_keys])  # verify lists them.
+    options = replace(
+        options, ignore_key=[each.answer.lower() for each in parts.questions]
+    )  # verify lists them.
     return settle(_with_doubts_answered(parts, output), target, options, budget)
 
 

@@ -201,7 +201,6 @@ def test_a_tokenizer_that_the_trainers_cannot_load_is_written_beside_the_checkpo
     beside = tmp_path / "out.tokenizer"
     assert config_of(beside, "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert "recorded checksums" in cli("verify", folder, out).out
-    assert f"may be {beside}" in cli("convert", out, tmp_path / "back").err
     edit(beside / "tokenizer_config.json", eos_token="<s>")
     cli("verify", folder, out).refused("tokenizer_config.json has changed")
 

@@ -1,11 +1,12 @@
 """Keys of a trainer that are none of our settings."""
 
 import pickle
+import shutil
 
 import pytest
 
 import streamconv
-from tests.support import CASES, config_of, fill
+from tests.support import CASES, DATA, config_of, edit, fill
 from tests.support.checkpoints import SETTINGS, random_params, save
 
 
@@ -30,8 +31,8 @@ def test_an_unknown_key_stops_the_command_until_it_is_called_harmless(cli, run, 
     assert "use_alibi" not in config_of(out)
 
 
-@pytest.mark.parametrize("value", [False, None, 0, 0.0, "", "none", [], {}])
-def test_a_key_that_is_switched_off_raises_no_alarm(run, value):
+@pytest.mark.parametrize("value", [None, "", "none", [], {}])
+def test_a_key_that_has_no_value_raises_no_alarm(run, value):
     assert streamconv.inspect(with_metadata(run, ["novel"], novel=value)).problem is None
 
 
@@ -72,3 +73,47 @@ def test_a_key_from_the_update_flag_is_asked_about(cli, run, out):
     metadata = {"variant": flags, "llama_config": SETTINGS | {"logit_cap": 30}}
     (run / "metadata.pkl").write_bytes(pickle.dumps(metadata))
     cli("convert", run, out).refused("--ignore-key logit_cap")
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("clip_qkv", 8.0),
+        ("sliding_window", 16),
+        ("rotary_dim", 4),
+        ("causal", False),
+        ("lora_use_rslora", True),
+        ("use_rope", False),
+        ("rope_share", 0),
+        ("attention_type", "local"),
+    ],
+)
+def test_a_key_that_this_conversion_does_not_use_is_asked_about(cli, run, out, key, value, is_listed):
+    with_metadata(run, [key] if is_listed else None, max_sequence_length=64, **{key: value})
+    cli("convert", run, out).refused(f"{key} = {value!r}", f"--ignore-key {key}")
+    assert cli("convert", run, out, "--ignore-key", key).code == 0
+    assert f"Not compared: whether {key}" in cli("verify", run, out).out
+
+
+@pytest.mark.parametrize(
+    "keys", [{"causal": True}, {"sliding_window": 64}, {"alibi": False}, {"lora_use_rslora": False}]
+)
+def test_unless_it_is_harmless_at_its_value(run, keys):
+    assert streamconv.inspect(with_metadata(run, keys, max_sequence_length=64, **keys)).problem is None
+
+
+def test_a_setting_that_a_fork_of_tulu_declares_is_asked_about(run):
+    keys = {"use_scaled_rope": False, "rope_scaling": {"type": "linear", "factor": 2}}
+    assert "--ignore-key rope_scaling" in streamconv.inspect(with_metadata(run, keys, **keys)).problem
+
+
+def test_a_stale_key_of_a_config_is_left_out_on_request(cli, tmp_path, out):
+    source = shutil.copytree(DATA / "reverse_gqa/hf", tmp_path / "hf")
+    edit(source / "config.json", quantization_config={"bits": 4}, own=1, other=2)
+    cli("convert", source, out).refused("quantized", "--ignore-key quantization_config")
+    assert cli("convert", source, out, "--ignore-key=quantization_config,own").code == 0
+    assert config_of(out).keys() & {"quantization_config", "own", "other"} == {"other"}
+    assert "whether quantization_config" in cli("verify", source, out).out
+    edit(source / "config.json", is_causal=False)
+    cli("convert", source, out, "--ignore-key=quantization_config,is_causal").refused("is_causal is False")
