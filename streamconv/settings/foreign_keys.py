@@ -13,7 +13,8 @@ from typing import Any
 from streamconv.families import Family
 from streamconv.families.train_script import Values
 from streamconv.families.values import holds_only
-from streamconv.settings.claims import CONTEXT, checks_of
+from streamconv.settings.checks import checks_of
+from streamconv.settings.claims import CONTEXT
 
 # Each key with the value that changes nothing. So does null.
 HARMLESS_VALUES: dict[str, Any] = {

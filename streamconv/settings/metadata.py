@@ -18,6 +18,7 @@ from streamconv.families import Family, relative_of
 from streamconv.families.train_script import TrainScript, Values
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
+from streamconv.settings.checks import check_constants, check_settings, checks_of, every_setting_name
 from streamconv.settings.claims import (
     ARCHITECTURES,
     HEAD_KEYS,
@@ -28,10 +29,6 @@ from streamconv.settings.claims import (
     Origin,
     Party,
     as_typed,
-    check_constants,
-    check_settings,
-    checks_of,
-    every_setting_name,
 )
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.other_keys import TRAINERS_NAMES, unread_trainer_keys

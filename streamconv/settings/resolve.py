@@ -10,6 +10,7 @@ from streamconv.families.family import NoDefault
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
+from streamconv.settings.checks import contradiction, head_settings
 from streamconv.settings.claims import (
     ARCHITECTURES,
     DERIVED_HEAD_KEYS,
@@ -22,8 +23,6 @@ from streamconv.settings.claims import (
     Origin,
     Party,
     as_typed,
-    contradiction,
-    head_settings,
 )
 from streamconv.settings.output_head import decide_architecture, decide_tying
 from streamconv.settings.precedence import admitted, must_agree, ranked

@@ -7,15 +7,8 @@ from dataclasses import dataclass
 from streamconv.basics.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import (
-    FROM_ROPE_LAYOUT,
-    FROM_SET,
-    OF_NO_FAMILY,
-    Claim,
-    Origin,
-    check_settings,
-    checks_of,
-)
+from streamconv.settings.checks import check_settings, checks_of
+from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, OF_NO_FAMILY, Claim, Origin
 
 _TYPED = (FROM_SET, FROM_ROPE_LAYOUT)
 

@@ -14,7 +14,8 @@ from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file, safetensors_file
-from streamconv.settings.claims import EOS, SAMPLING, TOKEN_KEYS, as_typed, every_setting_name
+from streamconv.settings.checks import every_setting_name
+from streamconv.settings.claims import EOS, SAMPLING, TOKEN_KEYS, as_typed
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
 from streamconv.settings.precedence import is_chosen

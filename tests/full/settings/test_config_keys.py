@@ -9,7 +9,7 @@ import transformers
 
 import streamconv
 from streamconv.families import FAMILIES
-from streamconv.settings.claims import checks_of
+from streamconv.settings.checks import checks_of
 from tests.support import ROOT, TOOLS, config_of, fill
 from tests.support.families import tiny_checkpoint
 
