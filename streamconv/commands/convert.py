@@ -17,7 +17,7 @@ from streamconv.conversion.settle import Format, Target, settle
 from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import open_output
 from streamconv.output.publish import OnStart, publish
-from streamconv.settings.claims import Setting
+from streamconv.settings.facts import Setting
 from streamconv.settings.options import (
     Options,
     check_callbacks,

@@ -23,7 +23,7 @@ from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass
 from streamconv.scoring.limits import refuse_other_mathematics
 from streamconv.scoring.windows import Windows
-from streamconv.settings.claims import ALPHA, SAMPLING
+from streamconv.settings.facts import ALPHA, SAMPLING
 from streamconv.settings.options import check_callbacks, check_options, checked_location, expect
 from streamconv.storage import open_file
 from streamconv.storage.locations import Location

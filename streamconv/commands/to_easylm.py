@@ -13,7 +13,7 @@ from streamconv.conversion.description import describe
 from streamconv.conversion.settle import Format, Target, settle
 from streamconv.conversion.trainers import Trainer, only
 from streamconv.output.publish import OnStart, publish
-from streamconv.settings.claims import Setting
+from streamconv.settings.facts import Setting
 from streamconv.settings.options import (
     IMPORT_FLAGS,
     ImportOptions,

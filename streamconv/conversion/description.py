@@ -13,7 +13,8 @@ from streamconv.conversion.settle import CUT_TO_WINDOW, UNTIED_BY_ADAPTER, Conve
 from streamconv.conversion.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats.hf_folder import ADAPTER_CONFIG, file_names
-from streamconv.settings.claims import (
+from streamconv.settings.decide import ranked
+from streamconv.settings.facts import (
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
     TIED,
@@ -22,7 +23,6 @@ from streamconv.settings.claims import (
     Setting,
     as_typed,
 )
-from streamconv.settings.precedence import ranked
 from streamconv.sources.companions import holder_of_tokenizer
 from streamconv.sources.parts import Parts
 from streamconv.sources.readers import json_beside

@@ -15,7 +15,7 @@ from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import InputError
 from streamconv.basics.version import __version__
 from streamconv.formats import hf_folder
-from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
+from streamconv.settings.facts import FROM_ROPE_LAYOUT, FROM_SET, Decision, Setting
 from streamconv.settings.options import DTYPES, CheckedOptions
 from streamconv.sources.parts import Parts
 

@@ -26,7 +26,8 @@ from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats import hf_folder, json_file
 from streamconv.formats.layout import Entry
 from streamconv.settings import generation, hf_config, tokens
-from streamconv.settings.claims import (
+from streamconv.settings.decide import is_chosen, ranked, refuse_relabelled_layout
+from streamconv.settings.facts import (
     ALPHA,
     CONTEXT,
     EOS,
@@ -42,7 +43,6 @@ from streamconv.settings.claims import (
 )
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.precedence import is_chosen, ranked, refuse_relabelled_layout
 from streamconv.settings.questions import refuse_unanswered
 from streamconv.settings.resolve import Decisions, decide_settings, prepare_claims
 from streamconv.settings.vocabulary import decide_vocabulary

@@ -10,7 +10,7 @@ from typing import Any
 from streamconv.basics.errors import InputError, Remedy, UsageError, safe_text
 from streamconv.families.family import Model
 from streamconv.families.train_script import TrainScript
-from streamconv.settings.claims import TIED, as_typed
+from streamconv.settings.facts import TIED, as_typed
 from streamconv.storage import locations
 from streamconv.tokenizer.folder import SPM_MODEL, TOKENIZER_CONFIG, TOKENIZER_JSON, has_tokenizer
 

@@ -11,7 +11,7 @@ from streamconv.families import FAMILIES, Family
 from streamconv.families.rules import Sizes
 from streamconv.families.train_script import Values
 from streamconv.families.values import Check, one_of
-from streamconv.settings.claims import HEAD_KEYS
+from streamconv.settings.facts import HEAD_KEYS
 
 _LARGEST_HEAD = 512  # Of the sizes that we suggest.
 # In these, null asks for the usual value.

@@ -14,7 +14,7 @@ from streamconv.families import Family
 from streamconv.families.train_script import Values
 from streamconv.families.values import holds_only
 from streamconv.settings.checks import checks_of
-from streamconv.settings.claims import CONTEXT
+from streamconv.settings.facts import CONTEXT
 
 # Each key with the value that changes nothing. So does null.
 HARMLESS_VALUES: dict[str, Any] = {

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from streamconv.families import values
 from streamconv.families.matching import Weights
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import EOS, PAD, SAMPLING, TOKEN_KEYS, Decision, Origin, as_list
-from streamconv.settings.precedence import is_chosen, outranks, without_mistaken_tokens
+from streamconv.settings.decide import is_chosen, outranks, without_mistaken_tokens
+from streamconv.settings.facts import EOS, PAD, SAMPLING, TOKEN_KEYS, Decision, Origin, as_list
 
 # What transformers takes for generating from a config.json. A full test holds this against its own list.
 _LISTED = """

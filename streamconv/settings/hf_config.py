@@ -16,7 +16,7 @@ from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats.json_file import read_object
 from streamconv.settings.checks import check_constants, check_settings, checks_of
-from streamconv.settings.claims import ARCHITECTURES, CONTEXT, Claim, Doubt, Origin, Party, as_typed
+from streamconv.settings.facts import ARCHITECTURES, CONTEXT, Claim, Doubt, Origin, Party, as_typed
 from streamconv.settings.foreign_keys import refuse_foreign_keys
 from streamconv.settings.other_keys import TRAINERS_NAMES, carried_keys, suspicious_keys, unread_trainer_keys
 from streamconv.settings.questions import Question, is_among

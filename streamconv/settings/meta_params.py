@@ -11,7 +11,7 @@ from streamconv.families.llama import LLAMA32
 from streamconv.families.llama_scripts import LLAMA31
 from streamconv.families.train_script import Values
 from streamconv.settings.checks import check_settings
-from streamconv.settings.claims import CONTEXT, Claim, Doubt, Origin, Party
+from streamconv.settings.facts import CONTEXT, Claim, Doubt, Origin, Party
 from streamconv.settings.other_keys import unread_trainer_keys
 from streamconv.settings.questions import Question
 

@@ -19,7 +19,7 @@ from streamconv.families.train_script import TrainScript, Values
 from streamconv.formats.pickle_data import read_pickle
 from streamconv.formats.signatures import bad_download
 from streamconv.settings.checks import check_constants, check_settings, checks_of, every_setting_name
-from streamconv.settings.claims import (
+from streamconv.settings.facts import (
     ARCHITECTURES,
     HEAD_KEYS,
     TOKEN_KEYS,

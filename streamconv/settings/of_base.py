@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from streamconv.families import Family
-from streamconv.settings.claims import LAYOUT, LAYOUT_OF_BASE, Claim, Claimant, Origin, Party
+from streamconv.settings.facts import LAYOUT, LAYOUT_OF_BASE, Claim, Claimant, Origin, Party
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from streamconv.basics.dtypes import DType
 from streamconv.basics.errors import UsageError
 from streamconv.basics.sizes import parse_size
 from streamconv.settings.checks import every_setting_name, unknown_setting
-from streamconv.settings.claims import OF_NO_FAMILY
+from streamconv.settings.facts import OF_NO_FAMILY
 from streamconv.settings.presets import preset_name
 from streamconv.storage import locations
 from streamconv.storage.locations import Location

@@ -15,7 +15,7 @@ from typing import Any
 from streamconv.families import Family
 from streamconv.families.train_script import Values
 from streamconv.settings.checks import checks_of, every_setting_name
-from streamconv.settings.claims import TOKEN_KEYS
+from streamconv.settings.facts import TOKEN_KEYS
 from streamconv.settings.foreign_keys import is_harmless
 from streamconv.settings.generation import GENERATION_KEYS
 from streamconv.settings.questions import Question

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
-from streamconv.settings.claims import ARCHITECTURES, FROM_SHAPES, TIED, Claim, Decision
-from streamconv.settings.precedence import is_chosen, ranked
+from streamconv.settings.decide import is_chosen, ranked
+from streamconv.settings.facts import ARCHITECTURES, FROM_SHAPES, TIED, Claim, Decision
 
 
 def decide_architecture(weights: Weights, claims: Sequence[Claim]) -> Decision:

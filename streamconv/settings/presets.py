@@ -9,7 +9,7 @@ from streamconv.families import FAMILIES, Family
 from streamconv.families.matching import Weights
 from streamconv.families.train_script import Values
 from streamconv.settings.checks import contradiction
-from streamconv.settings.claims import DERIVED_HEAD_KEYS, Claim, Origin, Party, as_typed
+from streamconv.settings.facts import DERIVED_HEAD_KEYS, Claim, Origin, Party, as_typed
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.settings import presets
 from streamconv.settings.checks import contradiction, head_settings
-from streamconv.settings.claims import (
+from streamconv.settings.decide import admitted, must_agree, ranked
+from streamconv.settings.facts import (
     ARCHITECTURES,
     DERIVED_HEAD_KEYS,
     FROM_SHAPES,
@@ -25,7 +26,6 @@ from streamconv.settings.claims import (
     as_typed,
 )
 from streamconv.settings.output_head import decide_architecture, decide_tying
-from streamconv.settings.precedence import admitted, must_agree, ranked
 
 Decisions = dict[str, Decision]  # Under the names of the family's fields.
 

@@ -8,7 +8,7 @@ from streamconv.basics.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.train_script import Values
 from streamconv.settings.checks import check_settings, checks_of
-from streamconv.settings.claims import FROM_ROPE_LAYOUT, FROM_SET, OF_NO_FAMILY, Claim, Origin
+from streamconv.settings.facts import FROM_ROPE_LAYOUT, FROM_SET, OF_NO_FAMILY, Claim, Origin
 
 _TYPED = (FROM_SET, FROM_ROPE_LAYOUT)
 

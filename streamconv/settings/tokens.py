@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from streamconv.basics.errors import InputError, Remedy, SettingError
 from streamconv.families import values
 from streamconv.families.matching import Weights
-from streamconv.settings.claims import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, as_list
-from streamconv.settings.generation import Generation
-from streamconv.settings.precedence import (
+from streamconv.settings.decide import (
     ends_with,
     is_chosen,
     ranked,
     tokenizer_origin,
     without_mistaken_tokens,
 )
+from streamconv.settings.facts import BOS, EOS, PAD, TOKEN_KEYS, Claim, Decision, Origin, as_list
+from streamconv.settings.generation import Generation
 from streamconv.settings.resolve import Decisions
 from streamconv.tokenizer import Tokenizer
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from streamconv.basics.errors import InputError
 from streamconv.families.matching import MAX_AXIS
-from streamconv.settings.claims import FROM_SHAPES, VOCAB_SIZE, Claim, Decision, Party
-from streamconv.settings.precedence import is_chosen, ranked
+from streamconv.settings.decide import is_chosen, ranked
+from streamconv.settings.facts import FROM_SHAPES, VOCAB_SIZE, Claim, Decision, Party
 
 
 def decide_vocabulary(stored: int, claims: Sequence[Claim]) -> tuple[Decision, list[Claim]]:

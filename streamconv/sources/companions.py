@@ -9,12 +9,12 @@ from streamconv.basics.errors import InputError, UsageError
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.formats import hf_folder, json_file
 from streamconv.settings import tokens
-from streamconv.settings.claims import Claim, Origin, Party
+from streamconv.settings.decide import tokenizer_origin
+from streamconv.settings.facts import Claim, Origin, Party
 from streamconv.settings.generation import Generation, generation_keys
 from streamconv.settings.hf_config import Config
 from streamconv.settings.of_base import attributed_to_base
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.precedence import tokenizer_origin
 from streamconv.sources.parts import Parts
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_if_present

@@ -11,7 +11,8 @@ from streamconv.basics.memory import Budget
 from streamconv.families.matching import HF
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.formats import hf_folder
-from streamconv.settings.claims import (
+from streamconv.settings.decide import ranked
+from streamconv.settings.facts import (
     FROM_ROPE_LAYOUT,
     FROM_SET,
     LAYOUT_OF_BASE,
@@ -26,7 +27,6 @@ from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.of_base import OfBase
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.precedence import ranked
 from streamconv.settings.presets import Preset
 from streamconv.settings.questions import Question
 from streamconv.settings.stated import StatedSettings

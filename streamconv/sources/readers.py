@@ -15,7 +15,7 @@ from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import read_catalog
 from streamconv.formats.json_file import read_object
 from streamconv.formats.tensor_file import read_tensors
-from streamconv.settings.claims import TIED, Origin, Party
+from streamconv.settings.facts import TIED, Origin, Party
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.sources import meta_folder

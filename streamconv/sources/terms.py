@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from streamconv.basics.errors import InputError, some_of
 from streamconv.families.matching import Weights
-from streamconv.settings.claims import Claimant, Decision, Origin, Party
+from streamconv.settings.facts import Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.source import Arrays, Source

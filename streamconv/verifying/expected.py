@@ -18,9 +18,9 @@ from typing import Any
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
 from streamconv.conversion.settle import Conversion, Format, Target, settle
-from streamconv.settings.claims import DERIVED_HEAD_KEYS, TIED, TOKEN_KEYS, Doubt, Origin, Party
+from streamconv.settings.decide import ranked
+from streamconv.settings.facts import DERIVED_HEAD_KEYS, TIED, TOKEN_KEYS, Doubt, Origin, Party
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.precedence import ranked
 from streamconv.settings.stated import StatedSettings
 from streamconv.sources.parts import Parts, read_parts
 from streamconv.sources.source import Source

@@ -15,10 +15,10 @@ from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file, safetensors_file
 from streamconv.settings.checks import every_setting_name
-from streamconv.settings.claims import EOS, SAMPLING, TOKEN_KEYS, as_typed
+from streamconv.settings.decide import is_chosen
+from streamconv.settings.facts import EOS, SAMPLING, TOKEN_KEYS, as_typed
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.precedence import is_chosen
 from streamconv.sources.readers import json_beside
 from streamconv.storage import File, Folder, locations, open_file, open_if_present
 from streamconv.verifying.stored_output import StoredOutput, faults_are_mismatches

@@ -34,9 +34,9 @@ from streamconv.families.rules import (
     Sizes,
 )
 from streamconv.formats.views import StoredArray, Weight
-from streamconv.settings.claims import ALPHA, Claim, Claimant, Decision, Origin, Party
+from streamconv.settings.decide import ranked
+from streamconv.settings.facts import ALPHA, Claim, Claimant, Decision, Origin, Party
 from streamconv.settings.metadata import Metadata
-from streamconv.settings.precedence import ranked
 
 MAX_RANK = 1024
 

@@ -28,7 +28,7 @@ from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD, VOCAB, Rul
 from streamconv.families.train_script import Values
 from streamconv.formats.hf_folder import ADAPTER_CONFIG
 from streamconv.formats.views import StoredArray, Weight
-from streamconv.settings.claims import ALPHA, ARCHITECTURES, Claim, Origin, Party
+from streamconv.settings.facts import ALPHA, ARCHITECTURES, Claim, Origin, Party
 from streamconv.weights.diffs import corner_values
 from streamconv.weights.lora import MAX_RANK, Adapter, FactorPair, Factors
 

@@ -10,8 +10,8 @@ from streamconv.families import FAMILIES, Family, families_of_type
 from streamconv.families.matching import EASYLM, HF, Naming, Weights, fit_names, match_weights
 from streamconv.formats.tensor_file import as_in_pytorch
 from streamconv.formats.views import StoredArray
-from streamconv.settings.claims import Claim, Claimant, Decision, Origin, Party
-from streamconv.settings.precedence import is_chosen, must_agree, ranked
+from streamconv.settings.decide import is_chosen, must_agree, ranked
+from streamconv.settings.facts import Claim, Claimant, Decision, Origin, Party
 
 FROM_NAMES = Origin(Party.SHAPES, "tensor names")
 

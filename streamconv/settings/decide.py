@@ -25,7 +25,7 @@ from streamconv.basics.errors import InputError
 from streamconv.families.matching import Weights
 from streamconv.families.rules import LM_HEAD
 from streamconv.families.train_script import Values
-from streamconv.settings.claims import (
+from streamconv.settings.facts import (
     ARCHITECTURES,
     BOS,
     CONTEXT,
