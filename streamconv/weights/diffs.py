@@ -2,13 +2,13 @@
 
 A whole model's weights stay like those of its base, while a diff's are smaller and unlike them. The other
 signs rest on rounding. Two nearby 16-bit values differ by a number with few significant bits, so a diff's
-values are coarser than any model's. And adding the right base gives back the tuned model, so the sums fit
-16 bits exactly, which sums with another model seldom do.
+values are coarser than any model's. And adding the right base gives back the tuned model, so if that was
+saved in 16 bits, every sum is a 16-bit value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import to_float
 from streamconv.basics.errors import InputError
 from streamconv.families.matching import Weights
-from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE, Role
+from streamconv.families.rules import ATTENTION_OUT, DOWN, FINAL_NORM, UP, VALUE
 from streamconv.formats.views import Weight
 
 # A model's final norm starts at 1 and mostly grows. A diff's is within a few hundredths of 0.
@@ -30,21 +30,13 @@ _ENOUGH_VALUES = 30_000
 _UNRELATED_COSINE = 0.05
 _SETTINGS_ONLY = "To take only that model's settings and tokenizer, give it with --config and --tokenizer"
 
-_BF16_BITS = 8  # Significant bits, with the leading 1.
+_BF16_BITS, _FP16_BITS = 8, 11  # Significant bits, with the leading 1.
+_FP16_LEAST_NORMAL = 2.0**-14  # Below this, fp16 has fewer of them.
 # In a model, the last bit is 0 in half of the values, and so is the bit before it in half of those. In a diff
 # both shares are higher.
 _LEAST_SHARE_SPARING_A_BIT, _LEAST_SHARE_SPARING_ANOTHER = 0.55, 0.57
 _LEAST_VALUES, _LEAST_DISTINCT_VALUES = 2000, 200  # A quantized model's few values could be coarse by chance.
-
-# A base is tested against stand-ins, which are bases that we know to be wrong. It beats one if its inexact
-# sums are under this share of the stand-in's, and fewer by this many standard errors.
-_TO_BEAT, _TO_BEAT_CLEARLY = (0.85, 4.0), (0.78, 7.0)
-_LEAST_CHANGES, _LEAST_CHANGES_ALONE = 100, 1500  # In all, and to judge one kind of weight by itself.
-_LIKE_COARSENESS = 0.15  # Two diffs are alike if their mean significant bits differ by less than this.
-# Multiplying by this gives a diff's rounded values a full mantissa again, as the changes of training have.
-_UNROUND = np.pi / 3
-
-Rounding = Callable[[Array], Array]
+_LEAST_SUMS, _NEARLY_ALL = 100, 0.8  # Of so many, a half does not reach this share by chance.
 
 
 def corner_values(weight: Weight, rows: int, columns: int) -> Array:
@@ -65,7 +57,7 @@ def _sign_of_a_diff(weights: Weights) -> str | None:
     if near_zero:
         return "its final norm is centred on 0, where a model's is near 1"
     with np.errstate(all="ignore"):
-        if near_zero is None and _are_coarse(_sample(_SAMPLED_ROLES, weights)[0]):
+        if near_zero is None and _are_coarse(_pooled_sample(weights)[0]):
             return "its values have as few significant bits as the differences of two models have"
     return None
 
@@ -98,7 +90,7 @@ def require_same_shapes(source: str, weights: Weights, base: str, of_base: Weigh
 
 def is_diff_over(source: str, weights: Weights, base: str, of_base: Weights, is_checked: bool) -> bool:
     """Whether the base is to be added. If not, the source is a whole model that was trained from it."""
-    own, bases = _sample(_SAMPLED_ROLES, weights, of_base)
+    own, bases = _pooled_sample(weights, of_base)
     with np.errstate(all="ignore"):
         relative_size = np.linalg.norm(own) / np.linalg.norm(bases)
         cosine = own @ bases / (np.linalg.norm(own) * np.linalg.norm(bases))
@@ -130,13 +122,10 @@ def require_every_weight(source: str, diff: Weights, base: str, of_base: Weights
 
 def require_diff_of(source: str, diff: Weights, base: str, of_base: Weights) -> bool:
     """Refuses a wrong base. Returns True if this one is confirmed, and False if the sums cannot tell."""
-    # A base may be wrong in one kind of weight alone, as when a LoRA has been merged into it.
-    by_role = [_sample([role], diff, of_base) for role in _SAMPLED_ROLES]
-    samples = [np.hstack(by_role), *(sample for sample in by_role if sample.shape[1] >= _LEAST_CHANGES_ALONE)]
-    with np.errstate(all="ignore"):
-        verdicts = [_is_the_base(changes, bases) for changes, bases in samples]
+    # Each matrix by itself: a base may be wrong in only a few, as when a LoRA has been merged into it.
+    verdicts = [_is_the_base(changes, bases) for changes, bases in _samples(diff, of_base)]
     if False not in verdicts:
-        return bool(verdicts[0])
+        return True in verdicts
     raise InputError(
         f"nothing confirms that {base} is the base of the diff {source}. Adding the right base to this diff "
         "would give exact 16-bit values, and adding this one does not. Give the model that the diff was made "
@@ -145,33 +134,77 @@ def require_diff_of(source: str, diff: Weights, base: str, of_base: Weights) -> 
 
 
 def _is_the_base(changes: Array, bases: Array) -> bool | None:
-    """None if the sums cannot tell."""
-    beats = _stand_ins_beaten(changes, bases, _TO_BEAT)
-    if beats.all(axis=1).any():  # In one of the two types, it beats both stand-ins.
-        return True
-    if changes.size < _LEAST_CHANGES or _does_as_well_as_a_true_base(beats, changes, bases):
+    """None if the sums cannot tell. No file says in which type the tuned model was saved, so try both."""
+    if changes.size < _LEAST_SUMS:
         return None
-    return False
+    for bits in (_BF16_BITS, _FP16_BITS):
+        distances = _distances_of_sums(changes, bases, bits)
+        misses, are_enough = distances[distances > 0], distances.size >= _LEAST_SUMS
+        if not misses.size:
+            return True if are_enough else None
+        if are_enough and misses.size < distances.size / 2:
+            # That is no chance, so this is the type. The sums with a sibling of the base miss by half a step
+            # or so. A 16-bit model that was then barely trained in float32 misses by far less.
+            return False if np.median(misses) >= 1 / 4 else None
+    # Few sums fit. Either this is an unrelated model, or the tuned model was in float32.
+    return False if _is_of_16_bit_models(changes, bases) else None
 
 
-def _sample(roles: Sequence[Role], *models: Weights) -> Array:
-    """A row of values for each model, from the same places, which are finite and not 0 in the first.
+def _is_of_16_bit_models(changes: Array, bases: Array) -> bool:
+    """Then nearly every small change has a last bit of 0. With a model in float32 only half of them have.
+
+    The very smallest are left out, for which float32 itself, or a diff in fp16, runs out of bits.
+    """
+    bits, size, weight = _significant_bits(changes), abs(changes), abs(bases)
+    small = bits[(weight / 1000 < size) & (size < weight / 16) & (size >= _FP16_LEAST_NORMAL)]
+    return bool(small.size >= _LEAST_SUMS and np.mean(small < min(bits.max(), _FP16_BITS)) > _NEARLY_ALL)
+
+
+def _distances_of_sums(changes: Array, bases: Array, bits: int) -> Array:
+    """From each sum to the nearest value of so many bits, in steps between such values.
+
+    It is 0 if the rounding of the diff itself explains it. Sums are left out where that rounding hides the
+    change, or would explain more than one in four by chance.
+    """
+    sums = changes + bases
+    step = _last_place(sums, bits)
+    # Whatever has passed through fp16 has lost its bits below 2**-24, and either model may have.
+    rounding = np.maximum(_last_place(changes, _significant_bits(changes).max()), 2.0**-23)
+    distances = abs(sums - np.rint(sums / step) * step)
+    can_tell = (rounding < abs(changes)) & (2 * rounding <= step / 4) & (sums != 0)
+    in_steps: Array = np.where(distances < rounding, 0, distances / step)[can_tell]
+    return in_steps
+
+
+def _samples(*models: Weights) -> Iterator[Array]:
+    """For each of a few matrices, a row of values from each model. They are finite, and not 0 in the first.
 
     Where a diff is 0, training left the weight alone, and any base would pass.
     """
     last = models[0].sizes.layers - 1
     layers = dict.fromkeys((last, 0, last // 2))
-    values = np.empty((len(models), 0))
-    for place in ((role, layer) for role in roles for layer in layers):
-        if values.shape[1] >= _ENOUGH_VALUES:
-            break
+    for place in ((role, layer) for role in _SAMPLED_ROLES for layer in layers):
         # Stored rows are read whole, so take a corner that is long in the direction of those rows.
         weight = models[-1].stored[place]
         outputs = min(weight.shape[0], 4096) if weight.transposed else 96
         inputs = min(_ENOUGH_VALUES // outputs + 1, 96)
         found = np.array([corner_values(model.stored[place], outputs, inputs).ravel() for model in models])
-        values = np.hstack([values, found[:, (found[0] != 0) & np.isfinite(found).all(axis=0)]])
+        yield found[:, (found[0] != 0) & np.isfinite(found).all(axis=0)].astype(np.float64)
+
+
+def _pooled_sample(*models: Weights) -> Array:
+    values = np.empty((len(models), 0))
+    for sample in _samples(*models):
+        values = np.hstack([values, sample])
+        if values.shape[1] >= _ENOUGH_VALUES:
+            break
     return values
+
+
+def _last_place(values: Array, bits: int) -> Array:
+    """What the last of so many significant bits is worth in each value."""
+    worth: Array = np.ldexp(1.0, np.frexp(values)[1] - bits)
+    return worth
 
 
 def _significant_bits(values: Array) -> Array:
@@ -196,71 +229,3 @@ def _are_coarse(values: Array) -> bool:
     return bool(
         spare_one > _LEAST_SHARE_SPARING_A_BIT and spare_two > _LEAST_SHARE_SPARING_ANOTHER * spare_one
     )
-
-
-def _to_bf16(values: Array) -> Array:
-    fractions, exponents = np.frexp(values)
-    rounded: Array = np.ldexp(np.rint(fractions * 2**_BF16_BITS), exponents - _BF16_BITS)
-    return rounded
-
-
-def _to_fp16(values: Array) -> Array:
-    return values.astype(np.float16).astype(np.float64)
-
-
-def _to_float32(values: Array) -> Array:
-    return values.astype(np.float32).astype(np.float64)
-
-
-def _fits(values: Array, rounding: Rounding) -> Array:
-    values = _to_float32(values)  # A conversion adds in float32.
-    fitting: Array = rounding(values) == values
-    return fitting
-
-
-def _rounding_of(values: Array) -> Rounding:
-    """The narrowest type that holds them, whatever type the file stores them in."""
-    return next((rounding for rounding in (_to_bf16, _to_fp16) if _fits(values, rounding).all()), _to_float32)
-
-
-def _stand_ins_beaten(changes: Array, bases: Array, limits: tuple[float, float]) -> Array:
-    """Whether the sums fit a 16-bit type more often with this base than with a stand-in for it.
-
-    There is a row for each type, and a column for each stand-in: the base shifted by one value, which is
-    like an unrelated model, and the base with its last bit flipped, which is like a close relative.
-    """
-    last_bits: dict[Rounding, int] = {_to_bf16: 2**16, _to_fp16: 2**13, _to_float32: 1}
-    flipped = bases.astype(np.float32).view(np.uint32) ^ last_bits[_rounding_of(bases)]
-    stand_ins = np.roll(bases, 1), flipped.view(np.float32)
-    beats = []
-    for rounding in (_to_bf16, _to_fp16):
-        exact = _fits(changes + bases, rounding)
-        beats.append([_misses_less(exact, _fits(changes + other, rounding), *limits) for other in stand_ins])
-    return np.array(beats)
-
-
-def _misses_less(exact: Array, by_chance: Array, most_misses: float, least_certainty: float) -> bool:
-    misses, chance_misses = int((~exact).sum()), int((~by_chance).sum())
-    error = int((exact != by_chance).sum()) ** 0.5
-    return bool(misses < most_misses * chance_misses and chance_misses - misses > least_certainty * error)
-
-
-def _does_as_well_as_a_true_base(beats: Array, changes: Array, bases: Array) -> bool:
-    """Whether this base beats every stand-in that a true base would beat.
-
-    That depends on the type in which the tuned model was saved, which no file says. With float32, even the
-    true base beats none. So we rehearse each type: tune this base ourselves by changes of the real size,
-    save the result in that type, and take the diff. This base is then the true one. If our diff is as
-    coarse as the real diff, the type may be right, and the rehearsal shows what a true base achieves.
-    """
-    bits, stored = _significant_bits(changes), _rounding_of(changes)
-    tolerance = _LIKE_COARSENESS + 5 * bits.std() / bits.size**0.5
-    tuned = bases + changes * _UNROUND
-    for saved in (_to_bf16, _to_fp16, _to_float32):
-        our_diff = stored(saved(tuned) - bases)
-        changed = (our_diff != 0) & np.isfinite(our_diff)
-        if changed.any() and abs(_significant_bits(our_diff[changed]).mean() - bits.mean()) < tolerance:
-            expected = _stand_ins_beaten(our_diff[changed], bases[changed], _TO_BEAT_CLEARLY)
-            if beats[expected].all():
-                return True
-    return False

@@ -1,5 +1,6 @@
 """Telling diffs from models and right bases from wrong ones, for every way of rounding them."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
+from streamconv.weights.diffs import _is_the_base
 from tests.support import arguments
 from tests.support.checkpoints import FLAGS, load, random_params, save
 
@@ -63,14 +65,41 @@ def test_where_the_sums_can_show_it_only_the_right_base_passes(inspect_with, typ
         ("fp32 bf16 bf16", 0.01),
         ("fp32 bf16 fp16", 0.003),
         ("fp32 fp32 fp32", 0.1),
-        ("bf16 fp32 bf16", 0.1),
-        ("fp16 fp16 bf16", 0.3),
+        ("fp32 bf16 fp16", 0.0001),
         ("bf16 bf16 bf16", 0),
     ],
 )
 def test_where_the_sums_can_show_nothing_the_right_base_passes(inspect_with, types, change):
     outcome = inspect_with(types, change, base_seed=0)
     assert (outcome.code, "cannot show whether --base is the right model" in outcome.err) == (0, True)
+
+
+def verdicts(types, change):
+    """On one matrix: for its base, for a sibling that is 5% away from that, and for an unrelated model."""
+    tuned_type, base_type, diff_type = (TYPES[name] for name in types)
+    noise = 0.02 * np.random.default_rng(0).standard_normal((4, 9000))
+    right, sibling, unrelated = (
+        values.astype(base_type).astype("f8") for values in (noise[0], noise[0] + 0.05 * noise[1], noise[2])
+    )
+    tuned = (right + change * noise[3]).astype(tuned_type).astype("f8")
+    diff = (tuned - right).astype(diff_type).astype("f8")
+    return [_is_the_base(diff[diff != 0], base[diff != 0]) for base in (right, sibling, unrelated)]
+
+
+@pytest.mark.parametrize("types", itertools.product(TYPES, repeat=3), ids=" ".join)
+def test_every_mix_of_types(types):
+    for change in (1e-6, 1e-4, 0.001, 0.01, 0.1, 0.3, 1):
+        found = verdicts(types, change)
+        assert found[0] in ((None,) if types[0] == "fp32" else (True, None)), change
+        if "fp32" not in types[:2] and 0.001 <= change <= 0.3:
+            assert found == [True, False, False], change
+
+
+def test_a_16_bit_model_that_was_then_barely_trained_in_float32(cli, tmp_path, out):
+    base = random_params(0, **SHAPE, dtype=bfloat16)
+    tuned = tuned_from(tuned_from(base, 0.1, bfloat16), 0.0001, np.float32)
+    diff = save(tmp_path / "diff", diff_of(tuned, base, bfloat16))
+    assert cli("convert", diff, out, *FLAGS, "--base", save(tmp_path / "base", base)).code == 0
 
 
 @pytest.fixture(params=["gemma", "olmo"])
