@@ -42,6 +42,7 @@ _LONGEST_END = 1024  # The record that ends a zip file has 22 bytes, and PyTorch
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _PLAIN_CLASSES = (Name("torch.Tensor"), Name("torch.nn.parameter.Parameter"))
 _SAVE_AGAIN = "Load it with torch.load, and save it again with torch.save"
+_SAVE_ONLY_WEIGHTS = "Load the whole model, and save it with save_pretrained, or save its state_dict()"
 _TOO_MANY = f"is over the limit of {MAX_INDEX_BYTES // MIB} MiB. No supported model has that many tensors"
 
 
@@ -134,20 +135,20 @@ class _Archive:
             state = read_pickle(pickle)
         except ValueError as error:
             raise InputError(f"the list of tensors in {name} cannot be read: {str(error)[:300]}") from None
-        if not isinstance(state, dict) or "_modules" in state:
-            raise InputError(
-                f"{name} holds a Python object, such as a whole model, where a dict of tensors is needed. "
-                "Save the model with save_pretrained, or save its state_dict()"
-            )
+        if not isinstance(state, dict):
+            raise InputError(f"{name} holds no dict of tensors. {_SAVE_ONLY_WEIGHTS}")
         return state
 
     def arrays(self) -> dict[str, StoredArray]:
-        tensors, state = {}, self._state_dict()
-        for name, value in state.items():
+        tensors = {}
+        for name, value in self._state_dict().items():
             try:
                 tensors[name] = _tensor(value)
             except (TypeError, ValueError, AttributeError, LookupError):
-                raise InputError(f"{self._file.name}: {_why_no_tensor(name, state)}") from None
+                raise InputError(
+                    f"{self._file.name}: {name[:200]} is not a plain tensor. The file may hold more than "
+                    f"weights, or quantized ones, or a save that was not gathered. {_SAVE_ONLY_WEIGHTS}"
+                ) from None
         members = list(dict.fromkeys(tensor.member for tensor in tensors.values() if tensor.is_readable))
         storages = dict(zip(members, read_each(self._member, members, self._file), strict=True))
         return {name: self._array(name, tensor, storages) for name, tensor in tensors.items()}
@@ -193,29 +194,3 @@ def _tensor(call: Any) -> _PickledTensor:
     if not (isinstance(key, str) and len(shape) == len(strides) <= 8 and are_counts) or any(more):
         raise TypeError
     return _PickledTensor(kind, f"data/{key}", first, tuple(shape), tuple(strides))
-
-
-def _why_no_tensor(name: str, state: dict[str, Any]) -> str:
-    for key in ("state_dict", "model", "module"):
-        if isinstance(state.get(key), dict):
-            return (
-                f"it is a training checkpoint, with more than weights in it. Load it with torch.load, and "
-                f"save only what it has under the key {key!r}"
-            )
-    value, made_by = state[name], []
-    if isinstance(value, Call):
-        made_by = [value.function, *(each.dotted for each in value.arguments if isinstance(each, Name))]
-    if any(maker.startswith("torch.distributed") for maker in made_by):
-        return (
-            f"{name[:200]} is one GPU's share of a tensor, because the save was not gathered. Gather the "
-            "weights, as FSDP's FULL_STATE_DICT does, and save again"
-        )
-    if "torch._utils._rebuild_meta_tensor_no_storage" in made_by:
-        return (
-            f"{name[:200]} has no values, because it was on PyTorch's meta device when it was saved. Load "
-            "the model's weights, and save it again"
-        )
-    return (
-        f"{name[:200]} is not a plain tensor, and may be quantized or sparse. Only dense floating-point "
-        "weights can be converted"
-    )

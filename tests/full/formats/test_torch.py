@@ -140,9 +140,10 @@ def test_views_and_attributes_that_torch_saved(tmp_path):
     ("content", "options", "cause"),
     [
         ({"w": torch.ones(2)}, {"_use_new_zipfile_serialization": False}, "before version 1.6"),
-        ({"epoch": 3, "state_dict": {"w": torch.ones(2)}}, {}, "under the key 'state_dict'"),
-        (torch.nn.Linear(2, 2), {}, "such as a whole model"),
-        ({"w": torch.ones(2, device="meta")}, {}, "meta device"),
+        ({"epoch": 3, "state_dict": {"w": torch.ones(2)}}, {}, "epoch is not a plain tensor"),
+        ([torch.ones(2)], {}, "no dict of tensors"),
+        (torch.nn.Linear(2, 2), {}, "save its state_dict()"),
+        ({"w": torch.ones(2, device="meta")}, {}, "w is not a plain tensor"),
         ({"w": torch.ones(2).to_sparse()}, {}, "not a plain tensor"),
         ({"w": torch.ones(2, dtype=torch.cfloat).conj().imag}, {}, "not a plain tensor"),
     ],
@@ -159,4 +160,4 @@ def test_a_tensor_that_is_spread_over_devices(tmp_path):
         torch.save({"w": share}, tmp_path / "pytorch_model.bin")
     finally:
         torch.distributed.destroy_process_group()
-    assert "the save was not gathered" in refusal(ModelFolder, tmp_path)
+    assert "a save that was not gathered" in refusal(ModelFolder, tmp_path)
