@@ -64,7 +64,7 @@ def read_catalog(file: File, budget: Budget) -> Catalog:
 
 
 def read_step(file: File, budget: Budget) -> int | None:
-    """A train state's own step. No header after it is read, and the trainers write it first."""
+    """A train state's own step. The trainers write it first, and no record after it is read."""
     return _Walk(file, budget).run(only_to_step=True).step
 
 
@@ -78,17 +78,12 @@ def first_name(file: File) -> str:
     return ""
 
 
-class _StepFound(Exception):
-    """Ends a walk that was only looking for the step."""
-
-
 class _Walk:
     def __init__(self, file: File, budget: Budget) -> None:
         self._head = file.read(0, SIGNATURE_BYTES)
         self._budget = budget
         self._file = file
         self._streaming = self._head[:1] == bytes([_RECORD_TAG])
-        self._only_to_step = False
         self._cursor = Cursor(file)
         self._catalog = Catalog("streaming" if self._streaming else "flax")
         self._key: Key = ()
@@ -96,7 +91,7 @@ class _Walk:
         self._chunks = 0
 
     def run(self, only_to_step: bool = False) -> Catalog:
-        self._only_to_step, name = only_to_step, self._file.name
+        name = self._file.name
         if not self._head:
             return Catalog("streaming", damage=f"{name} is {foreign_kind(b'')}", is_cut_short=True)
         if kind := foreign_kind(self._head):
@@ -107,11 +102,11 @@ class _Walk:
             if self._streaming:
                 while self._cursor.position < self._file.size:
                     self._record()
+                    if only_to_step and self._catalog.step is not None:
+                        break
             else:
                 self._node(())
                 self._expect_end(self._file.size)
-        except _StepFound:
-            pass
         except CutShort:
             if len(self._head) >= 3 and not starts_like_a_checkpoint(self._head):
                 raise self._not_a_checkpoint() from None
@@ -196,8 +191,6 @@ class _Walk:
             self._catalog.optimizer_bytes += self._cursor.position - start
         elif key == ("step",):
             self._catalog.step = self._counter(leaf)
-            if self._only_to_step:
-                raise _StepFound
         elif leaf is not None:
             name = "/".join(key).removeprefix("params/").removeprefix("params/")
             if name in self._catalog.arrays:
