@@ -90,17 +90,12 @@ def read_header(file: File, budget: Budget) -> Header:
     arrays = {name: _array(file, data_start, name, fields) for name, fields in header.items()}
     extents = sorted(array.extents[0] for array in arrays.values())
     *starts, end = [data_start, *(offset + size for offset, size in extents)]
-    if starts != [offset for offset, _ in extents]:
-        raise InputError(
-            f"{file.name} breaks the safetensors format: its tensors overlap or have gaps between them. "
-            f"{_SAVE_AGAIN}"
-        )
     if end > file.size:
         raise _cut_short(file, end)
-    if end < file.size:
+    if end < file.size or starts != [offset for offset, _ in extents]:
         raise InputError(
-            f"{file.name} breaks the safetensors format: its tensors do not fill it exactly, but are "
-            f"followed by {file.size - end:,} more bytes. {_SAVE_AGAIN}"
+            f"{file.name} breaks the safetensors format: its tensors do not fill it exactly, one after "
+            f"another. {_SAVE_AGAIN}"
         )
     return Header(metadata, arrays)
 
