@@ -6,7 +6,6 @@ import io
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,13 +13,13 @@ import numpy as np
 
 from streamconv.basics.arrays import Array
 from streamconv.basics.errors import InputError, MismatchError, UsageError, os_errors_reported
-from streamconv.basics.memory import Budget, BudgetError
+from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.as_stored import open_model
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
 from streamconv.scoring.default_text import DEFAULT_TEXT
-from streamconv.scoring.forward import ForwardPass
+from streamconv.scoring.forward import ForwardPass, Tile
 from streamconv.scoring.limits import refuse_other_mathematics
 from streamconv.scoring.windows import Windows
 from streamconv.settings.facts import ALPHA, SAMPLING
@@ -93,7 +92,7 @@ def score(
             if text_file is None
             else _read_text(checked_location(text_file, "--text-file"), budget)
         )
-        model, weights, files = open_model(location, options, budget)
+        model, weights, _ = open_model(location, options, budget)
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
         refuse_other_mathematics(weights, model)
@@ -103,20 +102,14 @@ def score(
         windows = Windows(tokens, model.max_position_embeddings, repeats_bos=bos is not None)
         kept_logits = 4 * len(tokens) * model.vocab_size if keep_logits else 0
         softmax = 24 * model.vocab_size + 32 * len(tokens)  # The last token's logits, sorted, and each sum.
-        other_bytes = kept_logits + softmax + max(file.read_memory for file in files)
-        with closing(ForwardPass(weights, model, windows, budget, other_bytes, on_progress)) as forward:
+        with ForwardPass(weights, model, windows) as forward:
+            tiles = forward.logits(budget, kept_logits + softmax, on_progress)
             result = (
-                _score_reward(forward.logits(), keep_logits)
+                _score_reward(tiles, keep_logits)
                 if model.head == SCORE_HEAD
-                else _score_predictions(forward.logits(), model.vocab_size, tokens, keep_logits)
+                else _score_predictions(tiles, model.vocab_size, tokens, pieces, keep_logits)
             )
-        del forward  # Its buffers make room for a tokenizer.
-        pieces = pieces or _pieces_if_cheap(location, budget)
-    named = [
-        replace(token, piece=pieces[token.id]) if token.id < len(pieces) else token
-        for token in result.next_tokens
-    ]
-    result = replace(result, next_tokens=named, memory_allowed=budget.allowed)
+    result = replace(result, memory_allowed=budget.allowed)
     if (count := len(windows.spans)) > 1:
         result.notes.append(f"the text was scored in {count:,} windows of up to {windows.context:,} tokens")
     if max_loss is not None and result.loss is not None and result.loss > max_loss:
@@ -162,14 +155,6 @@ def _as_given(ids: Sequence[int]) -> Tokenized:
         raise UsageError("--ids must be a list of whole numbers") from None
 
 
-def _pieces_if_cheap(folder: str, budget: Budget) -> list[str]:
-    """They only name five tokens, which is not worth a refusal, or the loading of a tokenizer.json."""
-    with suppress(BudgetError):
-        if found := with_sentencepiece(folder, "", budget):
-            return found.pieces
-    return []
-
-
 def _check_ids(model: Model, ids: Sequence[int]) -> None:
     least, context = 1 if model.head == SCORE_HEAD else 2, model.max_position_embeddings
     if min(len(ids), context) < least:
@@ -192,16 +177,13 @@ def _finite(value: Any) -> float:
     return float(value)
 
 
-def _score_reward(tiles: Iterable[tuple[slice, slice, Array]], keep_logits: bool) -> ScoreResult:
-    rewards = np.concatenate([logits for *_, logits in tiles])
+def _score_reward(tiles: Iterable[Tile], keep_logits: bool) -> ScoreResult:
+    rewards = np.concatenate([logits.copy() for *_, logits in tiles])
     return ScoreResult(len(rewards), reward=_finite(rewards[-1, 0]), logits=rewards if keep_logits else None)
 
 
 def _score_predictions(
-    tiles: Iterable[tuple[slice, slice, Array]],
-    vocab: int,
-    ids: Sequence[int],
-    keep_logits: bool,
+    tiles: Iterable[Tile], vocab: int, ids: Sequence[int], pieces: Sequence[str], keep_logits: bool
 ) -> ScoreResult:
     """All logits at once could take gigabytes, so the softmax's sums grow a tile at a time."""
     targets = np.array(ids[1:])
@@ -209,18 +191,19 @@ def _score_predictions(
     last = np.empty(vocab, np.float32)
     kept = np.empty((len(ids), vocab), np.float32) if keep_logits else None
     for rows, part, logits in tiles:
-        top = logits.max(axis=1)
-        sums = top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
-        # Where two windows share a token, the later one starts that row anew.
-        log_totals[rows] = np.logaddexp(log_totals[rows], sums) if part.start else sums
         here = np.flatnonzero((part.start <= targets[rows]) & (targets[rows] < part.stop))
         target_logits[rows][here] = logits[here, targets[rows][here] - part.start]
         last[part] = logits[-1]
         if kept is not None:
             kept[rows, part] = logits
+        top = logits.max(axis=1)
+        logits -= top[:, None]
+        sums = top + np.log(np.exp(logits, out=logits).sum(axis=1))
+        # Where two windows share a token, the later one starts that row anew.
+        log_totals[rows] = np.logaddexp(log_totals[rows], sums) if part.start else sums
     loss, last_total = _finite(np.mean(log_totals[:-1] - target_logits)), _finite(log_totals[-1])
     likeliest = [
-        NextToken(id, None, math.exp(float(last[id]) - last_total))
+        NextToken(id, pieces[id] if id < len(pieces) else None, math.exp(float(last[id]) - last_total))
         for id in np.argsort(-last, kind="stable")[:_LIKELIEST].tolist()
     ]
     perplexity = math.exp(min(loss, 700))  # Beyond this it is no longer a float.

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,11 +16,13 @@ from streamconv.basics.sizes import MIB
 from streamconv.families.family import Anatomy
 from streamconv.families.llama import Llama
 from streamconv.families.rules import FINAL_NORM, VALUE
+from streamconv.scoring import attention, bands, forward
 from streamconv.tokenizer import load_tokenizer
 from streamconv.tokenizer.text import with_sentencepiece, with_tokenizer_json
-from tests.support import COMMAND, DATA, config_of, expected, fill
-from tests.support.checkpoints import SETTINGS, random_params, save
+from tests.support import COMMAND, DATA, arguments, config_of, expected, fill, flax_logits
+from tests.support.checkpoints import SETTINGS, load_tensors, random_params, save
 from tests.support.families import registered, tiny_checkpoint
+from tests.support.meta import Strided, torch_save
 from tests.support.probe_tokenizers import ids_of
 from tests.support.spm import hard_texts, train
 
@@ -84,6 +87,43 @@ def test_a_text_file_as_windows_saves_it_and_the_largest_loss(cli, converted, tm
 @pytest.mark.parametrize("setting", ["rope_layout=half", "lora_alpha=2", "eos_token_id=3", "pad_token_id=3"])
 def test_score_takes_no_setting_that_it_would_ignore(cli, converted, setting):
     cli("score", converted, "--set", setting).refused(setting.partition("=")[0], code=2)
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+@pytest.mark.parametrize("fixture", ["gemma", "gptj", "mistral", "olmo"])
+def test_many_bands_blocks_and_tiles_give_the_logits_of_flax(cli, out, monkeypatch, fixture, cores):
+    source, flags = arguments(fixture)
+    assert cli("convert", source, out, *flags).code == 0
+    monkeypatch.setattr(forward, "allowed_cores", lambda: cores)
+    monkeypatch.setattr(forward, "MOST_ROWS", 11)  # Tokens in a block.
+    monkeypatch.setattr(bands, "MOST_ROWS", 13)
+    monkeypatch.setattr(attention, "KEYS_AT_ONCE", 5)
+    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 3)
+    flax = flax_logits(fixture)
+    ours = streamconv.score(out, ids=flax["ids"][0], keep_logits=True).logits
+    assert np.abs(ours - flax["logits"][0]).max() < 1e-4
+
+
+def test_matrices_that_pytorch_stored_transposed(converted, tmp_path, monkeypatch):
+    monkeypatch.setattr(bands, "MOST_ROWS", 13)
+    folder = fill(tmp_path / "turned", {"config.json": config_of(converted)})
+    turned = {
+        name: Strided(values.T.ravel(), 0, values.shape, (1, len(values))[: values.ndim])
+        for name, values in load_tensors(converted).items()
+    }
+    torch_save(folder / "pytorch_model.bin", turned.items())
+    assert round(streamconv.score(folder, ids=flax_logits("sample")["ids"][0]).loss, 4) == 0.3699
+
+
+def test_an_error_while_reading_ahead_is_reported_and_leaves_no_thread(converted):
+    threads = threading.active_count()
+
+    def cut_the_last_shard(*_):
+        max(converted.glob("*.safetensors")).write_bytes(b"")
+
+    with pytest.raises(streamconv.SourceChangedError):
+        streamconv.score(converted, ids=[1, 2], on_progress=cut_the_last_shard)
+    assert threading.active_count() == threads
 
 
 def losses(logits, targets):
@@ -153,7 +193,7 @@ def test_a_long_text_gets_the_ids_that_it_would_get_whole(tmp_path, out, kind):
 def test_a_long_text_fits_a_small_budget(tmp_path, out):
     """Tokenized whole, this text would need 150 MiB."""
     source = save(tmp_path / "model", random_params(vocab=448, layers=1))
-    settings = SETTINGS | {"max_position_embeddings": 128}
+    settings = SETTINGS | {"max_position_embeddings": 256}
     streamconv.convert(source, out, tokenizer=SAMPLE / "tokenizer.model", settings=settings)
     fill(tmp_path, {"text": "\n".join([TEXT] * 4000)})
     command = [*COMMAND, "score", out, "--text-file", tmp_path / "text", "--max-memory=72MiB", "--quiet"]
