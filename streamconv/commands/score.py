@@ -87,11 +87,9 @@ def score(
         if key in options.settings:
             raise UsageError(f"score cannot try another {key}, as {reason}")
     with os_errors_reported(location), np.errstate(all="ignore"):
-        text = (
-            _checked_text(text)
-            if text_file is None
-            else _read_text(checked_location(text_file, "--text-file"), budget)
-        )
+        if text_file is not None:
+            text = _read_text(checked_location(text_file, "--text-file"), budget)
+        text = _checked_text(text)
         model, weights, _ = open_model(location, options, budget)
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
@@ -121,14 +119,16 @@ def score(
 
 def _checked_text(text: str | None) -> str:
     text = DEFAULT_TEXT if text is None else str(expect(text, str, "--text", "a text"))
-    if len(text) > MAX_TEXT_LENGTH or any("\ud800" <= char <= "\udfff" for char in text):
-        raise UsageError(f"the text must be valid Unicode of at most {MAX_TEXT_LENGTH:,} characters")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise UsageError(f"the text has {len(text):,} characters, and at most {MAX_TEXT_LENGTH:,} are scored")
+    if any("\ud800" <= char <= "\udfff" for char in text):
+        raise UsageError("the text must be valid Unicode")
     return text
 
 
 def _read_text(location: str, budget: Budget) -> str:
     file = open_file(location)
-    file.refuse_over(4 * MAX_TEXT_LENGTH, "a text")
+    file.refuse_over(4 * (MAX_TEXT_LENGTH + 1), "a text")  # One more for a byte-order mark.
     budget.require(8 * file.size, f"reading {file.name}")
     try:
         return io.TextIOWrapper(io.BytesIO(file.read_whole(file.size, "a text")), encoding="utf-8-sig").read()

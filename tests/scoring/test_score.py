@@ -84,6 +84,15 @@ def test_a_text_file_as_windows_saves_it_and_the_largest_loss(cli, converted, tm
     cli("score", *flags, 1).refused("not UTF-8")
 
 
+def test_a_text_file_has_the_same_limit_as_a_text(cli, tmp_path, out):
+    streamconv.convert(SAMPLE, out)
+    (tmp_path / "text").write_bytes(b"a" * 1_000_001)
+    cli("score", out, "--text-file", tmp_path / "text").refused("1,000,001 characters", code=2)
+    # Neither a byte-order mark nor a CR counts, so this gets as far as the missing tokenizer.
+    (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + b"a\r\n" * 500_000)
+    cli("score", out, "--text-file", tmp_path / "text").refused("needs a tokenizer.model")
+
+
 @pytest.mark.parametrize("setting", ["rope_layout=half", "lora_alpha=2", "eos_token_id=3", "pad_token_id=3"])
 def test_score_takes_no_setting_that_it_would_ignore(cli, converted, setting):
     cli("score", converted, "--set", setting).refused(setting.partition("=")[0], code=2)
