@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from streamconv.engine.plan import Shard, Tensor
 from streamconv.formats.assembled import checked_files
 from streamconv.formats.crc import CheckedFile
+from streamconv.formats.views import View
 
 # For each storage, by its key, the name of the shard that answers for it.
 LastShards = dict[tuple[str, int], str]
@@ -25,8 +26,12 @@ def storages_of(tensors: Iterable[Tensor]) -> Iterator[CheckedFile]:
     for tensor in tensors:
         factors = (tensor.product.up, tensor.product.down) if tensor.product else ()
         for weight in (*tensor.terms, *factors):
-            for extent in weight.view.extents:
-                yield from checked_files(weight.view.file, *extent)
+            yield from storages_behind(weight.view)
+
+
+def storages_behind(view: View) -> Iterator[CheckedFile]:
+    for extent in view.extents:
+        yield from checked_files(view.file, *extent)
 
 
 def refuse_damaged(tensors: Iterable[Tensor]) -> None:

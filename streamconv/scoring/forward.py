@@ -20,6 +20,7 @@ from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.basics.sizes import MIB
 from streamconv.basics.system import allowed_cores
 from streamconv.basics.workers import Workers
+from streamconv.engine.damage import storages_behind
 from streamconv.families import rules
 from streamconv.families.family import Model
 from streamconv.families.matching import Weights
@@ -103,6 +104,9 @@ class ForwardPass(ExitStack):
                 normed = self._normed(self._states.read(block, self._state_buffer), rules.FINAL_NORM, None)
                 for part, logits in self._outputs(normed, self._model.head, None):
                     yield slice(start + block.start, start + block.stop), part, logits
+        for weight in self._weights.values():
+            for storage in storages_behind(weight.view):
+                storage.check_rest()
 
     def _reading_order(self) -> Iterator[View]:
         """What `logits` will ask of `Bands`. A bias comes before its weight."""

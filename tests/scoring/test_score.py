@@ -124,6 +124,17 @@ def test_matrices_that_pytorch_stored_transposed(converted, tmp_path, monkeypatc
     assert round(streamconv.score(folder, ids=flax_logits("sample")["ids"][0]).loss, 4) == 0.3699
 
 
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_a_damaged_pytorch_file_gets_no_score(cli, converted, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(bands, "MOST_ROWS", 13)
+    folder, tensors = fill(tmp_path / "torch", {"config.json": config_of(converted)}), load_tensors(converted)
+    path = torch_save(folder / "pytorch_model.bin", tensors.items())
+    content = bytearray(path.read_bytes())
+    content[content.index(tensors[name][-1].tobytes())] ^= 1
+    path.write_bytes(content)
+    cli("score", folder, "--ids", 1, 2).refused("damaged")
+
+
 def test_an_error_while_reading_ahead_is_reported_and_leaves_no_thread(converted):
     threads = threading.active_count()
 
