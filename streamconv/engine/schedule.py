@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from streamconv.formats.views import View
 
 # Layers are taken together only as far as a spill's pieces stay this long, and the spill this small.
 _LEAST_PIECE, _LARGEST_SPILL = 64 * KIB, 4 * GIB
-MOST_SHARDS_TOGETHER = 48
+MOST_SHARDS_TOGETHER = 48  # Each has two descriptors, and macOS allows a process 256.
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,6 @@ def make_schedule(
     """Refuses a budget that is too small. Every other budget gives a schedule."""
     tensors = [tensor for shard in shards for tensor in shard.tensors]
     lanes = size_lanes(budget, _needs(tensors, write_memory, output_is_remote), files_of(tensors))
-    most_together = min(most_together, _most_shards_open())
     batches = []
     for neighbours in _neighbours(sorted(shards, key=lambda shard: source_order(shard.tensors[0]))):
         together = min(most_together, len(neighbours), _worth_joining(neighbours[0], lanes))
@@ -121,12 +119,6 @@ def _needs(tensors: Sequence[Tensor], write_memory: int, output_is_remote: bool)
         uploads=output_is_remote,
         afterwards=least_to_compare(tensors, output_is_remote),
     )
-
-
-def _most_shards_open() -> int:
-    """Each has two descriptors. They get a quarter of `ulimit -n`, as reads and uploads need theirs."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return MOST_SHARDS_TOGETHER if limit == resource.RLIM_INFINITY else max(limit // 8, 1)
 
 
 def _neighbours(shards: Sequence[Shard]) -> Iterator[list[Shard]]:

@@ -214,10 +214,10 @@ def test_rank_16_products_at_65bs_widths_fit_96_mib(machine, to_easylm, base_is_
     assert compare.plan_lanes(pairs_of(shards), Budget(96 * MIB)).count > 0
 
 
-def test_layers_stacked_on_axis_1_convert_with_few_file_descriptors(tmp_path, out):
-    params = random_params(layers=50)
+def test_layers_stacked_on_axis_1_convert_with_the_file_descriptors_of_macos(tmp_path, out):
+    params = random_params(layers=110)
     command = [*COMMAND, "convert", save(tmp_path / "model", stacked(params, 1)), out, *FLAGS, "--quiet"]
-    subprocess.run(["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *command], check=True)
+    subprocess.run(["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *command], check=True)
     assert_same_tensors(load_tensors(out), naive_conversion(params, 4))
 
 
