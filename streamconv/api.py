@@ -12,8 +12,8 @@ from streamconv.commands.to_easylm import to_easylm as to_easylm
 from streamconv.commands.verify import VerifyResult as VerifyResult
 from streamconv.commands.verify import verify as verify
 from streamconv.conversion.description import Description as Description
+from streamconv.conversion.record import Setting as Setting
 from streamconv.conversion.trainers import Trainer as Trainer
-from streamconv.settings.facts import Setting as Setting
 from streamconv.settings.options import ImportOptions as ImportOptions
 from streamconv.settings.options import Options as Options
 from streamconv.sources.runs import Checkpoint as Checkpoint

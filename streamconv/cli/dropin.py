@@ -18,7 +18,7 @@ from streamconv.cli.shell import announcer, report
 from streamconv.families import FAMILIES
 from streamconv.families.llama_scripts import UPSTREAM_FIELDS
 from streamconv.settings.options import FLAGS, IMPORT_FLAGS, checked_location
-from streamconv.settings.presets import Preset, preset_name
+from streamconv.settings.presets import preset_facts, preset_name
 from streamconv.storage.locations import looks_like_a_repository
 
 _OWN_FLAGS = {field: f"--llama.{field}" for field in UPSTREAM_FIELDS}
@@ -152,7 +152,7 @@ def _refuse_other_sizes(args: argparse.Namespace, folder: str, options: dict[str
     claimed = {field: (value, _OWN_FLAGS[field]) for field, value in fields.items()}
     family = next(family for family in FAMILIES if family.title == found.family)
     if args.model_size:
-        preset = Preset(preset_name(args.model_size)).claims(family)[0].values
+        preset = {fact.key: fact.value for fact in preset_facts(preset_name(args.model_size), family)}
         for field in UPSTREAM_FIELDS:
             # Fine-tuning often adds tokens, so a preset's vocabulary does not count.
             if field not in ("vocab_size", *_NOT_SIZES):

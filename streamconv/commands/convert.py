@@ -13,11 +13,12 @@ from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.commands.steps import StepsResult, for_each_step
 from streamconv.conversion.description import describe
-from streamconv.conversion.settle import Format, Target, settle
+from streamconv.conversion.laying_out import Format, Target
+from streamconv.conversion.record import Setting
+from streamconv.conversion.settle import settle
 from streamconv.formats.hf_folder import is_weight_file
 from streamconv.output import open_output
 from streamconv.output.publish import OnStart, publish
-from streamconv.settings.facts import Setting
 from streamconv.settings.options import (
     Options,
     check_callbacks,
@@ -26,13 +27,13 @@ from streamconv.settings.options import (
     checked_output,
     switch,
 )
+from streamconv.sources.combining import combine
 from streamconv.sources.finding import open_source
-from streamconv.sources.parts import read_parts
+from streamconv.sources.inputs import open_inputs
 from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step, list_run
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
-from streamconv.tokenizer import VOCABULARY_FILES
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -110,17 +111,14 @@ def convert(
         started = monotonic()
         with os_errors_reported(location):
             present = open_output(location).files()  # This also loads its client, before memory is measured.
-            opened = open_source(given, budget, chosen_step)
+            opened = open_source(given, checked, budget, chosen_step)
             _refuse_swapped_arguments(opened, location, budget)
-            target = Target(
-                Format.ADAPTER if checked.adapter else Format.FOLDER,
-                location,
-                has_tokenizer=not VOCABULARY_FILES.isdisjoint(present),
-            )
-            conversion = settle(read_parts(opened, checked, budget), target, checked, budget)
+            inputs = open_inputs(opened, checked, budget)
+            target = Target(Format.ADAPTER if checked.adapter else Format.FOLDER, location)
+            conversion = settle(inputs, combine(inputs), target)
             description = describe(conversion)
             description.notes += _notes_on_other_files(present, description.shards)
-            lacks_tokenizer = conversion.companions.tokenizer is None and not checked.adapter
+            lacks_tokenizer = conversion.tokenizer is None and not checked.adapter
             written = publish(
                 conversion,
                 description,
@@ -156,7 +154,7 @@ def convert(
 
 
 def _refuse_swapped_arguments(source: Source, output: str, budget: Budget) -> None:
-    if source.is_checkpoint:
+    if source.folder is None:
         return
     if locations.is_same_file(source.location, output):
         raise InputError(f"SOURCE and OUTPUT are the same folder, {source.name}; choose another OUTPUT")

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.conversion.description import Description
-from streamconv.conversion.settle import Format, Target, flags_for_a_folder, settle
+from streamconv.conversion.laying_out import Format, Target
+from streamconv.conversion.settle import flags_for_a_folder, settle
 from streamconv.engine.schedule import make_schedule
 from streamconv.formats.checkpoint import first_name
 from streamconv.settings.options import CheckedOptions, Options, check_options, checked_location
+from streamconv.sources.combining import combine
 from streamconv.sources.finding import find_run, open_source, without_prefix
-from streamconv.sources.parts import read_parts
+from streamconv.sources.inputs import open_inputs
 from streamconv.sources.runs import (
     ALL,
     MILESTONES,
@@ -47,7 +49,7 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
                 found.notes.append("choose with --step N or --step latest, or convert each with --step all")
                 return found
         try:
-            _describe(open_source(location, budget, step), checked, budget, found)
+            _describe(open_source(location, checked, budget, step), checked, budget, found)
         except StreamconvError as error:
             is_usage = isinstance(error, UsageError) and not isinstance(error, BudgetError)
             if is_usage or (found.layout is None and not isinstance(error, InputError)):
@@ -59,12 +61,13 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
 def _describe(source: Source, options: CheckedOptions, budget: Budget, found: Description) -> None:
     """Step by step, so that what was learned stays when a later step fails."""
     found.add_source(source)
-    parts = read_parts(source, options, budget)
-    found.add_parts(parts)
-    target = Target(Format.ADAPTER if options.adapter else Format.FOLDER, "model")
-    if source.folder and not (source.peft or options.adapter or flags_for_a_folder(options)):
+    inputs = open_inputs(source, options, budget)
+    recipe = combine(inputs)
+    found.add_recipe(recipe)
+    target = Target(Format.ADAPTER if options.adapter else Format.FOLDER, "")
+    if source.folder and not (source.adapter or options.adapter or flags_for_a_folder(options)):
         target = Target(Format.CHECKPOINT, "model.easylm")
-    conversion = settle(parts, target, options, budget)
+    conversion = settle(inputs, recipe, target)
     found.add_conversion(conversion)
     make_schedule(conversion.plan.shards, budget, write_memory=0, most_together=1)
 

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget
+from streamconv.settings.options import CheckedOptions
 from streamconv.sources.finding import find_run, open_source, without_prefix
 from streamconv.sources.runs import LATEST, MILESTONES, Step
 from streamconv.storage import locations
@@ -38,7 +39,7 @@ def for_each_step(
     with os_errors_reported(location):
         run = find_run(location, budget)
         if run is None:
-            open_source(location, budget, LATEST)  # This says what is wrong.
+            open_source(location, CheckedOptions(), budget, LATEST)  # This says what is wrong.
             raise InputError(f"{location} holds no checkpoints")
         run = run.milestones() if which == MILESTONES else run
         run.refuse_restart()

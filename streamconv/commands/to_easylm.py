@@ -10,10 +10,11 @@ from streamconv.basics.errors import UsageError, os_errors_reported, safe_text
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import describe
-from streamconv.conversion.settle import Format, Target, settle
+from streamconv.conversion.laying_out import Format, Target
+from streamconv.conversion.record import Setting
+from streamconv.conversion.settle import settle
 from streamconv.conversion.trainers import Trainer, only
 from streamconv.output.publish import OnStart, publish
-from streamconv.settings.facts import Setting
 from streamconv.settings.options import (
     IMPORT_FLAGS,
     ImportOptions,
@@ -24,9 +25,10 @@ from streamconv.settings.options import (
     expect,
     switch,
 )
+from streamconv.sources.checkpoint_file import json_beside
+from streamconv.sources.combining import combine
 from streamconv.sources.finding import open_source
-from streamconv.sources.parts import read_parts
-from streamconv.sources.readers import json_beside
+from streamconv.sources.inputs import open_inputs
 from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step
 from streamconv.storage.locations import Location
 
@@ -76,8 +78,8 @@ def to_easylm(
         raise UsageError("to-easylm writes one checkpoint; choose it with --step N or --step latest")
     target = Target(Format.CHECKPOINT, location, streaming=switch(streaming, "streaming"))
     with os_errors_reported(location):
-        opened = open_source(given, budget, step, prefers_model_folder=True)
-        conversion = settle(read_parts(opened, checked, budget), target, checked, budget)
+        inputs = open_inputs(open_source(given, checked, budget, step, prefers_model=True), checked, budget)
+        conversion = settle(inputs, combine(inputs), target)
         description = describe(conversion)
         if trainer is not None:
             description.trainers = [only(expect(trainer, str, "--trainer", "a text"), description.trainers)]

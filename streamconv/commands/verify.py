@@ -1,4 +1,9 @@
-"""Check that an output holds what its source gives."""
+"""Check that an output holds what its source gives, in three steps.
+
+1. The settings, against what SOURCE and the options state.
+2. The small files, against the record's checksums and against what they should mean.
+3. Every value of every tensor, against SOURCE. This comes last, as it takes nearly all of the time.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +17,8 @@ from streamconv.basics.errors import InputError, MismatchError, os_errors_report
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.commands.steps import StepsResult, for_each_step
+from streamconv.conversion.laying_out import Conversion, Format
 from streamconv.conversion.record import Record
-from streamconv.conversion.settle import Format
 from streamconv.engine.compare import Pair, differences
 from streamconv.engine.plan import main_dtype
 from streamconv.settings.options import (
@@ -24,13 +29,13 @@ from streamconv.settings.options import (
     checked_location,
 )
 from streamconv.sources.finding import find_run, holds_a_model, open_source, without_prefix
-from streamconv.sources.parts import Parts
+from streamconv.sources.inputs import Inputs, open_inputs
 from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step
 from streamconv.sources.source import refuse_changed
 from streamconv.storage import File, is_folder, locations, open_folder
 from streamconv.storage.locations import Location
-from streamconv.verifying.expected import expected_conversion, settings_on_trust
 from streamconv.verifying.pairing import pair_tensors
+from streamconv.verifying.settings import compare_settings, with_recorded_options
 from streamconv.verifying.small_files import compare_small_files
 from streamconv.verifying.stored_output import open_stored_output
 
@@ -105,7 +110,7 @@ def _verify(
     given: str,
     location: str,
     step: Step,
-    options: CheckedOptions,
+    given_options: CheckedOptions,
     budget: Budget,
     on_progress: OnProgress | None,
 ) -> VerifyResult:
@@ -117,17 +122,25 @@ def _verify(
         raise
     if step is None and output.record:
         given = _recorded_checkpoint(given, output.record, budget)
-    source = open_source(given, budget, step, prefers_model_folder=output.format is Format.CHECKPOINT)
-    if output.record and output.record.source.get("size") != source.size:
+
+    def read_inputs() -> Inputs:
+        options = with_recorded_options(given_options, output)
+        source = open_source(given, options, budget, step, prefers_model=output.format is Format.CHECKPOINT)
+        return open_inputs(source, options, budget)
+
+    inputs = read_inputs()
+    if output.record and output.record.source.get("size") != inputs.source.size:
         output = replace(output, record=None)  # A record of another source says nothing of this one.
+        inputs = read_inputs()
+    if output.record and output.record.base and not inputs.base:
+        raise InputError(f"OUTPUT was made on top of {output.record.base.get('name')}; give that with --base")
 
-    conversion = expected_conversion(source, output, options, budget)
-    coverage = compare_small_files(conversion, output, options, budget)
-    pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or options.dtype))
+    conversion, unchecked = compare_settings(inputs, output, given_options)
+    coverage = compare_small_files(conversion, output, given_options, budget)
+    pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or given_options.dtype))
     _compare_values(pairs, [*conversion.weight_files, *output.contents.files], budget, on_progress)
-
     return VerifyResult(
-        source=source.name,
+        source=inputs.source.name,
         output=output.contents.name,
         dtype=main_dtype(pair.tensor for pair in pairs).label,
         tensors=len(pairs),
@@ -135,8 +148,8 @@ def _verify(
         seconds=monotonic() - started,
         memory_allowed=budget.allowed,
         compared=coverage.compared,
-        unchecked_settings=settings_on_trust(conversion),
-        unchecked_files=[*coverage.left_out, *_doubts_about_source(conversion.parts)],
+        unchecked_settings=unchecked,
+        unchecked_files=[*coverage.left_out, *_doubts_about_source(conversion)],
     )
 
 
@@ -167,10 +180,10 @@ def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
     return run.pick(step) if isinstance(step, int) and len(run.checkpoints) > 1 else given
 
 
-def _doubts_about_source(parts: Parts) -> Iterator[str]:
-    if parts.terms.base_is_unconfirmed:
+def _doubts_about_source(conversion: Conversion) -> Iterator[str]:
+    if conversion.recipe.base_is_unconfirmed:
         yield "whether --base is the model that SOURCE was made from, which SOURCE's values cannot show"
-    for question in parts.questions:
+    for question in conversion.inputs.questions(conversion.recipe):
         yield f"whether {question.subject} changes the model"
 
 

@@ -4,25 +4,44 @@ from __future__ import annotations
 
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
-from streamconv.conversion.settle import model_as_stored
+from streamconv.conversion.settle import refuse_untied_head
 from streamconv.families.family import Model
 from streamconv.families.matching import Weights
-from streamconv.formats.hf_folder import file_names, is_weight_file
+from streamconv.formats import hf_folder
+from streamconv.settings.asking import settled_model
+from streamconv.settings.decide import decide
+from streamconv.settings.facts import TIED
 from streamconv.settings.options import CheckedOptions
-from streamconv.sources.parts import read_parts
-from streamconv.sources.readers import read_hf_folder
+from streamconv.settings.questions import refuse_unanswered
+from streamconv.sources.combining import combine
+from streamconv.sources.inputs import open_inputs
+from streamconv.sources.model_folder import read_hf_folder
+from streamconv.sources.source import Source
 from streamconv.storage import File, open_folder
+
+
+def model_as_stored(source: Source, options: CheckedOptions, budget: Budget) -> tuple[Model, Weights]:
+    inputs = open_inputs(source, options, budget)
+    recipe = combine(inputs)
+    if source.folder:
+        refuse_unanswered(source.unread_keys(recipe.weights.family), options)
+    settings = decide(inputs.facts(recipe.weights.family), recipe.weights)
+    model = settled_model(settings, recipe.weights)
+    refuse_untied_head(recipe.weights, settings[TIED], budget)
+    return model, recipe.weights
 
 
 def open_model(
     location: str, options: CheckedOptions, budget: Budget
 ) -> tuple[Model, Weights, tuple[File, ...]]:
     """The settings and the weights of a Hugging Face folder, and the files that hold the weights."""
+    folder = open_folder(location)
+    names = hf_folder.file_names(folder)
     try:
-        source = read_hf_folder(location, budget)
+        source = read_hf_folder(folder, names, options, budget)
     except InputError as error:
-        if not any(map(is_weight_file, file_names(open_folder(location)))):
+        if not any(map(hf_folder.is_weight_file, names)):
             error.add("`score` runs a Hugging Face folder, so convert the checkpoint first")
         raise
-    parts = read_parts(source, options, budget)
-    return model_as_stored(parts, budget), parts.terms.weights.with_tied_weights(), source.files
+    model, weights = model_as_stored(source, options, budget)
+    return model, weights.with_tied_weights(), source.files

@@ -8,28 +8,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from streamconv.basics.errors import StreamconvError, safe_text
-from streamconv.conversion.record import shown_settings
-from streamconv.conversion.settle import CUT_TO_WINDOW, UNTIED_BY_ADAPTER, Conversion, Format
+from streamconv.conversion.laying_out import Conversion, Format
+from streamconv.conversion.record import Setting
 from streamconv.conversion.trainers import Trainer, TrainerFiles, advice_if_untrainable, describe_trainers
 from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD
 from streamconv.formats.hf_folder import ADAPTER_CONFIG, file_names
-from streamconv.settings.decide import ranked
-from streamconv.settings.facts import (
-    DERIVED_HEAD_KEYS,
-    FROM_SHAPES,
-    TIED,
-    Decision,
-    Party,
-    Setting,
-    as_typed,
-)
-from streamconv.sources.companions import holder_of_tokenizer
-from streamconv.sources.parts import Parts
-from streamconv.sources.readers import json_beside
+from streamconv.settings.decide import FROM_SHAPES, OF_SOURCE
+from streamconv.settings.facts import CONTEXT, DERIVED_HEAD_KEYS, MODEL_TYPE, TIED, Rank, as_typed
+from streamconv.sources.checkpoint_file import json_beside
 from streamconv.sources.runs import Checkpoint
 from streamconv.sources.source import Source
-from streamconv.storage.locations import absolute, hub_repository, looks_like_a_repository
+from streamconv.storage.locations import absolute
 from streamconv.tokenizer import TOKENIZER_FILES, folder_beside
+from streamconv.weights.recipe import Recipe
 from streamconv.weights.recognize import vision_weights
 from streamconv.weights.rotary_pattern import describe_pattern
 
@@ -74,31 +65,24 @@ class Description:
         self.tensors, self.dtypes, self.parameters = len(source.arrays), dict(dtypes), dtypes.total()
         self.skipped = dict(source.skipped)
         self.adapter = source.is_adapter
-        if source.catalog:
-            self.step = source.catalog.step
-            self.train_state = self.step is not None or source.catalog.optimizer_bytes > 0
+        self.step, self.train_state = source.step, source.is_train_state
+        self.skipped |= {name: source.arrays[name].size for name in vision_weights(source.arrays)}
 
-    def add_parts(self, parts: Parts) -> None:
-        weights, arrays, pattern = parts.terms.weights, parts.source.arrays, parts.pattern
-        self.family, self.stack_axis, self.step = weights.family.title, weights.stack_axis, parts.step
-        shapes = weights.family.settings_in_shapes(weights.sizes)
-        self.settings = shown_settings(
-            parts, {key: Decision(value, FROM_SHAPES) for key, value in shapes.items()}
-        )
-        self.skipped |= {name: arrays[name].size for name in vision_weights(arrays)}
+    def add_recipe(self, recipe: Recipe) -> None:
+        weights, pattern = recipe.weights, recipe.rotary_pattern
+        self.family, self.stack_axis = weights.family.title, weights.stack_axis
+        for key, value in weights.family.settings_in_shapes(weights.sizes).items():
+            self.settings[weights.family.config_name(key)] = Setting(value, FROM_SHAPES)
         if pattern:
-            self.rotary_period, self.rotary_signs = (
-                pattern.period,
-                describe_pattern(parts.terms.trained, pattern),
-            )
+            self.rotary_period, self.rotary_signs = pattern.period, describe_pattern(recipe.trained, pattern)
 
     def add_conversion(self, conversion: Conversion) -> None:
-        model, plan, weights = conversion.model, conversion.plan, conversion.parts.terms.weights
-        self.settings = shown_settings(conversion.parts, conversion.decisions)
+        model, plan, weights = conversion.model, conversion.plan, conversion.recipe.weights
+        self.settings = conversion.record.settings
         self.settings_to_check = [
             model.config_name(key)
-            for key, (_, origin) in conversion.decisions.items()
-            if origin.party is not Party.SHAPES and key not in ("model_type", *DERIVED_HEAD_KEYS)
+            for key, fact in conversion.settings.items()
+            if fact.rank is not Rank.SHAPES and key not in (MODEL_TYPE, *DERIVED_HEAD_KEYS)
         ]
         for role in model.heads().values():
             if role != model.head and weights.has(role):
@@ -106,7 +90,7 @@ class Description:
         self.output_dtype, self.output_bytes = plan.main_dtype.label, plan.size
         if conversion.target.format is Format.CHECKPOINT:
             self.trainers = _trainers(conversion)
-            if tokenizer := conversion.companions.tokenizer:
+            if tokenizer := conversion.tokenizer:
                 self.notes.append(
                     f"transformers 4.41, which the trainers use, cannot load {tokenizer.name}'s tokenizer. "
                     f"One that it can is written to {safe_text(folder_beside(conversion.target.location))}"
@@ -124,33 +108,36 @@ class Description:
 
 def describe(conversion: Conversion) -> Description:
     description = Description("", 0)
-    description.add_source(conversion.parts.source)
-    description.add_parts(conversion.parts)
+    description.add_source(conversion.inputs.source)
+    description.add_recipe(conversion.recipe)
     description.add_conversion(conversion)
     return description
 
 
 def _trainers(conversion: Conversion) -> list[Trainer]:
-    target, parts = conversion.target, conversion.parts
+    target, holder = conversion.target, conversion.inputs.tokenizer_holder
     location = absolute(target.location)  # A trainer is started in its own folder.
     checkpoint = f"{'params' if target.streaming else 'flax_params'}::{location}"
     folder, names = None, list[str]()
-    if tokenizer := conversion.companions.tokenizer:
+    if tokenizer := conversion.tokenizer:
         folder, names = folder_beside(location), list(tokenizer.files(context=0))
-    elif not conversion.companions.notes and (holder := holder_of_tokenizer(parts)) and holder.folder:
+    elif holder and holder.folder and not conversion.notes:
         folder, names = absolute(holder.name), list(file_names(holder.folder, also=TOKENIZER_FILES))
     files = TrainerFiles(checkpoint, json_beside(location), folder, names)
     return describe_trainers(conversion.model, files)
 
 
 def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
-    model, decisions, target = conversion.model, conversion.decisions, conversion.target.format
-    for key in model.specs():
-        if key in decisions and decisions[key].origin.party is Party.SOURCE:
-            for value, origin in ranked(conversion.claims, key):
-                if origin.party is Party.PRESET and value != decisions[key].value:
-                    yield f"{key} is taken from SOURCE and not from {origin.label}; --set overrides both"
-    if decisions["max_position_embeddings"].origin == CUT_TO_WINDOW:
+    model, settings, target = conversion.model, conversion.settings, conversion.target.format
+    for key, value, rank, origin, _ in conversion.inputs.facts(type(model)):
+        if (
+            rank is Rank.PRESET
+            and key in settings
+            and settings[key].rank in OF_SOURCE
+            and settings[key].value != value
+        ):
+            yield f"{key} is taken from SOURCE and not from {origin}; --set overrides both"
+    if settings[CONTEXT].rank is Rank.TRAINERS:
         yield (
             "no trainer has a sliding window, so the context is cut to the window's "
             f"{model.max_position_embeddings:,} tokens, within which the window changes nothing"
@@ -176,39 +163,26 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
 
 
 def _notes_on_source(conversion: Conversion) -> Iterator[str]:
-    parts = conversion.parts
-    if parts.terms.base_is_unconfirmed:
+    inputs, recipe = conversion.inputs, conversion.recipe
+    if recipe.base_is_unconfirmed:
         yield (
             "with these dtypes, the diff's values cannot show whether --base is the right model. Check the "
             "result with `streamconv score`"
         )
-    tokenizer, vocab = conversion.companions.tokenizer, conversion.model.vocab_size
+    tokenizer, vocab = conversion.tokenizer, conversion.model.vocab_size
     rows = tokenizer and tokenizer.rows_of_own_model
-    if (
-        parts.base
-        and conversion.companions.tokenizer_came_with is parts.base
-        and isinstance(rows, int)
-        and rows < vocab
-    ):
+    if inputs.base and inputs.tokenizer_holder is inputs.base and isinstance(rows, int) and rows < vocab:
         yield (
             f"the model has {vocab - rows:,} more rows than its base, whose tokenizer has no tokens for "
             "them. If training added tokens, give that tokenizer with --tokenizer"
         )
-    if conversion.decisions[TIED].origin == UNTIED_BY_ADAPTER:
+    if conversion.settings[TIED] in recipe.facts:
         yield "the adapter changes the embedding or the head without the other, so they are no longer tied"
-    stored = parts.terms.weights.stored
+    stored = {**recipe.weights.stored, **recipe.replacements}
     if any(stored[role, None].shape[0] < vocab for role in (EMBEDDING, LM_HEAD) if (role, None) in stored):
         yield f"the vocabulary grows to {vocab:,}. A new row that no file holds is the mean of the others"
-    named = parts.source.peft and parts.source.peft.base_name
-    given = next(filter(None, map(hub_repository, parts.base_folders)), None)
-    if named and given and looks_like_a_repository(named) and named.lower() != given[0].lower():
-        yield f"the adapter names {named} as its base, and --base is {given[0]}. A wrong base cannot be seen"
-    if parts.step is None and parts.metadata and parts.metadata.step is not None:
-        yield (
-            f"{parts.metadata.name} is of step {parts.metadata.step}, but seems to be from a later save than "
-            "these weights, so their step is left unknown"
-        )
-    if conversion.target.format is Format.ADAPTER and not parts.source.is_adapter:
+    yield from inputs.source.notes
+    if conversion.target.format is Format.ADAPTER and not inputs.source.is_adapter:
         yield "the base weights in SOURCE are left out. The adapter is right only on those very weights"
     for file in conversion.weight_files:
         if file.version is None:

@@ -11,15 +11,16 @@ from streamconv.basics.dtypes import DType
 from streamconv.basics.sizes import MIB
 from streamconv.engine.growth import grown
 from streamconv.families.family import Model
-from streamconv.families.matching import EASYLM, HF, Naming, Weights, places
+from streamconv.families.matching import EASYLM, HF, Naming, places
 from streamconv.families.rules import VOCAB, Rule
 from streamconv.formats import checkpoint_layout, hf_folder
 from streamconv.formats.layout import Entry, Layout, Segment, lay_out
 from streamconv.formats.safetensors_file import shard_layout
 from streamconv.formats.views import View, Weight
 from streamconv.storage import File
-from streamconv.weights.lora import Adapter, LowRank
+from streamconv.weights.lora import LowRank
 from streamconv.weights.peft import PREFIX
+from streamconv.weights.recipe import Recipe
 
 # A checkpoint is written in parts of at least this, so that S3 can join them and a later attempt keep them.
 LEAST_PART_BYTES = 256 * MIB
@@ -120,38 +121,39 @@ class Plan:
         }
 
 
-@dataclass(frozen=True)
-class Ingredients:
-    """What a model's tensors are made of."""
+def _tensors(
+    recipe: Recipe, model: Model, naming: Naming, dtype: DType | None
+) -> dict[tuple[Rule, int | None], Tensor]:
+    """With no `dtype`, each tensor keeps its own."""
+    sizes = replace(recipe.weights.sizes, vocab=model.vocab_size)
+    terms = [weights.with_tied_weights() for weights in (recipe.weights, recipe.base) if weights]
+    other_heads = set(model.heads().values()) - {model.head}
+    tensors = {}
+    for rule, layer in places(recipe.weights.family, sizes.layers):
+        is_left_out = rule.role in other_heads or (rule.tied_to and model.tie_word_embeddings)
+        if is_left_out or (rule.role, layer) not in terms[0].stored:
+            continue
+        weights = tuple(term.get(rule, layer, model) for term in terms)
+        if (rule.role, layer) in recipe.replacements:
+            weights = (recipe.replacements[rule.role, layer],)
+        shape = tuple(map(sizes.length, naming.axes(rule)))
+        tensor = Tensor(
+            Entry(naming.name_of(rule, layer), dtype or weights[0].view.dtype, shape),
+            weights,
+            _product(recipe, rule, layer, model),
+            naming.transposes(rule),
+            naming.interleaved_head(rule, model),
+        )
+        tensors[rule, layer] = _with_every_token(tensor, rule, sizes.vocab)
+    return tensors
 
-    model: Model
-    weights: Weights
-    base: Weights | None = None  # Added to `weights`, which are then a diff.
-    adapter: Adapter | None = None
 
-    def tensors(self, naming: Naming, dtype: DType | None) -> dict[tuple[Rule, int | None], Tensor]:
-        """With no `dtype`, each tensor keeps its own."""
-        model, sizes = self.model, replace(self.weights.sizes, vocab=self.model.vocab_size)
-        terms = [weights.with_tied_weights() for weights in (self.weights, self.base) if weights]
-        other_heads = set(model.heads().values()) - {model.head}
-        tensors = {}
-        for rule, layer in places(self.weights.family, self.weights.sizes.layers):
-            is_left_out = rule.role in other_heads or (rule.tied_to and model.tie_word_embeddings)
-            if is_left_out or (rule.role, layer) not in terms[0].stored:
-                continue
-            weights = tuple(term.get(rule, layer, model) for term in terms)
-            if self.adapter and (rule.role, layer) in self.adapter.factors.replacements:
-                weights = (self.adapter.factors.replacements[rule.role, layer],)
-            shape = tuple(map(sizes.length, naming.axes(rule)))
-            tensor = Tensor(
-                Entry(naming.name_of(rule, layer), dtype or weights[0].view.dtype, shape),
-                weights,
-                self.adapter.product(rule, layer, model) if self.adapter else None,
-                naming.transposes(rule),
-                naming.interleaved_head(rule, model),
-            )
-            tensors[rule, layer] = _with_every_token(tensor, rule, sizes.vocab)
-        return tensors
+def _product(recipe: Recipe, rule: Rule, layer: int | None, model: Model) -> LowRank | None:
+    if not recipe.adapter_naming or (rule.role, layer) not in recipe.pairs:
+        return None
+    up, down, divisor, alpha = recipe.pairs[rule.role, layer]
+    up = replace(up, interleaved_head=recipe.adapter_naming.interleaved_head(rule, model))
+    return LowRank(up, down, (alpha or recipe.alpha) / divisor)
 
 
 def _with_every_token(tensor: Tensor, rule: Rule, vocab: int) -> Tensor:
@@ -174,11 +176,11 @@ def source_order(tensor: Tensor) -> tuple[str, int, int]:
     return view.file.name, view.extents[0].offset, view.first
 
 
-def plan_folder(ingredients: Ingredients, dtype: DType | None) -> Plan:
+def plan_folder(recipe: Recipe, model: Model, dtype: DType | None) -> Plan:
     """A shard for each layer and a last one for the rest."""
-    layers = ingredients.weights.sizes.layers
+    layers = recipe.weights.sizes.layers
     groups: list[list[Tensor]] = [[] for _ in range(layers + 1)]
-    for (_, layer), tensor in ingredients.tensors(HF, dtype).items():
+    for (_, layer), tensor in _tensors(recipe, model, HF, dtype).items():
         groups[layers if layer is None else layer].append(tensor)
     return Plan(
         tuple(
@@ -192,12 +194,11 @@ def plan_folder(ingredients: Ingredients, dtype: DType | None) -> Plan:
     )
 
 
-def plan_adapter(ingredients: Ingredients, dtype: DType | None) -> Plan:
+def plan_adapter(recipe: Recipe, model: Model, dtype: DType | None) -> Plan:
     """The LoRA factors alone, in the one file and under the names that PEFT loads."""
-    adapter, weights, tensors = ingredients.adapter, ingredients.weights, []
+    weights, tensors = recipe.weights, []
     for rule, layer in places(weights.family, weights.sizes.layers):
-        product = adapter and adapter.product(rule, layer, ingredients.model)
-        if product:
+        if product := _product(recipe, rule, layer, model):
             module = PREFIX + HF.name_of(rule, layer).removesuffix(".weight")
             for name, factor in (("lora_A", product.down), ("lora_B", product.up)):
                 entry = Entry(f"{module}.{name}.weight", dtype or factor.view.dtype, factor.shape)
@@ -206,8 +207,8 @@ def plan_adapter(ingredients: Ingredients, dtype: DType | None) -> Plan:
     return Plan((_shard(hf_folder.ADAPTER_WEIGHTS, layout, tensors),))
 
 
-def plan_checkpoint(ingredients: Ingredients, dtype: DType | None, streaming: bool = True) -> Plan:
-    tensors = list(ingredients.tensors(EASYLM, dtype).values())
+def plan_checkpoint(recipe: Recipe, model: Model, dtype: DType | None, streaming: bool = True) -> Plan:
+    tensors = list(_tensors(recipe, model, EASYLM, dtype).values())
     entries = [tensor.entry for tensor in tensors]
     records = (checkpoint_layout.streaming_records if streaming else checkpoint_layout.nested_map)(entries)
     shards: list[Shard] = []

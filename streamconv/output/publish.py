@@ -11,14 +11,13 @@ from streamconv.basics.errors import InputError, NotFoundError
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import Description
+from streamconv.conversion.laying_out import Conversion, Format, record_file
 from streamconv.conversion.record import RECORD
-from streamconv.conversion.settle import Conversion, Format
 from streamconv.formats.json_file import serialize
 from streamconv.output import Output, folder_destination
 from streamconv.output.ownership import BORROWED, Ownership, split_record
 from streamconv.output.single_file import file_destination
 from streamconv.output.writing import Written, write
-from streamconv.sources.readers import json_beside
 from streamconv.storage import locations, open_folder
 from streamconv.tokenizer import TOKENIZER_FILES
 
@@ -38,7 +37,6 @@ def publish(
 ) -> Written:
     is_checkpoint = conversion.target.format is Format.CHECKPOINT
     location = conversion.target.location
-    record_file = locations.base_name(json_beside(location)) if is_checkpoint else RECORD
 
     def has_the_same_settings(content: bytes) -> bool:
         """A checkpoint's JSON may differ in its record, as when the source has been renamed."""
@@ -58,9 +56,9 @@ def publish(
         small_files=conversion.small_files,
         overwrite=overwrite,
         allow_nonfinite=allow_nonfinite,
-        inputs=conversion.other_inputs,
+        inputs=conversion.input_files,
         sources=conversion.weight_files,
-        record_file=record_file,
+        record_file=record_file(conversion.target),
         says_the_same=has_the_same_settings if is_checkpoint else conversion.record.says_the_same,
     )
     if is_checkpoint:
@@ -72,7 +70,7 @@ def publish(
 
 def _with_borrowed_files(output: Output, conversion: Conversion) -> Output:
     """The record must not pass off as ours the user's own files, which were read from OUTPUT and stay."""
-    if not conversion.target.has_tokenizer:
+    if conversion.tokenizer is None:
         return output
     folder = open_folder(conversion.target.location)
     read_from_output = []

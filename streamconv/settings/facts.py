@@ -1,30 +1,27 @@
-"""A claim is what one party, such as the user or a run's metadata, says about a model's settings.
+"""A fact is one setting as one file or flag gives it, such as "rope_theta is 500000 in config.json".
 
-A `Claimant`, say the file given with --config, makes the `Claim` that rope_theta is 500000. precedence.py
-ranks that against the other claims. The winner is the `Decision`, with --config as its `Origin`, and results
-show it as a `Setting`.
+Readers return facts, and decide.py chooses among them.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from streamconv.basics.errors import Remedy
 from streamconv.families import Family, values
 from streamconv.families.train_script import Values
 from streamconv.families.values import Check
 
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+HEAD_COUNT = HEAD_KEYS[0]
 DERIVED_HEAD_KEYS = HEAD_KEYS[1:]  # Users are asked only for the head count, and these follow from it.
 BOS, EOS, PAD = TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-ARCHITECTURES, TIED = "architectures", "tie_word_embeddings"
-LAYOUT, LAYOUT_OF_BASE = "rope_layout", "the base's rope_layout"
-CONTEXT, WINDOW = "max_position_embeddings", "sliding_window"
+MODEL_TYPE, ARCHITECTURES, TIED = "model_type", "architectures", "tie_word_embeddings"
+CONTEXT, WINDOW, LAYOUT = "max_position_embeddings", "sliding_window", "rope_layout"
 ALPHA, VOCAB_SIZE = "lora_alpha", "vocab_size"
 # The keys of a generation config that --set takes. With null, one is removed.
 SAMPLING: dict[str, Check] = {
@@ -37,87 +34,61 @@ SAMPLING: dict[str, Check] = {
 OF_NO_FAMILY = {ALPHA: values.positive} | {key: values.optional(check) for key, check in SAMPLING.items()}
 
 
-class Party(Enum):
-    """Who can have a say. precedence.py ranks them."""
+class Rank(Enum):
+    """What kind of word a fact is. decide.py puts these in order."""
 
-    SHAPES = auto()
     USER = auto()  # --set and --rope-layout.
-    TOKENIZER = auto()
-    SOURCE = auto()  # Its metadata.pkl, config.json or params.json, or the JSON beside a checkpoint.
-    BASE = auto()  # --config, or the config of --base.
-    # The token ids in a run's metadata. They are seldom those that its tokenizer used, and name only one EOS.
-    RUN_IDS = auto()
+    SHAPES = auto()  # What the stored tensors show.
+    TRAINERS = auto()  # What an imported model needs in order to be trained.
+    TOKENIZER = auto()  # One that comes from elsewhere than SOURCE.
+    RUN = auto()  # SOURCE's metadata.pkl, and what its trainer fixes.
+    SOURCE = auto()  # Its config.json or params.json, or the JSON beside a checkpoint.
+    OWN_TOKENIZER = auto()  # The one beside SOURCE's config.json.
+    BASE = auto()  # --config, or else the files of --base.
+    INHERITED = auto()  # What a run's metadata holds although its trainer did not need it, such as token ids.
     PRESET = auto()
+    ASSUMED = auto()  # What a file suggests by saying nothing.
     DEFAULT = auto()
-
-
-class Origin(NamedTuple):
-    party: Party
-    label: str  # For people. If it names a flag, the value came from that option.
-
-    @property
-    def is_metadata(self) -> bool:
-        """Whether --no-metadata would remove it."""
-        return self.party is Party.SOURCE and not self.label.endswith(".json")
-
-
-FROM_SHAPES = Origin(Party.SHAPES, "tensor shapes")
-FROM_SET, FROM_ROPE_LAYOUT = Origin(Party.USER, "--set"), Origin(Party.USER, "--rope-layout")
-
-
-class Decision(NamedTuple):
-    """A value and who gave it. Until they are ranked, a setting may have several."""
-
-    value: Any
-    origin: Origin
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A decision as results and records show it."""
-
-    value: Any
-    origin: str
 
 
 @dataclass(frozen=True)
 class Doubt:
-    """Stands in a claim for a value that its party cannot vouch for. If it wins, the user is asked."""
+    """Stands in a fact for a value that nothing can vouch for. If that fact wins, the user is asked."""
 
-    reason: str
+    reason: str = ""
     # The values that it may be, each with when to choose it. Empty if it may be anything.
     candidates: tuple[tuple[Any, str], ...] = ()
     hint: str = ""
+    is_dispute: bool = False  # Whether two files contradict each other.
 
     def allows(self, value: object) -> bool:
         return not self.candidates or any(value == candidate for candidate, _ in self.candidates)
 
-    def remedies(self, name: str) -> list[Remedy]:
-        return [Remedy({name: as_typed(value)}, when) for value, when in self.candidates]
 
-
-@dataclass(frozen=True)
-class Claim:
-    origin: Origin
-    values: Values
-
-    def without(self, keys: Collection[str]) -> Claim:
-        return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
-
-    def only(self, keys: Collection[str]) -> Claim:
-        return self.without(self.values.keys() - set(keys))
-
-
-class Claimant(Protocol):
-    """A file or a flag that describes a model. What it means depends on the family, which it may name."""
+class Fact(NamedTuple):
+    key: str  # The name of a field of the family, or one of the constants above.
+    value: Any  # It may be a Doubt.
+    rank: Rank
+    origin: str  # Where it stands, in words for people.
+    option: str | None = None  # The option that brought it in, such as "base".
 
     @property
-    def origin(self) -> Origin: ...
+    def is_typed(self) -> bool:
+        return self.rank is Rank.USER
 
-    @property
-    def model_type(self) -> str | None: ...
 
-    def claims(self, family: Family) -> list[Claim]: ...
+Settings = dict[str, Fact]  # For each key, the fact that counts.
+# What a key means depends on the family. So a reader is asked twice: with None, for the model_type that its
+# files name, and once the family is known, for everything.
+FactReader = Callable[[Family | None], list[Fact]]
+
+
+def facts_of(stated: Values, rank: Rank, origin: str, option: str | None = None) -> list[Fact]:
+    return [Fact(key, value, rank, origin, option) for key, value in stated.items()]
+
+
+def family_named(model_type: str | None, rank: Rank, origin: str, option: str | None = None) -> list[Fact]:
+    return [Fact(MODEL_TYPE, model_type, rank, origin, option)] if model_type else []
 
 
 def as_list(ids: int | Sequence[int] | None) -> list[int]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from streamconv.basics.errors import InputError
 from streamconv.families import values
 from streamconv.families.matching import Weights
 from streamconv.families.train_script import Values
-from streamconv.settings.decide import is_chosen, outranks, without_mistaken_tokens
-from streamconv.settings.facts import EOS, PAD, SAMPLING, TOKEN_KEYS, Decision, Origin, as_list
+from streamconv.settings.decide import mistaken_tokens, outranks
+from streamconv.settings.facts import EOS, PAD, SAMPLING, TOKEN_KEYS, Fact, Rank, Settings, as_list
+from streamconv.storage import locations
 
 # What transformers takes for generating from a config.json. A full test holds this against its own list.
 _LISTED = """
@@ -37,13 +39,31 @@ class Generation(NamedTuple):
     """A model's way of generating, from its own file or from its config.json."""
 
     name: str  # For messages.
-    origin: Origin  # That of the config.json.
+    option: str | None  # "base" or "config", unless it is SOURCE's own.
     document: Values
     location: str | None = None  # Of its own file.
 
     @property
+    def rank(self) -> Rank:
+        return Rank.BASE if self.option else Rank.SOURCE
+
+    def facts(self, weights: Weights) -> list[Fact]:
+        """It has a say only in the end tokens."""
+        try:
+            ends = values.tokens(_without_mistaken_tokens(self.document, weights).get(EOS))
+        except ValueError as rule:
+            raise InputError(f"{self.name} has an {EOS} that is not {rule}") from None
+        origin = f"--{self.option}: " * bool(self.option) + locations.base_name(self.name)
+        return [] if ends in (None, []) else [Fact(EOS, ends, self.rank, origin, self.option)]
+
+    @property
     def follows_config(self) -> bool:
         return bool(self.document.get(_REBUILT))
+
+
+def _without_mistaken_tokens(document: Values, weights: Weights) -> dict[str, Any]:
+    mistaken = mistaken_tokens(document, weights)
+    return {key: value for key, value in document.items() if key not in mistaken}
 
 
 def generation_keys(config: Values) -> dict[str, Any]:
@@ -51,16 +71,17 @@ def generation_keys(config: Values) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key in keys and value is not None}
 
 
-def carried_generation(generations: Sequence[Generation]) -> Generation | None:
+def _carried(generations: Sequence[Generation]) -> Generation | None:
     """The first that says more than token ids, or else the first."""
     telling = [each for each in generations if not GENERATION_KEYS.isdisjoint(each.document)]
     return next(iter([*telling, *generations]), None)
 
 
 def generation_config(
-    carried: Generation | None, decisions: Mapping[str, Decision], weights: Weights
+    generations: Sequence[Generation], settings: Settings, weights: Weights
 ) -> dict[str, Any]:
-    config = dict(without_mistaken_tokens(carried.document, weights)) if carried else {}
+    carried = _carried(generations)
+    config = _without_mistaken_tokens(carried.document, weights) if carried else {}
     config.pop(_REBUILT, None)
     if config.get(PAD) == -1:  # Early LLaMA configs wrote this for "none", and transformers refuses it.
         del config[PAD]
@@ -68,28 +89,24 @@ def generation_config(
         with suppress(ValueError):  # Ids that were saved as "2" or 2.0 become numbers, as in config.json.
             config[key] = values.tokens(config[key])
     for key in (*TOKEN_KEYS, *SAMPLING):
-        decision = decisions.get(key)
-        if decision and (config.get(key) is None or (carried and _replaces(key, decision, carried))):
-            config[key] = decision.value
-            if decision.value is None:
+        fact = settings.get(key)
+        if fact and (config.get(key) is None or (carried and _replaces(key, fact, carried))):
+            config[key] = fact.value
+            if fact.value is None:
                 del config[key]
     return config
 
 
-def _replaces(key: str, decision: Decision, carried: Generation) -> bool:
-    if is_chosen(decision) or key in SAMPLING:
+def _replaces(key: str, fact: Fact, carried: Generation) -> bool:
+    if fact.is_typed or key in SAMPLING:
         return True
     # A further end token does no harm, so a list that has all of ours stays.
-    has_ours = key == EOS and set(as_list(decision.value)) <= set(
-        as_list(values.tokens(carried.document[EOS]))
-    )
-    return outranks(decision.origin, carried.origin) and not has_ours
+    has_ours = key == EOS and set(as_list(fact.value)) <= set(as_list(values.tokens(carried.document[EOS])))
+    return outranks(fact.rank, carried.rank) and not has_ours
 
 
-def notes_on_generation(
-    config: Values, generations: Sequence[Generation], decisions: Mapping[str, Decision]
-) -> list[str]:
-    carried = carried_generation(generations)
+def notes_on_generation(config: Values, generations: Sequence[Generation], settings: Settings) -> list[str]:
+    carried = _carried(generations)
     notes, before = [], carried.document if carried else config
     changes = [
         f"{key} is {json.dumps(config.get(key))} in place of {json.dumps(before.get(key))}"
@@ -100,7 +117,7 @@ def notes_on_generation(
         notes.append(f"{generations[0].name} sets no way of generating, so that of {carried.name} is taken")
     if carried and changes:
         notes.append(f"the generation config is that of {carried.name}, except that {', '.join(changes)}")
-    idle = [key for key in _NEEDS_SAMPLING if key in decisions and key in config]
+    idle = [key for key in _NEEDS_SAMPLING if key in settings and key in config]
     if idle and not config.get("do_sample"):
         notes.append(f"transformers ignores {', '.join(idle)} unless it samples; add --set do_sample=true")
     return notes

@@ -16,7 +16,17 @@ from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats.json_file import read_object
 from streamconv.settings.checks import check_constants, check_settings, checks_of
-from streamconv.settings.facts import ARCHITECTURES, CONTEXT, Claim, Doubt, Origin, Party, as_typed
+from streamconv.settings.facts import (
+    ARCHITECTURES,
+    CONTEXT,
+    MODEL_TYPE,
+    Doubt,
+    Fact,
+    Rank,
+    as_typed,
+    facts_of,
+    family_named,
+)
 from streamconv.settings.foreign_keys import refuse_foreign_keys
 from streamconv.settings.other_keys import TRAINERS_NAMES, carried_keys, suspicious_keys, unread_trainer_keys
 from streamconv.settings.questions import Question, is_among
@@ -31,10 +41,11 @@ _TRANSFORMERS_VERSION = "4.43.0"
 @dataclass(frozen=True)
 class Config:
     name: str  # For messages.
-    origin: Origin
+    origin: str  # What its facts are shown to come from.
     document: Values
     # transformers ignores the keys that only trainers know, so in a model's own folder we do too.
     may_be_trainer_config: bool = True
+    is_beside_checkpoint: bool = False
     as_written: Values = field(default_factory=dict)  # In `document` the keys are in lower case.
 
     @property
@@ -58,8 +69,11 @@ class Config:
         )
         return replace(self, document=document, as_written=as_written)
 
-    def claims(self, family: Family) -> list[Claim]:
+    def facts(self, family: Family | None) -> list[Fact]:
         """What it states, and then what it means by saying nothing."""
+        facts = family_named(self.model_type, Rank.SOURCE, self.origin)
+        if family is None:
+            return facts
         own = relative_of(family, self.model_type)
         try:
             stated = self._stated(own)
@@ -72,12 +86,11 @@ class Config:
         }
         if not self.may_be_trainer_config:
             implied |= own.config_keys.fixed
-        by_default = f"transformers' default for {self.origin.label}"
-        return [
-            Claim(self.origin, stated).only(family.specs()),
-            Claim(Origin(self.origin.party, by_default), implied).only(family.specs()).without([CONTEXT]),
-            Claim(Origin(Party.DEFAULT, by_default), implied).only([CONTEXT]),  # Any stated one is likelier.
-        ]
+        by_default = f"transformers' default for {self.origin}"
+        facts += facts_of(stated, Rank.SOURCE, self.origin)
+        for key, value in implied.items():  # Any stated context is likelier than transformers' default.
+            facts.append(Fact(key, value, Rank.ASSUMED if key == CONTEXT else Rank.SOURCE, by_default))
+        return [fact for fact in facts if fact.key in (MODEL_TYPE, *family.specs())]
 
     def unread_keys(self, family: Family) -> list[Question]:
         family = relative_of(family, self.model_type)
@@ -85,7 +98,7 @@ class Config:
             return list(suspicious_keys(self.document, family, self.name))
         used = {*checks_of(family), *TRAINERS_NAMES}
         unread = {key: value for key, value in self.document.items() if key not in used}
-        return unread_trainer_keys(unread, self.document, family, self.origin.label)
+        return unread_trainer_keys(unread, self.document, family, self.origin)
 
     def _stated(self, family: Family) -> dict[str, Any]:
         document = _with_flat_rope(self.document)
@@ -113,17 +126,17 @@ class Config:
         is_lossy = (key, trainers_value) == ("rope_scaling", None) or (
             key == "max_position_embeddings" and self.document.get("use_scaled_rope")
         )
-        is_ours = self.origin.party is Party.SOURCE or RECORD_KEY in self.document
+        is_ours = self.is_beside_checkpoint or RECORD_KEY in self.document
         return is_ours and not is_lossy
 
 
-def read_config(file: File, origin: Origin, budget: Budget, may_be_trainer_config: bool = True) -> Config:
+def read_config(file: File, origin: str, budget: Budget, may_be_trainer_config: bool = True) -> Config:
     written, tidy = read_object(file, budget), dict[str, Any]()
     for key, value in written.items():
         earlier = tidy.setdefault(key.strip().lower(), value)
         if earlier is not value and earlier != value:
             raise InputError(f"{file.name}: {key[:80]} is given twice, with different values")
-    return Config(file.name, origin, tidy, may_be_trainer_config, written)
+    return Config(file.name, origin, tidy, may_be_trainer_config, as_written=written)
 
 
 def _with_flat_rope(document: Values) -> Values:
@@ -142,18 +155,15 @@ def _with_flat_rope(document: Values) -> Values:
     return {**document, **flat}
 
 
-def as_flax_ran_it(claim: Claim) -> Claim:
-    """transformers' Flax classes ignore these keys, but its torch classes may have trained the weights."""
-    doubts = {
-        key: Doubt(
-            f"{claim.origin.label} has {key} {as_typed(stated)}, but transformers' Flax classes always run "
-            f"with {as_typed(fixed)}",
-            ((fixed, "if the model was trained with them"), (stated, "if it was only saved for them")),
-        )
-        for key, fixed in {"rope_theta": 10_000.0, "rope_scaling": None}.items()
-        if (stated := claim.values.get(key, fixed)) != fixed
-    }
-    return replace(claim, values={**claim.values, **doubts})
+def as_flax_ran_it(fact: Fact) -> Fact:
+    """transformers' Flax classes ignore two keys, but its torch classes may have trained the weights."""
+    fixed = {"rope_theta": 10_000.0, "rope_scaling": None}.get(fact.key, fact.value)
+    doubt = Doubt(
+        f"{fact.origin} has {fact.key} {as_typed(fact.value)}, but transformers' Flax classes always run "
+        f"with {as_typed(fixed)}",
+        ((fixed, "if the model was trained with them"), (fact.value, "if it was only saved for them")),
+    )
+    return fact if fact.value == fixed else fact._replace(value=doubt)
 
 
 def model_config(

@@ -11,7 +11,7 @@ from streamconv.families.llama import LLAMA32
 from streamconv.families.llama_scripts import LLAMA31
 from streamconv.families.train_script import Values
 from streamconv.settings.checks import check_settings
-from streamconv.settings.facts import CONTEXT, Claim, Doubt, Origin, Party
+from streamconv.settings.facts import CONTEXT, Doubt, Fact, Rank, facts_of, family_named
 from streamconv.settings.other_keys import unread_trainer_keys
 from streamconv.settings.questions import Question
 
@@ -40,7 +40,7 @@ _CONTEXT_BY_THETA: dict[object, int] = {500_000: 8192, 1_000_000: 16_384}  # Lla
 @dataclass(frozen=True)
 class MetaParams:
     name: str  # For messages.
-    origin: Origin
+    origin: str  # What its facts are shown to come from.
     document: Values
 
     @property
@@ -48,7 +48,10 @@ class MetaParams:
         """Only Mistral's params.json states the feed-forward size, and it always does."""
         return "mistral" if "hidden_dim" in self.document else "llama"
 
-    def claims(self, family: Family) -> list[Claim]:
+    def facts(self, family: Family | None) -> list[Fact]:
+        named = family_named(self.model_type, Rank.SOURCE, self.origin)
+        if family is None:
+            return named
         given = {key: value for key, value in self.document.items() if value is not None}
         is_scaled = given.pop("use_scaled_rope", False)
         try:
@@ -62,18 +65,18 @@ class MetaParams:
         }
         if is_scaled:
             implied |= _SCALING_BY_HIDDEN_SIZE.get(stated.get("hidden_size", 0)) or self._unknown_scaling()
-        by_release = Origin(self.origin.party, f"implied by {self.origin.label}")
-        published = Origin(Party.DEFAULT, "as in the published model")
+        implied = {key: implied[key] for key in implied if key in family.specs() and key not in stated}
         return [
-            Claim(self.origin, stated),
-            Claim(by_release, implied).without(stated).only(family.specs()),
-            Claim(published, {CONTEXT: self._published_context(stated)}),
+            *named,
+            *facts_of(stated, Rank.SOURCE, self.origin),
+            *facts_of(implied, Rank.SOURCE, f"implied by {self.origin}"),
+            Fact(CONTEXT, self._published_context(stated), Rank.ASSUMED, "as in the published model"),
         ]
 
     def unread_keys(self, family: Family) -> list[Question]:
         used = (*_SETTINGS, *_NOT_NEEDED, "use_scaled_rope")
         unread = {key: value for key, value in self.document.items() if key not in used and value != -1}
-        return unread_trainer_keys(unread, self.document, family, self.origin.label)
+        return unread_trainer_keys(unread, self.document, family, self.origin)
 
     def _published_context(self, stated: Values) -> int | Doubt:
         """That of the one published model that has these keys."""

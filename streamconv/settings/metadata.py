@@ -9,6 +9,8 @@ A key that the script declares, and that we do not use, is asked about.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,11 +26,12 @@ from streamconv.settings.facts import (
     HEAD_KEYS,
     TOKEN_KEYS,
     WINDOW,
-    Claim,
     Doubt,
-    Origin,
-    Party,
+    Fact,
+    Rank,
     as_typed,
+    facts_of,
+    family_named,
 )
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.other_keys import TRAINERS_NAMES, unread_trainer_keys
@@ -66,10 +69,6 @@ class Metadata:
     saved_at: float | None = None  # The file's time, if it was found beside the checkpoint.
 
     @property
-    def origin(self) -> Origin:
-        return Origin(Party.SOURCE, self.name)
-
-    @property
     def base_location(self) -> str | None:
         """The checkpoint that the run began from, as the trainer's machine knew it."""
         loaded = self.flags.get("load_checkpoint")
@@ -84,7 +83,7 @@ class Metadata:
         return f"hf://{named}" if is_on_hub else named or None
 
     @property
-    def describes_only_the_policy(self) -> bool:
+    def _describes_only_the_policy(self) -> bool:
         """Tulu's PPO trainer saves a value model too, whose config may be another."""
         return any(
             self.flags.get(f"{verb}_llama_config_policy") != self.flags.get(f"{verb}_llama_config_reward")
@@ -123,51 +122,51 @@ class Metadata:
         ours = {*(every_setting_name() if has_json else checks_of(family)), *TRAINERS_NAMES}
         return [key for key in self.config if key not in ours]
 
-    def _read(self, trained: Family, script: TrainScript, config: Values) -> tuple[Values, Values]:
+    def _read(self, trained: Family, script: TrainScript, config: Values) -> dict[str, Any]:
         """The settings that the script takes from its config, and doubts about those that it ignores."""
-        try:
+        with self._faults_reported():
             check_constants(trained, config)
             read = check_settings(trained, script.read(config, self.flags))
-            return read, self._doubts(trained, script, read, config) if script.has_unknown_forks else {}
+            return read | (self._doubts(trained, script, read, config) if script.has_unknown_forks else {})
+
+    @contextmanager
+    def _faults_reported(self) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
             raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
 
-    def claims(self, family: Family) -> list[Claim]:
-        if self.model_type is None:
-            return []
-        trained = relative_of(family, self.model_type)
+    def facts(self, family: Family | None, has_score_head: bool = False) -> list[Fact]:
+        named = family_named(self.model_type, Rank.RUN, self.name)
+        if family is None or self.model_type is None:
+            return named
+        trained, specs = relative_of(family, self.model_type), family.specs()
         script = self._writer(trained)
         if script is None:
             raise InputError(
                 f"no trainer of {family.title} is known, so {self.name} cannot be read. {_IGNORE_IT}"
             )
-        read, doubts = self._read(trained, script, self.config)
-        try:
-            inherited = check_settings(
-                family,
-                {key: self.config[key] for key in {WINDOW} & self.config.keys() & family.specs().keys()},
-            )
-        except ValueError as error:
-            raise InputError(f"{self.name}: {error}. {_IGNORE_IT}") from None
-        return [
-            Claim(self.origin, {**read, **doubts}).without([ARCHITECTURES, *TOKEN_KEYS]).only(family.specs()),
-            Claim(Origin(Party.RUN_IDS, self.name), read).only(TOKEN_KEYS),
-            Claim(Origin(Party.SOURCE, "fixed in the trainer"), script.fixes)
-            .without([*read, *doubts])
-            .only(family.specs()),
-            Claim(Origin(Party.BASE, self.name), inherited),
+        read = self._read(trained, script, self.config)
+        fixed = {key: value for key, value in script.fixes.items() if key not in read}
+        # The token ids are seldom those that the run's tokenizer used. A window came in with a base's JSON.
+        inherited = {key: read.pop(key) for key in TOKEN_KEYS if key in read}
+        if WINDOW in specs and WINDOW in self.config:
+            with self._faults_reported():
+                inherited |= check_settings(family, {WINDOW: self.config[WINDOW]})
+        facts = [
+            *facts_of(read, Rank.RUN, self.name),
+            *facts_of(fixed, Rank.RUN, "fixed in the trainer"),
+            *facts_of(inherited, Rank.INHERITED, self.name),
         ]
-
-    def doubts_about_value_model(self, family: Family) -> Claim:
-        """Ask the user about each setting in which PPO's policy differs from the default."""
-        specs, doubt = family.specs(), Doubt(f"{self.name} describes only PPO's policy, not its value model")
-        unusual = {
-            key: doubt
-            for claim in self.claims(family)
-            for key, value in claim.values.items()
-            if specs[key].shapes_logits and value != specs[key].default
-        }
-        return Claim(Origin(Party.DEFAULT, self.name), unusual)
+        facts = [fact for fact in facts if fact.key in specs and fact.key != ARCHITECTURES]
+        if has_score_head and self._describes_only_the_policy:
+            doubt = Doubt(f"{self.name} describes only PPO's policy, not its value model")
+            facts = [
+                Fact(key, doubt, Rank.ASSUMED, self.name)
+                for key, value, *_ in facts
+                if specs[key].shapes_logits and value != specs[key].default
+            ]
+        return named + facts
 
     def _writer(self, family: Family) -> TrainScript | None:
         keys = set(self.config)

@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from streamconv.basics.errors import InputError, UsageError
 from streamconv.families import FAMILIES, Family
 from streamconv.families.matching import Weights
 from streamconv.families.train_script import Values
 from streamconv.settings.checks import contradiction
-from streamconv.settings.facts import DERIVED_HEAD_KEYS, Claim, Origin, Party, as_typed
+from streamconv.settings.facts import DERIVED_HEAD_KEYS, Fact, Rank, as_typed, facts_of, family_named
 
 
-@dataclass(frozen=True)
-class Preset:
-    name: str
-
-    @property
-    def origin(self) -> Origin:
-        return Origin(Party.PRESET, f"--preset {self.name}")
-
-    @property
-    def model_type(self) -> str | None:
-        """A name such as `7b` leaves the family open, as several have one."""
-        return next(
-            (family.model_type for family in FAMILIES if self.name.startswith(family.model_type)), None
-        )
-
-    def claims(self, family: Family) -> list[Claim]:
-        values = family.training.presets.get(self.name.removeprefix(family.training.preset_prefix))
-        if not values:
-            names = ", ".join(family.training.preset_prefix + own for own in family.training.presets)
-            raise InputError(f"--preset {self.name} is not one of {family.title}'s: {names or 'it has none'}")
-        return [Claim(self.origin, values)]
+def preset_facts(name: str, family: Family | None) -> list[Fact]:
+    """A name such as `7b` leaves the family open, as several have one."""
+    origin = f"--preset {name}"
+    model_type = next((each.model_type for each in FAMILIES if name.startswith(each.model_type)), None)
+    facts = family_named(model_type, Rank.PRESET, origin, "preset")
+    if family is None:
+        return facts
+    values = family.training.presets.get(name.removeprefix(family.training.preset_prefix))
+    if not values:
+        names = ", ".join(family.training.preset_prefix + own for own in family.training.presets)
+        raise InputError(f"{origin} is not one of {family.title}'s: {names or 'it has none'}")
+    return facts + facts_of(values, Rank.PRESET, origin, "preset")
 
 
 def preset_name(typed: str) -> str:

@@ -10,10 +10,11 @@ from streamconv.basics.memory import Budget
 from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
-from streamconv.settings.options import checked_location
-from streamconv.sources import meta_folder
-from streamconv.sources.model_folder import looks_like_a_model_folder
-from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_meta_folder, read_peft_folder
+from streamconv.settings.options import CheckedOptions, checked_location
+from streamconv.sources.checkpoint_file import read_checkpoint
+from streamconv.sources.meta_folder import holds_meta_model, read_meta_folder
+from streamconv.sources.model_folder import holds_hf_model, looks_like_a_model_folder, read_hf_folder
+from streamconv.sources.peft_folder import holds_peft_adapter, read_peft_folder
 from streamconv.sources.runs import Run, Step, list_run, unless_unusable
 from streamconv.sources.source import Source
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
@@ -23,6 +24,14 @@ _LOAD_PREFIX = re.compile(r"(?i)(params|trainstate_params|trainstate|flax_params
 _ORBAX_MARKERS = {"_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "_sharding", "commit_success.txt"}
 _ORBAX_FOLDERS = {"params_latest", "train_state_latest"}
 _MOST_FILES_TO_OPEN = 100
+
+# For each kind of folder, the test of its files' names and its reader. The first that fits is taken: Mistral
+# publishes its own layout beside Hugging Face's.
+_READERS = (
+    (holds_peft_adapter, read_peft_folder),
+    (holds_hf_model, read_hf_folder),
+    (holds_meta_model, read_meta_folder),
+)
 
 
 def without_prefix(given: str) -> str:
@@ -34,17 +43,19 @@ def without_prefix(given: str) -> str:
     return checked_location(given[prefix.end() :], f"the path after {prefix[0]}")
 
 
-def open_source(given: str, budget: Budget, step: Step = None, prefers_model_folder: bool = False) -> Source:
+def open_source(
+    given: str, options: CheckedOptions, budget: Budget, step: Step = None, prefers_model: bool = False
+) -> Source:
     """A run's folder stands for its checkpoint, unless it also holds a model and that is preferred."""
     location = without_prefix(given)
     if not is_folder(location):
-        source = _open_file(location, budget)
-    elif step is None and prefers_model_folder and holds_a_model(open_folder(location)):
-        source = open_model_folder(location, budget)
+        source = _open_file(location, options, budget)
+    elif step is None and prefers_model and holds_a_model(open_folder(location)):
+        source = open_model_folder(location, options, budget)
     elif run := find_run(location, budget):
-        return read_checkpoint(run.pick(step), budget)
+        return read_checkpoint(run.pick(step), options, budget)
     else:
-        source = _open_other_folder(location, budget)
+        source = _open_other_folder(location, options, budget)
     if step is not None:
         kind = "no training run" if is_folder(location) else "a file"
         raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is {kind}")
@@ -73,51 +84,48 @@ def find_run(location: str, budget: Budget) -> Run | None:
 
 
 def holds_a_model(folder: Folder) -> bool:
-    """In Hugging Face's layout, PEFT's or Meta's."""
     names = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
-    is_flax = hf_folder.CONFIG in names and any(name in names for name in hf_folder.FLAX_ENTRY_POINTS)
-    is_others = hf_folder.is_adapter_folder(names) or meta_folder.is_meta_folder(names)
-    return is_flax or is_others or any(map(hf_folder.is_weight_file, names))
+    return any(holds(names) for holds, _ in _READERS)
 
 
-def open_model_folder(location: str, budget: Budget) -> Source:
-    names = hf_folder.file_names(open_folder(location))
-    if hf_folder.is_adapter_folder(names):
-        return read_peft_folder(location, budget)
-    return (read_meta_folder if meta_folder.is_meta_folder(names) else read_hf_folder)(location, budget)
+def open_model_folder(location: str, options: CheckedOptions, budget: Budget) -> Source:
+    folder = open_folder(location)
+    names = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
+    read = next((read for holds, read in _READERS if holds(names)), read_hf_folder)
+    return read(folder, names, options, budget)
 
 
-def _open_file(location: str, budget: Budget) -> Source:
+def _open_file(location: str, options: CheckedOptions, budget: Budget) -> Source:
     name, folder = locations.base_name(location), locations.parent(location)
     config = locations.child(folder, hf_folder.CONFIG)
     if name in hf_folder.FLAX_ENTRY_POINTS and unless_unusable(partial(open_file, config)) is not None:
-        return read_hf_folder(folder, budget, entry=name)
+        return read_hf_folder(open_folder(folder), [name, hf_folder.CONFIG], options, budget)
     try:
-        return read_checkpoint(location, budget)
+        return read_checkpoint(location, options, budget)
     except StreamconvError as error:
         # On the web, nothing but a trial tells a folder's address from a file's.
         if error.retry or not locations.is_web(location):
             raise
         if not unless_unusable(lambda: holds_a_model(open_folder(location))):
             raise
-    return open_model_folder(location, budget)
+    return open_model_folder(location, options, budget)
 
 
-def _open_other_folder(location: str, budget: Budget) -> Source:
+def _open_other_folder(location: str, options: CheckedOptions, budget: Budget) -> Source:
     """One that is no training run."""
     folder = open_folder(location)
     if holds_a_model(folder):
-        return open_model_folder(location, budget)
+        return open_model_folder(location, options, budget)
     files, subfolders = sorted(folder.files()), sorted(folder.subfolders())
     checkpoints = _loose_checkpoints(folder, location)
     if len(checkpoints) == 1:
-        return read_checkpoint(checkpoints[0], budget)
+        return read_checkpoint(checkpoints[0], options, budget)
     if checkpoints:
         raise InputError(
             f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"
         )
     if looks_like_a_model_folder(folder):
-        return read_hf_folder(location, budget)  # This raises, and says what the folder lacks.
+        return read_hf_folder(folder, files, options, budget)  # This raises, and says what the folder lacks.
     if _ORBAX_MARKERS.intersection(files) or _ORBAX_FOLDERS.intersection(subfolders):
         raise InputError(
             f"{location} is an Orbax checkpoint, which streamconv cannot read. Restore it with Orbax and "

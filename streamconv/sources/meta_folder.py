@@ -1,4 +1,4 @@
-"""A model in Meta's own layout, which Mistral's downloads also have.
+"""The reader of Meta's own layout, which Mistral's downloads also have.
 
     params.json            the settings
     consolidated.00.pth    one PyTorch file for each GPU that the model ran on, called a part here.
@@ -22,15 +22,18 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import InputError, some_of
 from streamconv.basics.memory import Budget
+from streamconv.families.matching import META
 from streamconv.formats.assembled import AssembledFile
-from streamconv.formats.hf_folder import file_names, is_weight_file
+from streamconv.formats.hf_folder import file_names
 from streamconv.formats.json_file import read_object
 from streamconv.formats.small_reads import read_each
 from streamconv.formats.tensor_file import read_tensors
 from streamconv.formats.views import StoredArray, join
-from streamconv.sources.source import Arrays
+from streamconv.settings.meta_params import MetaParams
+from streamconv.settings.options import CheckedOptions
+from streamconv.sources.source import Arrays, Source
 from streamconv.sources.twins import differ
-from streamconv.storage import File, locations, open_folder
+from streamconv.storage import File, Folder, locations
 
 PARAMS = "params.json"
 SINGLE_FILE = "consolidated.safetensors"
@@ -48,9 +51,27 @@ def part_name(number: int) -> str:
     return f"consolidated.{number:02}.pth"
 
 
-def is_meta_folder(names: Collection[str]) -> bool:
-    """Mistral publishes both layouts in one folder, which we read as transformers does."""
-    return bool(_weight_files(names)) and not any(map(is_weight_file, names))
+def holds_meta_model(names: Collection[str]) -> bool:
+    return bool(_weight_files(names))
+
+
+def read_meta_folder(
+    folder: Folder, names: Collection[str], options: CheckedOptions, budget: Budget
+) -> Source:
+    found = MetaFolder(folder, budget)
+    params = MetaParams(found.params_file.name, PARAMS, found.params)
+    return Source(
+        location=folder.location,
+        name=folder.name,
+        layout="meta",
+        naming=META,
+        arrays=found.arrays,
+        files=tuple(found.files.values()),
+        facts=params.facts,
+        unread_keys=params.unread_keys,
+        folder=folder,
+        small_files=(found.params_file.location,),
+    )
 
 
 def _weight_files(names: Collection[str]) -> list[str]:
@@ -58,10 +79,8 @@ def _weight_files(names: Collection[str]) -> list[str]:
 
 
 class MetaFolder:
-    layout = "meta"
-
-    def __init__(self, location: str, budget: Budget) -> None:
-        self.folder = open_folder(location)
+    def __init__(self, folder: Folder, budget: Budget) -> None:
+        self.folder = folder
         self.names = file_names(self.folder, also=[PARAMS, *map(part_name, range(MAX_PARTS))])
         weight_files = self._choose_files()
         self.params_file = self.folder.open(PARAMS)
@@ -82,8 +101,6 @@ class MetaFolder:
 
     def _choose_files(self) -> list[str]:
         found = _weight_files(self.names)
-        if not found:
-            raise InputError(f"{self.folder.name} holds neither {part_name(0)} nor {SINGLE_FILE}")
         if PARAMS not in self.names:
             raise InputError(
                 f"{self.folder.name} holds {found[0]} but no {PARAMS}, which states the model's settings. "

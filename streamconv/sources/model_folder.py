@@ -1,30 +1,43 @@
-"""The tensors that transformers would load from a Hugging Face folder."""
+"""The reader of a Hugging Face folder, which takes the tensors that transformers would load."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from streamconv.basics.errors import InputError, NotFoundError, some_of
 from streamconv.basics.memory import Budget
+from streamconv.families import Family
+from streamconv.families.llama import Llama
+from streamconv.families.matching import HF
+from streamconv.families.rules import EMBEDDING
 from streamconv.formats.checkpoint import MAX_RECORDS
 from streamconv.formats.hf_folder import (
+    CONFIG,
     ENTRY_POINTS,
     FLAX_ENTRY_POINTS,
     INDEX,
     PYTORCH_INDEX,
     SHARD,
     file_names,
+    is_model_file,
     is_weight_file,
     refuse_adapter,
 )
 from streamconv.formats.json_file import read_object
 from streamconv.formats.tensor_file import is_safetensors, read_tensors
 from streamconv.formats.views import StoredArray
+from streamconv.settings.asking import family_of
+from streamconv.settings.decide import ranked
+from streamconv.settings.facts import MODEL_TYPE, TIED, Fact
+from streamconv.settings.hf_config import Config, as_flax_ran_it, read_config
+from streamconv.settings.options import CheckedOptions
 from streamconv.sources.near_misses import near_miss, refuse_ungathered
+from streamconv.sources.source import Arrays, Source
 from streamconv.sources.twins import differ
-from streamconv.storage import File, Folder, locations, open_folder
+from streamconv.storage import File, Folder, locations
 
 
 def looks_like_a_model_folder(folder: Folder) -> bool:
@@ -33,13 +46,78 @@ def looks_like_a_model_folder(folder: Folder) -> bool:
     return any(map(is_weight_file, names)) or near_miss(folder, names) is not None
 
 
+def holds_hf_model(names: Collection[str]) -> bool:
+    is_flax = CONFIG in names and any(name in names for name in FLAX_ENTRY_POINTS)
+    return is_flax or any(map(is_weight_file, names))
+
+
+def read_hf_folder(folder: Folder, names: Collection[str], options: CheckedOptions, budget: Budget) -> Source:
+    found = ModelFolder(folder, names, budget)
+    config = read_folders_config(folder, budget)
+    if config.model_type is None:  # The first LLaMA folders name none.
+        config = replace(config, document={**config.document, MODEL_TYPE: Llama.model_type})
+    family = family_of(config.facts(None)[0]._replace(origin=config.name))
+    buffers = {name: array for name, array in found.arrays.items() if name.endswith(family.anatomy.buffers)}
+    arrays = _with_prefix(
+        {name: array for name, array in found.arrays.items() if name not in buffers}, family
+    )
+    if any(fact.value for fact in ranked(config.facts(family), TIED)):
+        arrays = _with_embedding_under_its_own_name(arrays, family)
+
+    def facts(family: Family | None) -> list[Fact]:
+        return [as_flax_ran_it(fact) if found.layout == "flax" else fact for fact in config.facts(family)]
+
+    skipped = sum(array.size for array in buffers.values())
+    return Source(
+        location=folder.location,
+        name=folder.name,
+        layout=found.layout,
+        naming=HF,
+        arrays=arrays,
+        files=tuple(found.files.values()),
+        facts=facts,
+        unread_keys=config.unread_keys,
+        config=config,
+        folder=folder,
+        small_files=model_files(folder, names),
+        skipped={"buffers that every model works out": skipped} if buffers else {},
+    )
+
+
+def read_folders_config(folder: Folder, budget: Budget) -> Config:
+    return read_config(folder.open(CONFIG), CONFIG, budget, may_be_trainer_config=False)
+
+
+def model_files(folder: Folder, names: Collection[str]) -> tuple[str, ...]:
+    return tuple(locations.child(folder.location, name) for name in names if is_model_file(name))
+
+
+def _with_prefix(arrays: Arrays, family: Family) -> Arrays:
+    """A model that was saved without its head class, such as a LlamaModel, lacks the prefix `model.`."""
+    embedding = next(rule.hf for rule in family.anatomy.rules if rule.role == EMBEDDING)
+    prefix = embedding.partition(".")[0] + "."
+    if any(name.startswith(prefix) for name in arrays):
+        return arrays
+    heads = {rule.hf for rule in family.anatomy.rules if not rule.hf.startswith(prefix)}
+    return {name if name in heads else prefix + name: array for name, array in arrays.items()}
+
+
+def _with_embedding_under_its_own_name(arrays: Arrays, family: Family) -> Arrays:
+    """Of two tied weights, a library that stores each tensor once may have kept either name."""
+    names = {rule.role: rule.hf for rule in family.anatomy.rules}
+    renamed = {
+        rule.hf: names[rule.tied_to]
+        for rule in family.anatomy.rules
+        if rule.tied_to and names[rule.tied_to] not in arrays
+    }
+    return {renamed.get(name, name): array for name, array in arrays.items()}
+
+
 class ModelFolder:
-    def __init__(self, location: str, budget: Budget, entry: str | None = None) -> None:
-        """`entry` is the file to start from, if the user named one."""
-        self.folder, self._budget = open_folder(location), budget
-        self.names = file_names(self.folder)
+    def __init__(self, folder: Folder, names: Collection[str], budget: Budget) -> None:
+        self.folder, self.names, self._budget = folder, names, budget
         entries = [name for name in ENTRY_POINTS if name in self.names]
-        entries = [entry] if entry else entries or [name for name in FLAX_ENTRY_POINTS if name in self.names]
+        entries = entries or [name for name in FLAX_ENTRY_POINTS if name in self.names]
         if not entries:
             raise InputError(f"{self.folder.name} {self._why_no_model()}")
         entry, *other_entries = entries

@@ -1,47 +1,48 @@
-"""A model's arrays and what its own files say of them, whichever format it is stored in."""
+"""What every reader returns: a model's arrays, and what its own files say of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from streamconv.basics.errors import SourceChangedError
+from streamconv.basics.errors import InputError, SourceChangedError
+from streamconv.families import Family
 from streamconv.families.matching import Naming
-from streamconv.formats.checkpoint import Catalog
 from streamconv.formats.views import StoredArray
+from streamconv.settings.facts import FactReader
 from streamconv.settings.hf_config import Config
-from streamconv.settings.meta_params import MetaParams
+from streamconv.settings.questions import Question
 from streamconv.storage import File, Folder, locations
-from streamconv.weights.lora import is_factor
-from streamconv.weights.peft import PeftConfig
+from streamconv.weights.recipe import Adapter
 
 Arrays = Mapping[str, StoredArray]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Source:
     location: str
     name: str  # For messages.
-    layout: str  # "streaming", "flax", "safetensors", "pytorch", "meta" or "peft".
+    layout: str  # The word by which `inspect` shows its format. Nothing else goes by it.
     naming: Naming
     arrays: Arrays
     files: tuple[File, ...]  # Those that hold the arrays.
-    # A folder's config.json or params.json, or the JSON that `to-easylm` left beside a checkpoint.
-    config: Config | MetaParams | None
-    small_files: tuple[str, ...] = ()  # Where the other files that belong to it are, if it has them.
+    facts: FactReader
+    unread_keys: Callable[[Family], list[Question]]
+    adapter: Adapter | None = None  # If some of the arrays are to be added to a model's weights.
+    config: Config | None = None  # Its config.json, or the JSON that `to-easylm` left beside it.
+    folder: Folder | None = None  # Where its tokenizer and its generation config would be.
+    small_files: tuple[str, ...] = ()  # The locations of its other files, which must not be lost.
     skipped: Mapping[str, int] = field(default_factory=dict)  # The bytes of each part that is no weight.
-    catalog: Catalog | None = None  # Of a checkpoint.
-    folder: Folder | None = None  # Of any other source.
-    is_tied: bool = False  # Whether a folder's config ties the head to the embedding.
-    peft: PeftConfig | None = None  # Of a PEFT adapter.
-
-    @property
-    def is_checkpoint(self) -> bool:
-        return self.catalog is not None
+    step: int | None = None
+    is_train_state: bool = False
+    stack_axis: object = None  # The axis on which its trainer says that the layers are stacked.
+    damage: InputError | None = None  # Why only some of its arrays could be listed.
+    notes: tuple[str, ...] = ()
 
     @property
     def is_adapter(self) -> bool:
-        return self.peft is not None or (bool(self.arrays) and all(map(is_factor, self.arrays)))
+        """Whether it has no weights of its own."""
+        return self.adapter is not None and len(self.adapter.names) == len(self.arrays)
 
     @property
     def size(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from streamconv.basics.dtypes import BY_LABEL
 from streamconv.basics.errors import MismatchError
-from streamconv.conversion.settle import Conversion
+from streamconv.conversion.laying_out import Conversion
 from streamconv.engine.compare import Pair
 from streamconv.families.matching import view_of
 from streamconv.formats.views import Weight

@@ -1,26 +1,22 @@
-"""What `verify` compares besides the tensors: the settings, the JSON files, and which files there are."""
+"""What `verify` compares of the small files: the JSON files, and which files there are."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from streamconv.basics.errors import MismatchError, Remedy, some_of
+from streamconv.basics.errors import MismatchError, some_of
 from streamconv.basics.memory import Budget
+from streamconv.conversion.laying_out import Conversion
 from streamconv.conversion.record import RECORD, digest
-from streamconv.conversion.settle import Conversion
-from streamconv.families.family import Model
-from streamconv.families.rules import SCORE_HEAD
 from streamconv.families.train_script import Values
 from streamconv.formats import hf_folder, json_file, safetensors_file
-from streamconv.settings.checks import every_setting_name
-from streamconv.settings.decide import is_chosen
-from streamconv.settings.facts import EOS, SAMPLING, TOKEN_KEYS, as_typed
+from streamconv.settings.facts import EOS, TOKEN_KEYS
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
-from streamconv.sources.readers import json_beside
+from streamconv.sources.checkpoint_file import json_beside
 from streamconv.storage import File, Folder, locations, open_file, open_if_present
+from streamconv.verifying.settings import are_equal, difference
 from streamconv.verifying.stored_output import StoredOutput, faults_are_mismatches
 from streamconv.verifying.tokenizer_files import compare_tokenizer
 
@@ -37,9 +33,7 @@ def compare_small_files(
     conversion: Conversion, output: StoredOutput, options: CheckedOptions, budget: Budget
 ) -> Coverage:
     coverage, folder = Coverage(), output.contents.folder
-    if output.model:
-        _compare_settings(conversion, output, output.model)
-    elif folder is None:
+    if output.model is None and folder is None:
         return Coverage(left_out=["the settings, as no JSON from `to-easylm` lies beside the checkpoint"])
     for name in conversion.documents:
         if name != hf_folder.INDEX or output.record:  # Another tool cuts its shards in its own way.
@@ -50,52 +44,6 @@ def compare_small_files(
             _refuse_other_headers(conversion, output, budget)
     compared, left_out = compare_tokenizer(conversion, output, budget)
     return Coverage(coverage.compared + compared, coverage.left_out + left_out)
-
-
-def _contradiction(file: str, key: str, found: object, giver: str, expected: object) -> MismatchError:
-    error = MismatchError(
-        f"OUTPUT's {file} has {_shown(found)} for {key[:200]}, where {giver} gives {_shown(expected)}"
-    )
-    if key in (*every_setting_name(), *SAMPLING):
-        error.add(f"If OUTPUT's value is the one you want, pass {Remedy({key: as_typed(found)}).spelled({})}")
-    return error
-
-
-def _shown(value: object) -> str:
-    return json.dumps(value)[:200]
-
-
-def _are_equal(key: str, one: object, other: object) -> bool:
-    if key in TOKEN_KEYS:  # The order of the end tokens does not matter, nor whether one stands in a list.
-        one, other = (sorted(map(str, ids if isinstance(ids, list) else [ids])) for ids in (one, other))
-    return one == other
-
-
-def _compare_settings(conversion: Conversion, output: StoredOutput, found: Model) -> None:
-    """By what the config means, since another tool may have written it."""
-    expected, config = conversion.model, output.contents.config
-    assert config is not None
-    keys = [key for key in expected.specs() if expected.is_in_config(key) or output.contents.is_checkpoint]
-    for key in ("model_type", *keys):
-        ours, theirs = getattr(expected, key), getattr(found, key)
-        if not _are_equal(key, ours, theirs):
-            origin = conversion.decisions.get(key, conversion.decisions["model_type"]).origin
-            giver = origin.label if origin.label.startswith("--") else f"SOURCE ({origin.label})"
-            raise _contradiction(config.origin.label, expected.config_name(key), theirs, giver, ours)
-    if output.contents.folder:
-        _refuse_another_head(expected, config.document)
-
-
-def _refuse_another_head(model: Model, config: Values) -> None:
-    """Loaders build the head from these keys, whatever the tensors are."""
-    stated, labels = config.get("architectures") or [], config.get("id2label")
-    if stated != model.architectures and stated in [[name] for name in model.heads()]:
-        raise MismatchError(
-            f"OUTPUT's config.json names a {stated[0]}, where {model.architectures[0]} is expected"
-        )
-    count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
-    if model.head == SCORE_HEAD and count != 1:
-        raise MismatchError("OUTPUT's config.json lacks the one label in id2label that a score head needs")
 
 
 def _open_document(name: str, output: StoredOutput) -> File | None:
@@ -127,8 +75,10 @@ def _compare_document(
     listed = []
     for key, ours, theirs in _differences(expected, found):
         is_in_both = key in expected and key in found
-        if (is_edited and is_in_both) or _must_match(name, key, theirs, is_in_both, conversion):
-            raise _contradiction(name, key, theirs, "SOURCE", ours)
+        if (is_edited and is_in_both) or _must_match(
+            name, key, theirs, is_in_both, conversion, bool(output.record)
+        ):
+            raise difference(name, key, theirs, "SOURCE", ours)
         if not checksum or key not in found or is_edited:
             listed.append(key[:80])
     if is_edited and (listed or not has_typed_settings):
@@ -145,18 +95,19 @@ def _compare_document(
         )
 
 
-def _must_match(name: str, key: str, theirs: object, is_in_both: bool, conversion: Conversion) -> bool:
+def _must_match(
+    name: str, key: str, theirs: object, is_in_both: bool, conversion: Conversion, is_recorded: bool
+) -> bool:
     """Whether a key that differs is wrong, and not just written as another tool or version writes it."""
     if name == hf_folder.CONFIG:
         return False  # Its settings have been compared already, by their meaning.
     if name != hf_folder.GENERATION_CONFIG:
-        is_our_file = conversion.target.verified_record is not None
-        return key not in _BASE_NAME_KEYS and (is_in_both or is_our_file)
+        return key not in _BASE_NAME_KEYS and (is_in_both or is_recorded)
     if key == "transformers_version" or conversion.documents[name].get(key) is None:
         return False
-    if key in TOKEN_KEYS and _are_equal(key, getattr(conversion.model, key), theirs):
+    if key in TOKEN_KEYS and are_equal(key, getattr(conversion.model, key), theirs):
         return False  # It agrees with config.json.
-    is_typed = key in conversion.decisions and is_chosen(conversion.decisions[key])
+    is_typed = key in conversion.settings and conversion.settings[key].is_typed
     return is_in_both or is_typed or key == EOS  # Without an end token, generation never stops.
 
 

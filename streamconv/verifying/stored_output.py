@@ -9,18 +9,22 @@ from typing import Any
 
 from streamconv.basics.errors import InputError, MismatchError, NotFoundError, SourceChangedError
 from streamconv.basics.memory import Budget
+from streamconv.conversion.as_stored import model_as_stored
+from streamconv.conversion.laying_out import Format
 from streamconv.conversion.record import RECORD, Record, parse_record
-from streamconv.conversion.settle import Format, model_as_stored
 from streamconv.families.family import Model
 from streamconv.formats import hf_folder
 from streamconv.formats.json_file import read_object
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.options import CheckedOptions
-from streamconv.sources.parts import read_parts
-from streamconv.sources.readers import read_checkpoint, read_hf_folder, read_peft_folder
+from streamconv.sources.checkpoint_file import read_checkpoint
+from streamconv.sources.model_folder import read_hf_folder
+from streamconv.sources.peft_folder import read_peft_folder
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_folder, open_if_present
 from streamconv.tokenizer import VOCABULARY_FILES, has_tokenizer
+
+_ALONE = CheckedOptions(no_metadata=True, no_diff_check=True)
 
 
 @dataclass(frozen=True)
@@ -64,34 +68,28 @@ def faults_are_mismatches() -> Iterator[None]:
 def open_stored_output(location: str, budget: Budget) -> StoredOutput:
     with faults_are_mismatches():
         if not (is_folder(location) or (locations.is_web(location) and _holds_a_config(location))):
-            return _stored_checkpoint(read_checkpoint(location, budget), budget)
+            return _stored_checkpoint(read_checkpoint(location, _ALONE, budget), budget)
         folder = open_folder(location)
-        names = hf_folder.file_names(folder, also=[RECORD])
+        names = hf_folder.file_names(folder, also=[RECORD, hf_folder.CONFIG])
         record = parse_record(read_object(folder.open(RECORD), budget)) if RECORD in names else None
         if hf_folder.is_adapter_folder(names):
-            return StoredOutput(Format.ADAPTER, read_peft_folder(location, budget), record, None)
-        files = read_hf_folder(location, budget)
-        return StoredOutput(Format.FOLDER, files, record, _own_model(files, budget))
+            return StoredOutput(Format.ADAPTER, read_peft_folder(folder, names, _ALONE, budget), record, None)
+        files = read_hf_folder(folder, names, _ALONE, budget)
+        return StoredOutput(Format.FOLDER, files, record, model_as_stored(files, _ALONE, budget)[0])
 
 
 def _stored_checkpoint(checkpoint: Source, budget: Budget) -> StoredOutput:
-    if checkpoint.catalog and checkpoint.catalog.damage:
-        raise MismatchError(checkpoint.catalog.damage)
+    if checkpoint.damage:
+        raise MismatchError(str(checkpoint.damage))
     if checkpoint.config is None:
         return StoredOutput(Format.CHECKPOINT, checkpoint, None, None)
     document = checkpoint.config.document.get(RECORD_KEY)
     record = None if document is None else parse_record(document)
-    return StoredOutput(Format.CHECKPOINT, checkpoint, record, _own_model(checkpoint, budget))
+    return StoredOutput(Format.CHECKPOINT, checkpoint, record, model_as_stored(checkpoint, _ALONE, budget)[0])
 
 
 def _holds_a_config(location: str) -> bool:
     return any(
         open_if_present(locations.child(location, name))
         for name in (hf_folder.CONFIG, hf_folder.ADAPTER_CONFIG)
-    )
-
-
-def _own_model(files: Source, budget: Budget) -> Model:
-    return model_as_stored(
-        read_parts(files, CheckedOptions(no_metadata=True, no_diff_check=True), budget), budget
     )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from streamconv.basics.errors import MismatchError, some_of
 from streamconv.basics.memory import Budget
+from streamconv.conversion.laying_out import Conversion
 from streamconv.conversion.record import RECORD, digest
-from streamconv.conversion.settle import Conversion
 from streamconv.formats import hf_folder
 from streamconv.storage import Folder, is_folder, locations, open_folder
 from streamconv.tokenizer import (
@@ -26,7 +26,7 @@ def compare_tokenizer(
     conversion: Conversion, output: StoredOutput, budget: Budget
 ) -> tuple[list[str], list[str]]:
     """Returns what was compared, and what was not."""
-    folder, expected = output.contents.folder, conversion.companions.tokenizer
+    folder, expected = output.contents.folder, conversion.tokenizer
     if folder is None:
         return _compare_beside_checkpoint(output, budget)
     names, compared = _tokenizer_files(folder), []
@@ -37,12 +37,13 @@ def compare_tokenizer(
         compared.append("the tokenizer's recorded checksums")
     if expected is None:
         return compared, ["the tokenizer; give --tokenizer to compare it"] if names and not recorded else []
+    inputs = conversion.inputs
+    holder = None if inputs.options.chat_template else inputs.tokenizer_holder
     if not output.has_tokenizer:
-        if conversion.companions.tokenizer_came_with:
+        if holder:
             return [], [f"the tokenizer of {expected.name}, which OUTPUT lacks"]
         raise MismatchError(f"{folder.name} holds no tokenizer. Convert again with --tokenizer")
-    parts = conversion.parts
-    if recorded and parts.terms.adds_base and conversion.companions.tokenizer_came_with is parts.base:
+    if recorded and output.record and output.record.base and holder is inputs.base:
         return compared, []  # The record does not show whether the base's tokenizer was taken.
 
     wanted = expected.files(conversion.model.max_position_embeddings)

@@ -9,24 +9,21 @@ Two forks write them, with opposite conventions for a kernel of [in, out] and ra
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from streamconv.basics.arrays import Array
 from streamconv.basics.dtypes import BY_LABEL, to_float
 from streamconv.basics.errors import IncompleteError, InputError, some_of
-from streamconv.families import families_of_type
-from streamconv.families.family import Model
-from streamconv.families.matching import EASYLM, Naming, Place, Weights, check_layer_count, places, view_of
+from streamconv.families import Family
+from streamconv.families.matching import EASYLM, Weights, check_layer_count, places, view_of
 from streamconv.families.rules import (
     ATTENTION_OUT,
     DOWN,
-    EMBEDDING,
     GATE,
     KEY,
-    LM_HEAD,
     QUERY,
     UP,
     VALUE,
@@ -34,9 +31,10 @@ from streamconv.families.rules import (
     Sizes,
 )
 from streamconv.formats.views import StoredArray, Weight
-from streamconv.settings.decide import ranked
-from streamconv.settings.facts import ALPHA, Claim, Claimant, Decision, Origin, Party
+from streamconv.settings.decide import highest
+from streamconv.settings.facts import ALPHA, Doubt, Fact, Rank
 from streamconv.settings.metadata import Metadata
+from streamconv.weights.recipe import Adapter, FactorPair, Recipe
 
 MAX_RANK = 1024
 
@@ -85,54 +83,23 @@ def _on_a_grid(factor: Weight, rank_axis: int, bits: int) -> Array:
     return values
 
 
-class FactorPair(NamedTuple):
-    """The factors of one weight. Their product is scaled by alpha / divisor."""
-
-    up: Weight
-    down: Weight
-    divisor: float
-    alpha: float | None = None  # If it has its own, in place of the adapter's.
-
-
-@dataclass(frozen=True)
-class Factors:
-    """An adapter's tensors, matched to the weights that they adapt."""
-
-    naming: Naming
-    pairs: dict[Place, FactorPair]
-    claim: Claim  # Of lora_alpha, unless the run's files do not give it.
-    replacements: dict[Place, Weight] = field(default_factory=dict)  # Whole tensors in place of the base's.
-
-    @property
-    def unties(self) -> bool:
-        """Whether it changes the embedding or the head, each of which it treats apart from the other."""
-        return any(role in (EMBEDDING, LM_HEAD) for role, _ in (*self.pairs, *self.replacements))
-
-
-@dataclass(frozen=True)
-class Adapter:
-    factors: Factors
-    alpha: float
-
-    def product(self, rule: Rule, layer: int | None, model: Model) -> LowRank | None:
-        if (rule.role, layer) not in self.factors.pairs:
-            return None
-        up, down, divisor, alpha = self.factors.pairs[rule.role, layer]
-        up = replace(up, interleaved_head=self.factors.naming.interleaved_head(rule, model))
-        return LowRank(up, down, (alpha or self.alpha) / divisor)
-
-
 def is_factor(name: str) -> bool:
     return name.rpartition("/")[2] in _FACTORS
 
 
-def weights_without_values(
-    source: str, model_type: Decision | None, claimants: Sequence[Claimant]
-) -> Weights:
+def adapter_in(arrays: Mapping[str, StoredArray], source: str, metadata: Metadata | None) -> Adapter | None:
+    factors = {name: array for name, array in arrays.items() if is_factor(name)}
+    base = metadata and metadata.base_location
+    hint = f"Its metadata names {base}. " if base else ""
+    hint += "Or write the adapter alone, for PEFT, with `streamconv convert --adapter`"
+    return (
+        Adapter(factors.keys(), partial(_match_factors, factors, source, metadata), hint) if factors else None
+    )
+
+
+def weights_without_values(source: str, family: Family, facts: Sequence[Fact]) -> Weights:
     """The shapes of an adapter's base, for writing the adapter alone."""
-    family = families_of_type(model_type.value if model_type else None)[0]
-    claims = [claim for claimant in claimants for claim in claimant.claims(family)]
-    stated = {key: found[0].value for key in family.specs() if (found := ranked(claims, key))}
+    stated = {key: fact.value for key in family.specs() if (fact := highest(facts, key))}
     needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     if not all(isinstance(stated.get(key), int) for key in needed):
         raise InputError(
@@ -145,11 +112,11 @@ def weights_without_values(
     return Weights(family, EASYLM, Sizes(vocab, hidden, ffn, layers, hidden, kv_width), stored={})
 
 
-def match_factors(
-    arrays: Mapping[str, StoredArray], base: Weights, source: str, metadata: Metadata | None
-) -> Factors:
-    """`arrays` are the factors alone."""
-    config = metadata.config if metadata else {}
+def _match_factors(
+    arrays: Mapping[str, StoredArray], source: str, metadata: Metadata | None, recipe: Recipe, is_tied: bool
+) -> Recipe:
+    """`arrays` are the factors alone. They never touch the embedding or the head."""
+    config, base = metadata.config if metadata else {}, recipe.weights
     names = {
         (rule, layer): [EASYLM.name_of(rule, layer).removesuffix("kernel") + factor for factor in _FACTORS]
         for rule, layer in places(base.family, base.sizes.layers)
@@ -188,8 +155,9 @@ def match_factors(
         (rule.role, layer): FactorPair(factor(up), factor(down), rank)
         for (rule, layer), (down, up) in names.items()
     }
-    fixed = Claim(Origin(Party.SOURCE, "fixed in the trainer"), {ALPHA: _FIXED_SCALE * rank})
-    return Factors(EASYLM, pairs, _stated_alpha(metadata) if like_kernel else fixed)
+    fixed = Fact(ALPHA, _FIXED_SCALE * rank, Rank.RUN, "fixed in the trainer")
+    alpha = _stated_alpha(metadata) if like_kernel else fixed
+    return replace(recipe, pairs=pairs, adapter_naming=EASYLM, facts=[alpha])
 
 
 def _is_like_kernel(
@@ -215,8 +183,9 @@ def _is_like_kernel(
     return possible.pop()
 
 
-def _stated_alpha(metadata: Metadata | None) -> Claim:
+def _stated_alpha(metadata: Metadata | None) -> Fact:
     alpha = metadata.config.get(ALPHA) if metadata else None
     if metadata and isinstance(alpha, (int, float)) and 0 < alpha < float("inf"):
-        return Claim(metadata.origin, {ALPHA: float(alpha)})
-    return Claim(Origin(Party.SOURCE, "nothing"), {})
+        return Fact(ALPHA, float(alpha), Rank.RUN, metadata.name)
+    reason = f"nothing states the adapter's {ALPHA}, which only its run's metadata holds"
+    return Fact(ALPHA, Doubt(reason, (("VALUE", ""),)), Rank.DEFAULT, "default")

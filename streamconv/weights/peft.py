@@ -18,8 +18,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from streamconv.basics.errors import InputError, some_of
 from streamconv.families import values
 from streamconv.families.family import Model
@@ -28,9 +26,9 @@ from streamconv.families.rules import EMBEDDING, LM_HEAD, SCORE_HEAD, VOCAB, Rul
 from streamconv.families.train_script import Values
 from streamconv.formats.hf_folder import ADAPTER_CONFIG
 from streamconv.formats.views import StoredArray, Weight
-from streamconv.settings.facts import ALPHA, ARCHITECTURES, Claim, Origin, Party
-from streamconv.weights.diffs import corner_values
-from streamconv.weights.lora import MAX_RANK, Adapter, FactorPair, Factors
+from streamconv.settings.facts import ALPHA, ARCHITECTURES, TIED, Fact, Rank, facts_of
+from streamconv.weights.lora import MAX_RANK
+from streamconv.weights.recipe import FactorPair, Recipe
 
 PREFIX = "base_model.model."
 _TENSOR = re.compile(
@@ -95,11 +93,10 @@ class PeftConfig:
 
 
 def match_adapter(
-    arrays: Mapping[str, StoredArray], config: PeftConfig, base: Weights, source: str
-) -> tuple[Weights, Factors]:
-    """Also gives the base as it was in training: with the adapter's vocabulary, and any new head."""
+    arrays: Mapping[str, StoredArray], config: PeftConfig, source: str, recipe: Recipe, is_tied: bool
+) -> Recipe:
     try:
-        return _match(arrays, config, base, source)
+        return _match(arrays, config, recipe.weights, source, is_tied)
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise InputError(
             f"{config.name} has a rank, an alpha or a pattern that is unusable: {error}"
@@ -107,8 +104,8 @@ def match_adapter(
 
 
 def _match(
-    arrays: Mapping[str, StoredArray], config: PeftConfig, base: Weights, source: str
-) -> tuple[Weights, Factors]:
+    arrays: Mapping[str, StoredArray], config: PeftConfig, base: Weights, source: str, is_tied: bool
+) -> Recipe:
     by_place = _by_place(arrays, config, base, source)
     stored, vocab = dict(base.stored), base.sizes.vocab
     pairs: dict[Place, FactorPair] = {}
@@ -134,8 +131,11 @@ def _match(
         stated[ARCHITECTURES] = ["ForSequenceClassification"]
     if (ARCHITECTURES in stated or (SCORE_HEAD, None) in pairs) and (SCORE_HEAD, None) not in stored:
         raise InputError(f"{source} is for a classifier, but neither it nor its base holds a score head")
-    factors = Factors(HF, pairs, Claim(Origin(Party.SOURCE, ADAPTER_CONFIG), stated), replacements)
-    return replace(base, stored=stored, sizes=replace(base.sizes, vocab=vocab)), factors
+    facts = facts_of(stated, Rank.SOURCE, ADAPTER_CONFIG)
+    if is_tied and any(role in (EMBEDDING, LM_HEAD) for role, _ in (*pairs, *replacements)):
+        facts.append(Fact(TIED, False, Rank.SHAPES, "untied by the adapter"))
+    weights = replace(base, stored=stored, sizes=replace(base.sizes, vocab=vocab))
+    return Recipe(weights, pairs=pairs, replacements=replacements, adapter_naming=HF, facts=facts)
 
 
 def _by_place(
@@ -199,22 +199,9 @@ def _checked_vocab(shape: tuple[int, int], rule: Rule, sizes: Sizes, module: str
     return vocab
 
 
-def refuse_head_without_new_rows(untied: Weights, factors: Factors) -> None:
-    """`to-easylm` unties a model by copying its embedding. An adapter of the tied model has no new head."""
-    embedding, head = (untied.stored.get((role, None)) for role in (EMBEDDING, LM_HEAD))
-    has_own_head = any((role, None) in factors.replacements for role in (LM_HEAD, SCORE_HEAD))
-    if not (embedding and head) or has_own_head or embedding.shape[0] <= head.shape[0]:
-        return
-    if np.array_equal(corner_values(embedding, 8, 8), corner_values(head, 8, 8)):
-        raise InputError(
-            "the adapter adds tokens to the embedding alone, and the base's head seems to be a copy of its "
-            "embedding. Give the tied model that the adapter was trained on with --base"
-        )
-
-
-def peft_config(adapter: Adapter, model: Model, base: tuple[str | None, str | None]) -> dict[str, Any]:
+def peft_config(recipe: Recipe, model: Model, base: tuple[str | None, str | None]) -> dict[str, Any]:
     """adapter_config.json for a LoRA run, with only keys that every release of PEFT knows."""
-    (name, revision), pairs = base, adapter.factors.pairs
+    (name, revision), pairs = base, recipe.pairs
     roles = {role for role, _ in pairs}
     return {
         "base_model_name_or_path": name,
@@ -222,7 +209,7 @@ def peft_config(adapter: Adapter, model: Model, base: tuple[str | None, str | No
         "bias": "none",
         "fan_in_fan_out": False,
         "inference_mode": True,
-        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
+        "lora_alpha": int(recipe.alpha) if recipe.alpha.is_integer() else recipe.alpha,
         "lora_dropout": 0.0,
         "peft_type": "LORA",
         "r": next(iter(pairs.values())).down.shape[0],

@@ -16,13 +16,13 @@ from streamconv import InputError, SourceChangedError
 from streamconv.basics.arrays import allocate
 from streamconv.formats.checkpoint import read_catalog, read_step
 from streamconv.formats.hf_folder import INDEX, file_names
-from streamconv.sources.meta_folder import MetaFolder, is_meta_folder
-from streamconv.sources.model_folder import ModelFolder, looks_like_a_model_folder
+from streamconv.sources.meta_folder import holds_meta_model
+from streamconv.sources.model_folder import looks_like_a_model_folder
 from streamconv.storage import open_file, open_folder
 from tests.support import CASES, contents, edit, fill
 from tests.support.checkpoints import record
 from tests.support.faulty_server import faulty_server
-from tests.support.folders import assert_holds, refusal, view_of
+from tests.support.folders import assert_holds, meta_folder, model_folder, refusal, view_of
 from tests.support.meta import Strided, random_model, slices, torch_save, write_meta
 from tests.support.parsers import BUDGET, MemoryFile
 
@@ -37,8 +37,8 @@ def meta(tmp_path):
 @pytest.mark.parametrize(("count", "embedding_axis", "kv"), [(1, 1, 4), (2, 1, 2), (4, 1, 4), (2, 0, 2)])
 def test_metas_parts_are_joined(tmp_path, count, embedding_axis, kv):
     tensors, params = random_model(kv=kv)
-    folder = MetaFolder(str(write_meta(tmp_path, tensors, params, count, embedding_axis)), BUDGET)
-    assert is_meta_folder(folder.names)
+    folder = meta_folder(str(write_meta(tmp_path, tensors, params, count, embedding_axis)), BUDGET)
+    assert holds_meta_model(folder.names)
     assert (folder.params, len(folder.files)) == (params, count)
     assert_holds(pickle.loads(pickle.dumps(folder.arrays)), tensors)
 
@@ -52,12 +52,12 @@ def test_parts_that_are_stored_by_columns(tmp_path, numbers):
             for name, array in slices(MODEL, number, 2)
         ]
         torch_save(tmp_path / f"consolidated.0{number}.pth", by_columns)
-    assert_holds(MetaFolder(str(tmp_path), BUDGET).arrays, MODEL)
+    assert_holds(meta_folder(str(tmp_path), BUDGET).arrays, MODEL)
 
 
 def test_any_range_of_a_joined_matrix_in_any_buffer(tmp_path):
     tensors, params = random_model(dim=256, layers=1, ffn=4400)
-    arrays, rng = MetaFolder(str(write_meta(tmp_path, tensors, params, 4)), BUDGET).arrays, random.Random(0)
+    arrays, rng = meta_folder(str(write_meta(tmp_path, tensors, params, 4)), BUDGET).arrays, random.Random(0)
     for name in ("layers.0.feed_forward.w1.weight", "layers.0.feed_forward.w2.weight"):
         array, bits = arrays[name], tensors[name].view("<u2")
         for _ in range(10):
@@ -74,9 +74,9 @@ def test_mistrals_single_file(tmp_path):
     tensors, params = random_model(dtype=np.float16)
     save_file(tensors, tmp_path / "consolidated.safetensors")
     (tmp_path / "params.json").write_text(json.dumps(params | {"head_dim": 8}))
-    assert_holds(MetaFolder(str(tmp_path), BUDGET).arrays, tensors)
+    assert_holds(meta_folder(str(tmp_path), BUDGET).arrays, tensors)
     write_meta(tmp_path, tensors, params, 1)
-    assert "consolidated.00.pth and consolidated.safetensors" in refusal(MetaFolder, tmp_path)
+    assert "consolidated.00.pth and consolidated.safetensors" in refusal(meta_folder, tmp_path)
 
 
 @pytest.mark.parametrize("numbers", [[0], [2], [3], [2, 3], [1, 2, 3]])
@@ -84,7 +84,7 @@ def test_a_missing_part_is_named(meta, numbers):
     names = [f"consolidated.0{number}.pth" for number in numbers]
     for name in names:
         (meta / name).unlink()
-    assert f"is missing {', '.join(names)}. " in refusal(MetaFolder, meta)
+    assert f"is missing {', '.join(names)}. " in refusal(meta_folder, meta)
 
 
 LAST_NORM = "layers.1.ffn_norm.weight"
@@ -102,29 +102,29 @@ FOREIGN = {
 @pytest.mark.parametrize("difference", FOREIGN)
 def test_a_foreign_part_is_named(meta, number, difference):
     torch_save(meta / f"consolidated.0{number}.pth", slices(FOREIGN[difference], number, 4))
-    message = refusal(MetaFolder, meta)
+    message = refusal(meta_folder, meta)
     assert f"consolidated.0{number}.pth does not belong" in message
     assert difference in message
 
 
 def test_a_part_under_a_second_name(meta):
     shutil.copy(meta / "consolidated.01.pth", meta / "consolidated.04.pth")
-    assert "holds consolidated.04.pth, for which" in refusal(MetaFolder, meta)
+    assert "holds consolidated.04.pth, for which" in refusal(meta_folder, meta)
     (meta / "consolidated.04.pth").replace(meta / "consolidated.02.pth")
-    assert "consolidated.01.pth and consolidated.02.pth hold the same slice" in refusal(MetaFolder, meta)
+    assert "consolidated.01.pth and consolidated.02.pth hold the same slice" in refusal(meta_folder, meta)
 
 
 def test_params_of_another_model_or_none(meta):
     edit(meta / "params.json", dim=64)
-    assert "params.json does not describe consolidated.00.pth" in refusal(MetaFolder, meta)
+    assert "params.json does not describe consolidated.00.pth" in refusal(meta_folder, meta)
     edit(meta / "params.json", dim="32")
-    assert "must give dim as a whole number" in refusal(MetaFolder, meta)
+    assert "must give dim as a whole number" in refusal(meta_folder, meta)
     (meta / "params.json").unlink()
-    assert "no params.json" in refusal(MetaFolder, meta)
+    assert "no params.json" in refusal(meta_folder, meta)
 
 
 def test_a_part_that_changes_is_noticed(meta):
-    whole = MetaFolder(str(meta), BUDGET).arrays["output.weight"].file
+    whole = meta_folder(str(meta), BUDGET).arrays["output.weight"].file
     assert whole.current_version() == whole.version
     (meta / "consolidated.03.pth").write_bytes(b"new")
     with pytest.raises(SourceChangedError, match=r"consolidated\.03\.pth"):
@@ -135,15 +135,15 @@ def test_metas_layout_in_a_web_folder(tmp_path):
     tensors, params = random_model(layers=1)
     with faulty_server(contents(write_meta(tmp_path, tensors, params, 4))) as server:
         url = f"{server.url}/"
-        assert is_meta_folder(file_names(open_folder(url)))
-        assert_holds(MetaFolder(url, BUDGET).arrays, tensors)
+        assert holds_meta_model(file_names(open_folder(url)))
+        assert_holds(meta_folder(url, BUDGET).arrays, tensors)
         del server.files["consolidated.00.pth"], server.files["consolidated.03.pth"]
-        assert is_meta_folder(file_names(open_folder(url)))
-        assert "missing consolidated.00.pth, consolidated.03.pth" in refusal(MetaFolder, url)
+        assert holds_meta_model(file_names(open_folder(url)))
+        assert "missing consolidated.00.pth, consolidated.03.pth" in refusal(meta_folder, url)
 
 
 def test_strided_views_of_a_fused_matrix():
-    arrays = ModelFolder(str(CASES / "fused_split/hf"), BUDGET).arrays
+    arrays = model_folder(str(CASES / "fused_split/hf"), BUDGET).arrays
     assert_holds(arrays, load_file(CASES / "fused_split/clean/model.safetensors"))
 
 
@@ -160,7 +160,7 @@ def test_any_strides(tmp_path):
         name: np.lib.stride_tricks.as_strided(storage[first:], shape, [4 * stride for stride in strides])
         for name, (_, first, shape, strides) in views.items()
     }
-    assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, tensors)
+    assert_holds(model_folder(str(tmp_path), BUDGET).arrays, tensors)
 
 
 RNG = np.random.default_rng(0)
@@ -205,24 +205,24 @@ PAIRS = [
 def test_two_sets_of_weights_are_refused_only_if_they_differ(tmp_path, first, second):
     save_as(tmp_path, first, NEW)
     save_as(tmp_path, second, NEW)
-    assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, NEW)
+    assert_holds(model_folder(str(tmp_path), BUDGET).arrays, NEW)
     save_as(tmp_path, second, changed_at(300 if first[0] == second[0] else -1))
-    message = refusal(ModelFolder, tmp_path)
+    message = refusal(model_folder, tmp_path)
     assert f"two different sets of weights, {first} and {second}" in message
     assert B in message
 
 
 def test_a_stale_single_file_on_a_disk_and_on_the_web():
     both = f"model.safetensors and {INDEX}"
-    assert both in refusal(ModelFolder, CASES / "stale_single/hf")
+    assert both in refusal(model_folder, CASES / "stale_single/hf")
     with faulty_server(contents(CASES / "stale_single/hf")) as server:
-        assert both in refusal(ModelFolder, f"{server.url}/")
+        assert both in refusal(model_folder, f"{server.url}/")
 
 
 def test_shards_of_a_save_that_never_wrote_its_index(tmp_path):
     save_as(tmp_path, "model.safetensors", NEW)
     save_as(tmp_path, INDEX, changed_at(300), index_too=False)
-    assert "model.safetensors and model-00002-of-00002.safetensors" in refusal(ModelFolder, tmp_path)
+    assert "model.safetensors and model-00002-of-00002.safetensors" in refusal(model_folder, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -232,9 +232,9 @@ def test_the_same_model_in_another_format_and_dtype(tmp_path, dtype):
         rounded = {name.removeprefix("model."): tensor.astype(dtype) for name, tensor in tensors.items()}
         save_as(tmp_path, "pytorch_model.bin", rounded)
         if is_same:
-            assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, NEW)
+            assert_holds(model_folder(str(tmp_path), BUDGET).arrays, NEW)
         else:
-            assert "two different sets" in refusal(ModelFolder, tmp_path)
+            assert "two different sets" in refusal(model_folder, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -249,8 +249,7 @@ def test_the_same_model_in_another_format_and_dtype(tmp_path, dtype):
 )
 def test_files_that_are_no_second_model(tmp_path, others):
     save_as(fill(tmp_path, others), "model.safetensors", NEW)
-    folder = ModelFolder(str(tmp_path), BUDGET)
-    assert not is_meta_folder(folder.names)
+    folder = model_folder(str(tmp_path), BUDGET)
     assert_holds(folder.arrays, NEW)
 
 
@@ -259,9 +258,11 @@ def test_an_index_gives_only_the_names_of_files(tmp_path):
     first, second = sorted(path.name for path in tmp_path.glob("*.safetensors"))
     edit(tmp_path / INDEX, weight_map={A: second, B: first, "lm_head.weight": first})
     save_file(NEW, tmp_path / first)
-    assert_holds(ModelFolder(str(tmp_path), BUDGET).arrays, NEW)
+    assert_holds(model_folder(str(tmp_path), BUDGET).arrays, NEW)
     save_file(changed_at(300), tmp_path / first)
-    assert f"{first} and {second} hold different tensors under the name {B}" in refusal(ModelFolder, tmp_path)
+    assert f"{first} and {second} hold different tensors under the name {B}" in refusal(
+        model_folder, tmp_path
+    )
 
 
 def assert_blames_no_sound_file(message):
@@ -292,22 +293,22 @@ SNAPSHOT = "models--a--b/snapshots/0123abc"
 def test_a_near_miss_is_named(tmp_path, file, given, cause):
     folder = fill(tmp_path, {file: "x"}) / given
     assert looks_like_a_model_folder(open_folder(str(folder)))
-    assert cause in refusal(ModelFolder, folder)
-    assert_blames_no_sound_file(refusal(ModelFolder, folder))
+    assert cause in refusal(model_folder, folder)
+    assert_blames_no_sound_file(refusal(model_folder, folder))
 
 
 def test_a_training_run_is_no_near_miss(run_folder):
     fill(run_folder, {"config.json": {}, "params.json": {}, "snapshots/1/streaming_params": "x"})
     assert not looks_like_a_model_folder(open_folder(str(run_folder)))
-    assert not is_meta_folder(os.listdir(run_folder))
+    assert not holds_meta_model(os.listdir(run_folder))
 
 
 def test_a_save_that_was_not_gathered(tmp_path):
     save_file({"model.embed_tokens.weight": np.ones(96)}, tmp_path / "model.safetensors")
     for folder in (CASES / "zero3_empty/hf", tmp_path):
-        assert "ZeRO-3 or FSDP save looks like when it was not gathered" in refusal(ModelFolder, folder)
+        assert "ZeRO-3 or FSDP save looks like when it was not gathered" in refusal(model_folder, folder)
     torch_save(tmp_path / "pytorch_model.bin", [("model.embed_tokens.weight", np.ones((12, 8), "f4"))])
-    assert "model.safetensors and pytorch_model.bin" in refusal(ModelFolder, tmp_path)
+    assert "model.safetensors and pytorch_model.bin" in refusal(model_folder, tmp_path)
 
 
 def test_sound_files_that_cannot_be_read_are_not_blamed(tmp_path):
@@ -325,7 +326,7 @@ def test_sound_files_that_cannot_be_read_are_not_blamed(tmp_path):
         "header of 4": {"model.safetensors": save({"w": np.ones(2)}, {"note": "x" * 2**22})},
     }
     for number, (cause, files) in enumerate(cases.items()):
-        message = refusal(ModelFolder, fill(tmp_path / str(number), files))
+        message = refusal(model_folder, fill(tmp_path / str(number), files))
         assert cause in message
         assert_blames_no_sound_file(message)
 
@@ -335,7 +336,7 @@ def test_a_file_that_is_cut_short_is_called_so(tmp_path, entry):
     save_as(tmp_path, entry, NEW)
     for size in ((tmp_path / entry).stat().st_size - 30, 100_000, 20):
         os.truncate(tmp_path / entry, size)
-        assert f"{entry} is cut short" in refusal(ModelFolder, tmp_path)
+        assert f"{entry} is cut short" in refusal(model_folder, tmp_path)
 
 
 def test_only_a_checkpoint_that_ends_early_is_cut_short():

@@ -4,7 +4,11 @@ import pytest
 
 from streamconv import InputError
 from streamconv.basics.dtypes import BY_LABEL
+from streamconv.formats.hf_folder import file_names
 from streamconv.formats.views import View
+from streamconv.sources.meta_folder import MetaFolder
+from streamconv.sources.model_folder import ModelFolder
+from streamconv.storage import open_folder
 from tests.support.parsers import BUDGET
 
 
@@ -25,3 +29,12 @@ def refusal(reader, folder):
     with pytest.raises(InputError) as caught:
         reader(str(folder), BUDGET)
     return str(caught.value)
+
+
+def model_folder(location, budget):
+    folder = open_folder(location)
+    return ModelFolder(folder, file_names(folder), budget)
+
+
+def meta_folder(location, budget):
+    return MetaFolder(open_folder(location), budget)

@@ -7,24 +7,25 @@ import functools
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import streamconv
 from streamconv import InputError
 from streamconv.basics.memory import Budget
+from streamconv.conversion.laying_out import Format, Target
 from streamconv.conversion.record import parse_record
-from streamconv.conversion.settle import Format, Target, settle
-from streamconv.families.matching import EASYLM
-from streamconv.formats.checkpoint import read_catalog
+from streamconv.conversion.settle import settle
 from streamconv.formats.json_file import parse_object
 from streamconv.formats.safetensors_file import read_header
 from streamconv.formats.torch_file import read_torch_file
 from streamconv.settings.hf_config import read_config
 from streamconv.settings.metadata import parse_metadata
 from streamconv.settings.options import CheckedOptions
-from streamconv.sources.parts import FROM_CONFIG, read_parts
-from streamconv.sources.source import Source
+from streamconv.sources.checkpoint_file import read_checkpoint
+from streamconv.sources.combining import combine
+from streamconv.sources.inputs import open_inputs
 from streamconv.storage import File
 from streamconv.tokenizer.assemble import assemble
 from streamconv.tokenizer.charsmap import read_charsmap
@@ -64,11 +65,16 @@ def _accepts(parse):
     return run
 
 
-def _settle(content, claimants=(), **options):
-    file, checked = MemoryFile(content), CheckedOptions(no_metadata=True, no_diff_check=True, **options)
-    catalog = read_catalog(file, BUDGET)
-    source = Source("file", "file", catalog.layout, EASYLM, catalog.arrays, (file,), None, catalog=catalog)
-    return settle(read_parts(source, checked, BUDGET, claimants), Target(Format.FOLDER, ""), checked, BUDGET)
+def _settle(content, config=None, metadata=None, **options):
+    checked = CheckedOptions(no_diff_check=True, **options)
+    with mock.patch.multiple(
+        "streamconv.sources.checkpoint_file",
+        open_file=lambda _: MemoryFile(content),
+        _read_json_beside=lambda *_: config,
+        _read_metadata=lambda *_: metadata,
+    ):
+        inputs = open_inputs(read_checkpoint("file", checked, BUDGET), checked, BUDGET)
+    return settle(inputs, combine(inputs), Target(Format.FOLDER, ""))
 
 
 def checkpoint(content):
@@ -77,11 +83,11 @@ def checkpoint(content):
 
 
 def metadata(content):
-    return _settle(GQA, [parse_metadata(content, "metadata.pkl")])
+    return _settle(GQA, metadata=parse_metadata(content, "metadata.pkl"))
 
 
 def config(content):
-    return _settle(GQA, [read_config(MemoryFile(content), FROM_CONFIG, BUDGET)])
+    return _settle(GQA, config=read_config(MemoryFile(content), "file.json", BUDGET))
 
 
 def safetensors(content):
@@ -143,8 +149,6 @@ def _converted_gqa(name):
 
 
 def _tiny_checkpoints():
-    from unittest import mock
-
     from tests.support.checkpoints import random_params, save, stacked
 
     params = random_params(vocab=3, hidden=2, ffn=3, layers=1, heads=1, kv=1, head_dim=2)

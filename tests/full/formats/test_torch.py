@@ -13,9 +13,8 @@ import streamconv
 from streamconv.basics.dtypes import DType
 from streamconv.engine.casts import cast, largest_magnitude
 from streamconv.engine.reference import cast_bits
-from streamconv.sources.model_folder import ModelFolder
 from tests.support import DATA
-from tests.support.folders import assert_holds, refusal
+from tests.support.folders import assert_holds, model_folder, refusal
 from tests.support.parsers import BUDGET
 
 TORCH = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
@@ -131,7 +130,7 @@ def test_views_and_attributes_that_torch_saved(tmp_path):
         "tensor": with_attribute(fused[3:9]),
     }
     torch.save(tensors | {"float8": fused.to(torch.float8_e4m3fn)}, tmp_path / "pytorch_model.bin")
-    arrays = ModelFolder(str(tmp_path), BUDGET).arrays
+    arrays = model_folder(str(tmp_path), BUDGET).arrays
     assert arrays.pop("float8").dtype == "torch.float8_e4m3fn"
     assert_holds(arrays, {name: tensor.detach().numpy() for name, tensor in tensors.items()})
 
@@ -150,7 +149,7 @@ def test_views_and_attributes_that_torch_saved(tmp_path):
 )
 def test_what_else_torch_saves_is_named(tmp_path, content, options, cause):
     torch.save(content, tmp_path / "pytorch_model.bin", **options)
-    assert cause in refusal(ModelFolder, tmp_path)
+    assert cause in refusal(model_folder, tmp_path)
 
 
 def test_a_tensor_that_is_spread_over_devices(tmp_path):
@@ -160,4 +159,4 @@ def test_a_tensor_that_is_spread_over_devices(tmp_path):
         torch.save({"w": share}, tmp_path / "pytorch_model.bin")
     finally:
         torch.distributed.destroy_process_group()
-    assert "a save that was not gathered" in refusal(ModelFolder, tmp_path)
+    assert "a save that was not gathered" in refusal(model_folder, tmp_path)
