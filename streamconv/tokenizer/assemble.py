@@ -173,7 +173,7 @@ def _from_tiktoken(found: TokenizerFolder) -> _Assembled:
     found.require_memory(memory_needs.FOR_LLAMA_3)
     if not found.meta_params:
         found.notes.append(
-            "the special tokens have the names that Meta has used since Llama 3.1. For those of Llama 3, "
+            "the special tokens have the names with which Llama 3.1 was published. For those of Llama 3, "
             "which has no <|eom_id|> and numbers its reserved tokens otherwise, put the model's params.json "
             f"beside {names.SPM_MODEL}"
         )

@@ -39,7 +39,8 @@ _WORD = (
 )
 # By their place among the 256 special tokens. The others are reserved, and numbered in order.
 _NAMES_IN_3 = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
-_NAMES_SINCE_3_1 = {4: "finetune_right_pad_id", 5: "step_id", 8: "eom_id", 10: "python_tag", 11: "image"}
+# As in the published folders. Meta's later code names two more, and so numbers the reserved ones otherwise.
+_NAMES_SINCE_3_1 = {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
 
 # In a tokenizer.json each byte is a visible character. Those that are none in Latin-1 move up past it.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)

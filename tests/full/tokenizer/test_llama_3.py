@@ -4,6 +4,7 @@ import codecs
 import importlib
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -45,7 +46,8 @@ def encoded(metas, texts):
 @pytest.mark.parametrize("release", ["4.41", "4", "5"])
 def test_ids_and_decoding_are_tiktokens(metas, converted, release):
     runs = [character * count for character in " a-=*0\n" for count in range(1, 150)]
-    texts = [*hard_texts(3000), *runs, "I'M he'S it'\u017f we'LL", " a ".join(metas.special_tokens)]
+    named = " a ".join(text for text in metas.special_tokens if not re.search("reserved|step_id|image", text))
+    texts = [*hard_texts(3000), *runs, "I'M he'S it'\u017f we'LL", named]
     report = probe(TOOLS / f"transformers{release}/bin/python", "probe_tokenizer.py", texts, converted)
     ids, decoded = report[str(converted)]
     assert ids == encoded(metas, texts)
@@ -75,19 +77,20 @@ def test_score_reads_text_with_it(metas, converted):
     assert list(with_tokenizer_json(str(converted), long, Budget(2**30)).ids) == metas.model.encode(long)
 
 
-def test_params_json_decides_the_names_of_the_special_tokens(metas, tmp_path):
+def test_params_json_decides_the_names_of_the_special_tokens(tmp_path):
     def load(params, name=""):
         folder = fill(tmp_path, {"tokenizer.model": FILE.read_bytes(), "params.json": params})
         return load_tokenizer(str(folder / name), Budget(None))
 
-    # transformers' converter has the names with which Llama 3 was first published.
+    # transformers' converter has the names with which each release was published.
     converter = TOOLS / "llama-converter/transformers/models/llama/convert_llama_weights_to_hf.py"
     table = converter.read_text().partition("DEFAULT_LLAMA_SPECIAL_TOKENS = ")[2].partition("\n}\n")[0]
     first = load({"dim": 4096}, "tokenizer.model")
     assert list(first.added.values()) == eval(table + "}")["3"]
     assert (first.listed_ends, first.notes) == ([128_001, 128_009], ())
     later = load({"dim": 4096, "use_scaled_rope": True})
-    assert (later.special, later.notes) == (metas.special_tokens, ())
+    assert (list(later.added.values()), later.notes) == (eval(table + "}")["3.1"], ())
+    assert later.special["<|reserved_special_token_3|>"] == 128_011
 
 
 def test_the_file_as_windows_saves_it_and_without_params_json(converted, tmp_path):
