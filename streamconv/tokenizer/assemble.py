@@ -17,7 +17,7 @@ from streamconv.basics.memory import Budget
 from streamconv.tokenizer import classes, from_spm, from_tiktoken, memory_needs, old_release
 from streamconv.tokenizer import config as configs
 from streamconv.tokenizer import folder as names
-from streamconv.tokenizer.chat_template import Templates, templates_in
+from streamconv.tokenizer.chat_template import config_with_templates, stated_templates
 from streamconv.tokenizer.config import AddedTokens, TokenizerConfig
 from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import TokenizerFolder, UnsupportedTokenizerError, gather
@@ -203,12 +203,11 @@ def _from_vocab_and_merges(found: TokenizerFolder) -> _Assembled:
 
 
 def _tokenizer_of(parts: _Assembled, found: TokenizerFolder) -> Tokenizer:
-    vocabulary, defaults = (
-        parts.vocabulary,
-        classes.DEFAULT_TOKENS.get(classes.class_of(parts.config, {}), {}),
-    )
+    vocabulary, templates = parts.vocabulary, stated_templates(found, parts.config)
+    defaults = classes.DEFAULT_TOKENS.get(classes.class_of(parts.config, {}), {})
     padding = {key: value for key, value in _padding_options(parts.outline).items() if key not in defaults}
-    config = padding | parts.config
+    needed = config_with_templates(parts.config, templates)
+    config = padding | needed
     if found.is_for_transformers:
         config.setdefault("model_max_length", config.get("max_len", _NO_LENGTH_LIMIT))
     added = configs.with_named_tokens(parts.added, defaults | config, vocabulary)
@@ -229,26 +228,16 @@ def _tokenizer_of(parts: _Assembled, found: TokenizerFolder) -> Tokenizer:
         inserted=inserted_ids(parts.outline),
         listed_ends=found.listed_ends,
         rows_of_own_model=found.model_config.get("vocab_size"),
-        templates=_templates(found, config),
+        templates=templates,
         contents=parts.contents,
         config=config,
         inputs=found.inputs,
         notes=tuple(found.notes),
         budget=found.budget,
     )
-    if found.named_templates:  # Their folder is not carried over, so they go into the config.
-        return tokenizer.with_templates(tokenizer.templates)
-    is_unchanged = names.TOKENIZER_CONFIG in parts.contents and parts.config == configs.stated_config(found)
+    if found.named_templates:  # Their folder is not carried over, and this file would hide the config's.
+        tokenizer = tokenizer.without_files(names.TEMPLATE)
+    is_unchanged = names.TOKENIZER_CONFIG in parts.contents and needed == configs.stated_config(found)
     return (
         tokenizer if is_unchanged and not old_release.has_newer_map(found) else tokenizer.with_config(config)
     )
-
-
-def _templates(found: TokenizerFolder, config: TokenizerConfig) -> Templates:
-    """As in transformers, template files win over the config."""
-    in_files = dict(found.named_templates)
-    if names.TEMPLATE in found.contents:
-        in_files = {"default": found.contents[names.TEMPLATE].decode(), **in_files}
-    if in_files or not config.get("chat_template"):
-        return in_files
-    return templates_in(config["chat_template"], found.name)

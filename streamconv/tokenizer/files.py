@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
 from streamconv.formats import json_file
-from streamconv.tokenizer.chat_template import Templates
+from streamconv.tokenizer.chat_template import Templates, config_with_templates
 from streamconv.tokenizer.classes import with_default_tokens
 from streamconv.tokenizer.config import AddedTokens, TokenizerConfig, also_special, with_named_tokens
-from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
+from streamconv.tokenizer.folder import SPECIAL_TOKENS_MAP, TEKKEN, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG
 from streamconv.tokenizer.turns import find_turn_ends, may_write_any
 from streamconv.tokenizer.vocabulary import Vocabulary
 
@@ -40,21 +40,23 @@ class Tokenizer:
 
     def with_config(self, config: TokenizerConfig) -> Tokenizer:
         """Drops special_tokens_map.json, which would overrule `config`. What it said is already in there."""
-        return replace(self._without_files(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP), config=config)
+        return replace(self.without_files(TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP), config=config)
 
-    def _without_files(self, *names: str) -> Tokenizer:
+    def without_files(self, *names: str) -> Tokenizer:
         return replace(
             self, contents={name: data for name, data in self.contents.items() if name not in names}
         )
 
     def with_templates(self, templates: Templates) -> Tokenizer:
-        """Every release of transformers reads templates from the config, but a template file would win."""
-        listed = [{"name": name, "template": text} for name, text in templates.items()]
-        stated = templates["default"] if list(templates) == ["default"] else listed
-        changed = self._without_files(TEMPLATE, TEMPLATE_JSON).with_config(
-            self.config | {"chat_template": stated}
-        )
-        return replace(changed, templates=templates)
+        """In place of its own, whose files would win over the config."""
+        changed = self._asked_for(config_with_templates(self.config, templates))
+        return replace(changed.without_files(TEMPLATE, TEMPLATE_JSON), templates=templates)
+
+    def _asked_for(self, config: TokenizerConfig, *notes: str) -> Tokenizer:
+        """Where mistral-common is installed, transformers 5 reads tekken.json and ignores the config."""
+        if TEKKEN in self.contents:
+            notes += (f"{TEKKEN} is left out, as transformers would prefer it to the changed tokenizer",)
+        return replace(self.without_files(TEKKEN).with_config(config), notes=(*self.notes, *notes))
 
     def with_padding(self, id: int | None) -> Tokenizer:
         """None removes the padding token. Every text keeps its ids, or this raises InputError."""
@@ -79,9 +81,7 @@ class Tokenizer:
                 "adds by naming them. Load and save that tokenizer with transformers, which fixes those ids"
             )
         note = f"the tokenizer now pads with {text}" if text else "the tokenizer now has no padding token"
-        return replace(
-            self.with_config(config), roles=self.roles | {"pad_token": id}, notes=(*self.notes, note)
-        )
+        return replace(self._asked_for(config, note), roles=self.roles | {"pad_token": id})
 
     @property
     def turn_ends(self) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 from streamconv.basics.memory import Budget
 from streamconv.tokenizer import classes
 from streamconv.tokenizer import config as configs
+from streamconv.tokenizer.chat_template import config_with_templates, stated_templates
 from streamconv.tokenizer.folder import (
     MERGES,
     SPECIAL_TOKENS_MAP,
@@ -31,6 +32,7 @@ def loads_in_trainers(location: str, budget: Budget) -> bool:
             or name not in classes.DEFAULT_TOKENS
             or config["tokenizer_class"] in classes.OTHER_NAMES
             or config != configs.for_transformers_4(configs.without_blank_roles(config))
+            or config != config_with_templates(config, stated_templates(found, config))
             # With this option, LLaMA's class passes tokenizer.json over and converts tokenizer.model anew.
             or (name == classes.LLAMA and config.get("add_prefix_space") is not None)
         ):

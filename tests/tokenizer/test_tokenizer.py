@@ -395,10 +395,29 @@ def test_a_token_that_only_the_class_would_add_is_left_out(tmp_path):
 
 
 def test_a_sound_folder_is_copied_without_a_note(tmp_path):
-    files = BYTES | {"tekken.json": b"{}", "tokenizer.model.v3": train("llama"), "chat_template.jinja": b"a"}
+    files = BYTES | {"tekken.json": b"{}", "tokenizer.model.v3": train("llama")}
     tokenizer = loaded(tmp_path, files)
     assert (tokenizer.files(64), tokenizer.notes) == (files, ())
     assert loads_in_trainers(str(tmp_path), Budget(None))
+
+
+def test_a_template_file_also_goes_where_the_trainers_read_it(tmp_path, out):
+    tokenizer = loaded(
+        tmp_path / "given", bytes_with({"chat_template": "old"}) | {"chat_template.jinja": "new"}
+    )
+    assert not loads_in_trainers(str(tmp_path / "given"), Budget(None))
+    fill(out, tokenizer.files(64))
+    assert config_of(out, "tokenizer_config.json")["chat_template"] == "new"
+    assert (out / "chat_template.jinja").read_text() == "new"
+    assert loads_in_trainers(str(out), Budget(None))
+
+
+def test_tekken_is_left_out_where_it_would_override_a_change(tmp_path):
+    tokenizer = loaded(tmp_path, BYTES | {"tekken.json": {}, "chat_template.jinja": "own"})
+    assert "tekken.json" in tokenizer.files(64)
+    for changed in (tokenizer.with_templates({"default": "mine"}), tokenizer.with_padding(258)):
+        assert "tekken.json" not in changed.files(64)
+        assert "tekken.json is left out" in changed.notes[-1]
 
 
 def test_the_prefix_that_the_config_turns_off_is_not_added(out):
