@@ -108,25 +108,26 @@ def _from_tokenizer_json(found: TokenizerFolder) -> _Assembled:
     if spm_model:  # Checked although transformers will not use it, because llama.cpp does.
         load_processor(spm_model, found.describe(names.SPM_MODEL))
 
-    config, stated = _config(found), file.read_outline(found.describe(names.TOKENIZER_JSON), found.budget)
-    tokens = [*(stated.get("added_tokens") or ()), *configs.stated_added_tokens(found, config).values()]
-    vocabulary = _read_vocabulary(file.read_ids().items(), _padding_options(stated) | config, tokens)
+    own, stated = _config(found), file.read_outline(found.describe(names.TOKENIZER_JSON), found.budget)
+    tokens = [*(stated.get("added_tokens") or ()), *configs.stated_added_tokens(found, own).values()]
+    vocabulary = _read_vocabulary(file.read_ids().items(), _padding_options(stated) | own, tokens)
     added = configs.with_tokens({}, tokens, vocabulary)
-    ids, name = vocabulary.ids | configs.ids_of(added), classes.class_of(config, found.model_config)
-    config, outline = classes.config_under(name, config, ids, found), stated
+    ids, name = vocabulary.ids | configs.ids_of(added), classes.class_of(own, found.model_config)
+    config, outline = classes.config_under(name, own, ids, found), stated
+    if classes.is_rebuilt_by_both(own, found):
+        return _Assembled(vocabulary, added, config, found.contents, outline)
+
     if name == classes.LLAMA:  # It applies these as it loads, but the generic class needs them in the files.
         config = {"padding_side": "left"} | _padding_options(outline) | config
-        outline = outline | classes.llama_prefix_steps(config, outline)
-        if "add_bos_token" in config or "add_eos_token" in config:
-            outline["post_processor"] = configs.post_processor(config, ids)
-    is_too_new = old_release.has_newer_step(outline)
+        outline = outline | classes.llama_steps(config | own, outline, ids, found)
     if file.has_merges_as_pairs and old_release.can_write_merges_as_text(file):
         content = new_file(outline, file.vocabulary, map(" ".join, file.merges or ()))
     else:
         content = file.content if outline == stated else file.with_outline(outline)
-        is_too_new |= file.has_merges_as_pairs
-    if is_too_new:
-        found.notes.append("transformers 4.41, which some trainers use, has no way to load this tokenizer")
+        if file.has_merges_as_pairs:
+            found.notes.append(
+                "transformers 4.41, which some trainers use, has no way to load this tokenizer"
+            )
     return _Assembled(vocabulary, added, config, found.contents | {names.TOKENIZER_JSON: content}, outline)
 
 

@@ -1,7 +1,11 @@
 """What a tokenizer's class in transformers adds to its files.
 
-A class may name special tokens that the config does not, and LLaMA's class builds its own steps. Where we
-replace a class, all that must be written into the files, or the tokenizer would behave differently.
+A class may name special tokens that the config does not, and LLaMA's class does more:
+
+- Release 4 uses tokenizer.json as it is, but for BOS and EOS. Release 5 replaces its steps, and so drops
+  NFKC, for example. We name the generic class instead, under which both keep them.
+- If the config has add_prefix_space, release 4 builds everything anew from tokenizer.model. With that file,
+  the folder is copied. Without it only 5 loads the folder, and the generic class gets the steps that 5 uses.
 """
 
 from __future__ import annotations
@@ -9,10 +13,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from streamconv.tokenizer.config import OLMO_CLASSES, TokenizerConfig, for_transformers_4, usual_roles
-from streamconv.tokenizer.folder import TokenizerFolder
+from streamconv.tokenizer.config import (
+    OLMO_CLASSES,
+    TokenizerConfig,
+    for_transformers_4,
+    post_processor,
+    usual_roles,
+)
+from streamconv.tokenizer.folder import SPM_MODEL, TokenizerFolder
 from streamconv.tokenizer.normalizer import SPACE, decoder
-from streamconv.tokenizer.patterns import replace
+from streamconv.tokenizer.spm_model import is_tiktoken
 
 # The class that uses tokenizer.json just as it is, in transformers 4 and 5.
 GENERIC = "PreTrainedTokenizerFast"
@@ -74,7 +84,7 @@ def config_under(
     ]
     if name is None:
         defaults = usual
-    elif name == LLAMA:
+    elif name == LLAMA and not is_rebuilt_by_both(config, found):
         found.notes.append(
             f"the tokenizer's class is now {GENERIC}, under which transformers 4 and 5 give the same ids. "
             f"Under {name} they may differ, as for a text that starts with a space"
@@ -90,16 +100,43 @@ def config_under(
     return {**defaults, **GENERIC_OPTIONS, **kept, "tokenizer_class": GENERIC}
 
 
-def llama_prefix_steps(config: Mapping[str, Any], outline: Mapping[str, Any]) -> dict[str, Any]:
-    """The steps with which LLaMA's class replaces those of a tokenizer.json, given add_prefix_space."""
-    has_prefix, legacy = config.get("add_prefix_space"), config.get("legacy")
-    if has_prefix is None or SPACE not in str(outline.get("decoder")):  # DeepSeek's has bytes, not pieces.
+def _names_llamas_class(config: TokenizerConfig, found: TokenizerFolder) -> bool:
+    """Where only the model's type implies it, release 5 takes the generic class."""
+    stated = config.get("tokenizer_class") or found.model_config.get("tokenizer_class")
+    return stated in (LLAMA, f"{LLAMA}Fast")
+
+
+def is_rebuilt_by_both(config: TokenizerConfig, found: TokenizerFolder) -> bool:
+    has_files = SPM_MODEL in found.contents and not is_tiktoken(found.contents[SPM_MODEL])
+    return has_files and _names_llamas_class(config, found) and config.get("add_prefix_space") is not None
+
+
+def llama_steps(
+    config: TokenizerConfig, outline: dict[str, Any], ids: dict[str, int], found: TokenizerFolder
+) -> dict[str, Any]:
+    """What must change in a tokenizer.json when the generic class takes the place of LLaMA's."""
+    has_prefix = config.get("add_prefix_space")
+    if has_prefix is None:
+        is_stated = "add_bos_token" in config or "add_eos_token" in config
+        return {"post_processor": post_processor(config, ids)} if is_stated else {}
+    # Release 5 takes the generic class for a Mistral too, and for a vocabulary of bytes, such as DeepSeek's.
+    is_of_bytes = "'ByteLevel'" in str([outline.get("pre_tokenizer"), outline.get("decoder")])
+    if (
+        is_of_bytes
+        or found.model_config.get("model_type") == "mistral"
+        or not _names_llamas_class(config, found)
+    ):
         return {}
-    steps = {"normalizer": None, "pre_tokenizer": None, "decoder": decoder(has_prefix)}
-    # Unless legacy is false, release 4 builds a normalizer and 5 a pre-tokenizer. Then the file decides.
-    if legacy is not False and not outline.get("pre_tokenizer"):
-        prefix = [{"type": "Prepend", "prepend": SPACE}] if has_prefix else []
-        return steps | {"normalizer": {"type": "Sequence", "normalizers": [*prefix, replace(" ", SPACE)]}}
-    scheme = ("always" if legacy else "first") if has_prefix else "never"
-    splitter = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
-    return steps | {"pre_tokenizer": splitter}
+    scheme = ("always" if config.get("legacy") else "first") if has_prefix else "never"
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": SPACE,
+            "prepend_scheme": scheme,
+            "split": False,
+        },
+        "decoder": decoder(has_prefix),
+        "model": outline["model"]
+        | {"unk_token": None, "fuse_unk": True, "byte_fallback": True, "ignore_merges": False},
+    }

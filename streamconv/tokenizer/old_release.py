@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from streamconv.basics.memory import Budget
 from streamconv.tokenizer import classes
 from streamconv.tokenizer import config as configs
@@ -33,24 +30,18 @@ def loads_in_trainers(location: str, budget: Budget) -> bool:
             or config["tokenizer_class"] in classes.OTHER_NAMES
             or config != configs.for_transformers_4(configs.without_blank_roles(config))
             or config != config_with_templates(config, stated_templates(found, config))
-            # With this option, LLaMA's class passes tokenizer.json over and converts tokenizer.model anew.
-            or (name == classes.LLAMA and config.get("add_prefix_space") is not None)
         ):
             return False
         if TOKENIZER_JSON not in found.contents:
             return VOCAB in found.contents and MERGES in found.contents
-        file = TokenizerJson(found.contents[TOKENIZER_JSON])
-        outline = file.read_outline(found.describe(TOKENIZER_JSON), budget)
-        return not (file.has_merges_as_pairs or has_newer_step(outline))
+        if name == classes.LLAMA and config.get("add_prefix_space") is not None:  # It reads tokenizer.model.
+            return classes.is_rebuilt_by_both(config, found)
+        return not TokenizerJson(found.contents[TOKENIZER_JSON]).has_merges_as_pairs
 
 
 def has_newer_map(found: TokenizerFolder) -> bool:
     """4.41 fails on a token in the map of special tokens that has the flag "special"."""
     return b'"special"' in found.contents.get(SPECIAL_TOKENS_MAP, b"")
-
-
-def has_newer_step(outline: Mapping[str, Any]) -> bool:
-    return "'ByteLevel'" in str(outline.get("normalizer"))
 
 
 def can_write_merges_as_text(file: TokenizerJson) -> bool:

@@ -420,11 +420,43 @@ def test_tekken_is_left_out_where_it_would_override_a_change(tmp_path):
         assert "tekken.json is left out" in changed.notes[-1]
 
 
-def test_the_prefix_that_the_config_turns_off_is_not_added(out):
+def test_a_tokenizer_that_both_releases_rebuild_is_copied():
     source = CASES / "add_prefix_space/hf"
-    streamconv.convert(source, out)
-    vocab = config_of(source, "tokenizer.json")["model"]["vocab"]
-    assert ids_of(out, ["a", " a"]) == [[1, vocab["a"]], [1, vocab["\u2581a"]]]
+    files = {name: content for name, content in contents(source).items() if "token" in name}
+    assert load_tokenizer(str(source), Budget(None)).files(64) == files
+    assert loads_in_trainers(str(source), Budget(None))
+
+
+@pytest.mark.parametrize(
+    ("changes", "ids"),
+    [
+        ({}, [[7, 3, 8], [7, 3, 8]]),
+        ({"legacy": False}, [[7, 3, 8], [7, 3, 6]]),
+        ({"add_prefix_space": False}, [[5, 3, 8], [5, 3, 6]]),
+    ],
+)
+def test_a_tokenizer_that_only_release_5_loads_gets_its_steps(tmp_path, out, changes, ids):
+    """The pieces are "," 3, "a" 5, "b" 6, " a" 7 and " b" 8."""
+    edit(fill(tmp_path / "hf", contents(CASES / "added_punctuation/hf")) / "tokenizer_config.json", **changes)
+    streamconv.convert(tmp_path / "hf", out)
+    assert ids_of(out, ["a, b", "a,b"]) == ids
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
+@pytest.mark.parametrize(
+    ("options", "ids"),
+    [
+        ({"add_eos_token": True}, [1, 5, 2]),
+        ({"add_eos_token": False}, [1, 5]),
+        ({"add_bos_token": False, "add_eos_token": True}, [5, 2]),
+    ],
+)
+def test_bos_and_eos_are_added_as_the_config_asks(tmp_path, out, file, options, ids):
+    model = {"tokenizer.model": model_of(["\u2581", "a", "\u2581a"])}
+    vocabulary = loaded(tmp_path / "plain", model).files(64)[file]
+    config = {"tokenizer_class": "LlamaTokenizer", **options}
+    tokenizer = loaded(tmp_path / "given", {file: vocabulary, "tokenizer_config.json": config})
+    assert ids_of(fill(out, tokenizer.files(64)), ["a"]) == [ids]
 
 
 @pytest.mark.parametrize("name", ["spiece.model", "qwen.tiktoken", "vocab.txt", "tokenizer.model.v99"])
