@@ -14,6 +14,7 @@ from typing import Any
 
 from streamconv.basics.errors import InputError
 from streamconv.basics.memory import Budget
+from streamconv.formats import json_file
 from streamconv.tokenizer import classes, from_spm, from_tiktoken, memory_needs, old_release
 from streamconv.tokenizer import config as configs
 from streamconv.tokenizer import folder as names
@@ -160,6 +161,8 @@ def _from_sentencepiece(found: TokenizerFolder) -> _Assembled:
     added = configs.with_named_tokens(configs.stated_added_tokens(found, config), config, vocabulary)
     tokenizer_json, config, added = from_spm.convert(model, config, added, name, found.budget)
     contents = {file: data for file, data in found.contents.items() if file != names.ADDED_TOKENS}
+    if symbols := from_spm.symbols_for_llama_cpp(model):
+        contents[names.ADDED_TOKENS] = json_file.serialize(symbols)
     return _Assembled(vocabulary, added, config, contents | {names.TOKENIZER_JSON: tokenizer_json})
 
 

@@ -14,7 +14,7 @@ from streamconv.basics.sizes import MIB
 from streamconv.tokenizer.classes import GENERIC, GENERIC_OPTIONS
 from streamconv.tokenizer.config import AddedTokens, TokenizerConfig, ids_of, post_processor
 from streamconv.tokenizer.folder import UnsupportedTokenizerError
-from streamconv.tokenizer.normalizer import decoder, normalizer_steps
+from streamconv.tokenizer.normalizer import SPACE, decoder, normalizer_steps
 from streamconv.tokenizer.spm_model import Kind, SpmModel
 from streamconv.tokenizer.symbols import symbol_steps
 from streamconv.tokenizer.tokenizer_json import PLAIN_TOKEN, new_file
@@ -41,6 +41,19 @@ def convert(
             "Hugging Face tokenizer if the model has one. Otherwise convert without a tokenizer, and "
             "tokenize with sentencepiece itself"
         ) from None
+
+
+def symbols_for_llama_cpp(model: SpmModel) -> dict[str, int]:
+    """The added_tokens.json without which llama.cpp never gives a user's symbol, such as [INST], its id.
+
+    transformers ignores that file, as our config lists the added tokens. llama.cpp finds single characters by
+    itself, and would take the mark for a space literally.
+    """
+    return {
+        text: id
+        for id, text in enumerate(model.pieces)
+        if model.kinds[id] == Kind.USER_DEFINED and len(text) > 1 and SPACE not in text
+    }
 
 
 def _refuse_inexact(model: SpmModel) -> None:

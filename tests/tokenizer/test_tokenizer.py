@@ -175,6 +175,13 @@ def test_a_user_symbol_in_a_template_may_end_a_turn(tmp_path):
     assert tokenizer.with_templates({"default": LOOP % "{{ m.content }}[END]"}).has_unknown_turn_end
 
 
+def test_user_symbols_are_listed_for_llama_cpp(tmp_path, out):
+    tokenizer = loaded(tmp_path / "given", {"tokenizer.model": train("ahma")})
+    listed = config_of(fill(out, tokenizer.files(64)), "added_tokens.json")
+    assert listed == {"[INST]": 3, "[/INST]": 4, "<<SYS>>": 5, "<</SYS>>": 6}
+    assert load_tokenizer(str(out), Budget(None)).added == {0: "<unk>", 1: "<s>", 2: "</s>"}
+
+
 def exported_again(case, tmp_path, **options):
     streamconv.to_easylm(case / "hf", tmp_path / "model")
     streamconv.convert(tmp_path / "model", tmp_path / "back", config=case / "hf", **options)
