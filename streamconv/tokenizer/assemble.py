@@ -41,9 +41,14 @@ class _Assembled:
     outline: dict[str, Any] = field(default_factory=dict)  # Of a tokenizer.json that is carried over.
 
 
-def load_tokenizer(location: str, budget: Budget, stays: bool = False) -> Tokenizer:
-    """`stays` is true of a tokenizer that is already in OUTPUT. None of its files changes."""
-    return assemble(gather(location, budget), stays)
+def load_tokenizer(
+    location: str, budget: Budget, stays: bool = False, for_trainers: bool = False
+) -> Tokenizer:
+    """`stays` is true of a tokenizer that is already in OUTPUT. None of its files changes.
+
+    `for_trainers` is true of one that is only for transformers 4.41, in a folder beside a checkpoint.
+    """
+    return assemble(replace(gather(location, budget), for_trainers=for_trainers), stays)
 
 
 def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
@@ -121,6 +126,10 @@ def _from_tokenizer_json(found: TokenizerFolder) -> _Assembled:
     if name == classes.LLAMA:  # It applies these as it loads, but the generic class needs them in the files.
         config = {"padding_side": "left"} | _padding_options(outline) | config
         outline = outline | classes.llama_steps(config | own, outline, ids, found)
+    # Release 4.57 writes the config's add_prefix_space into the pre-tokenizer, where 5 leaves the file's.
+    has_prefix = (outline.get("pre_tokenizer") or {}).get("add_prefix_space")
+    if has_prefix is not None and config["tokenizer_class"] == classes.GENERIC != own.get("tokenizer_class"):
+        config["add_prefix_space"] = has_prefix
     if file.has_merges_as_pairs and old_release.can_write_merges_as_text(file):
         content = new_file(outline, file.vocabulary, map(" ".join, file.merges or ()))
     else:

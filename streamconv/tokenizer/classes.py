@@ -107,8 +107,11 @@ def _names_llamas_class(config: TokenizerConfig, found: TokenizerFolder) -> bool
 
 
 def is_rebuilt_by_both(config: TokenizerConfig, found: TokenizerFolder) -> bool:
-    has_files = SPM_MODEL in found.contents and not is_tiktoken(found.contents[SPM_MODEL])
-    return has_files and _names_llamas_class(config, found) and config.get("add_prefix_space") is not None
+    has_prefix = config.get("add_prefix_space")
+    if has_prefix is None or (found.for_trainers and not has_prefix):  # 4.41 would add the prefix regardless.
+        return False
+    has_model = SPM_MODEL in found.contents and not is_tiktoken(found.contents[SPM_MODEL])
+    return has_model and _names_llamas_class(config, found)
 
 
 def llama_steps(

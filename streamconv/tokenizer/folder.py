@@ -74,6 +74,7 @@ class TokenizerFolder:
     meta_params: dict[str, Any] = field(default_factory=dict)
     listed_ends: list[int] = field(default_factory=list)  # The eos_token_id in its configs.
     notes: list[str] = field(default_factory=list)
+    for_trainers: bool = False  # Whether transformers 4.41 is the release that matters.
 
     @property
     def is_for_transformers(self) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from streamconv.basics.memory import Budget
 from streamconv.tokenizer import classes
 from streamconv.tokenizer import config as configs
@@ -19,7 +21,7 @@ from streamconv.tokenizer.tokenizer_json import TokenizerJson
 
 def loads_in_trainers(location: str, budget: Budget) -> bool:
     """Whether a folder's tokenizer will do as it lies there. Reads its files, but no vocabulary's ids."""
-    found = gather(location, budget)
+    found = replace(gather(location, budget), for_trainers=True)
     with found.faults_reported():
         config = configs.stated_config(found)
         name = classes.class_of(config, {})

@@ -431,7 +431,15 @@ def test_a_tokenizer_that_both_releases_rebuild_is_copied():
     source = CASES / "add_prefix_space/hf"
     files = {name: content for name, content in contents(source).items() if "token" in name}
     assert load_tokenizer(str(source), Budget(None)).files(64) == files
-    assert loads_in_trainers(str(source), Budget(None))
+
+
+def test_the_trainers_get_the_steps_where_their_release_ignores_add_prefix_space(out):
+    source = CASES / "add_prefix_space/hf"
+    assert not loads_in_trainers(str(source), Budget(None))
+    fill(out, load_tokenizer(str(source), Budget(None), for_trainers=True).files(64))
+    assert loads_in_trainers(str(out), Budget(None))
+    vocab = config_of(source, "tokenizer.json")["model"]["vocab"]
+    assert ids_of(out, ["a", " a"]) == [[1, vocab["a"]], [1, vocab["\u2581a"]]]
 
 
 @pytest.mark.parametrize(
