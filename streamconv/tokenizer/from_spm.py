@@ -32,7 +32,7 @@ def convert(
         model = dataclasses.replace(model, dummy_prefix=False)
     try:
         _refuse_inexact(model)
-        added = _added_tokens(model, added, is_legacy=stated.get("legacy") is not False)
+        added = _added_tokens(model, added, stated)
         config = _config(model, stated, added)
         return _tokenizer_json(model, config, added, budget), config, added
     except ValueError as reason:
@@ -72,8 +72,7 @@ def _refuse_inexact(model: SpmModel) -> None:
             raise ValueError(reason)
 
 
-def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> AddedTokens:
-    """`is_legacy` is transformers' word for starting a new text, with a prefix, after each added token."""
+def _added_tokens(model: SpmModel, stated: AddedTokens, config: TokenizerConfig) -> AddedTokens:
     added = {
         id: {"content": model.pieces[id], **PLAIN_TOKEN, "special": True}
         for id, kind in enumerate(model.kinds)
@@ -94,9 +93,11 @@ def _added_tokens(model: SpmModel, stated: AddedTokens, is_legacy: bool) -> Adde
     # The library puts the dummy prefix, a space, before each stretch of text between added tokens. That
     # would double a space after a token. The normalizer can prevent it only for tokens that are marked
     # "normalized", and need not if it collapses spaces anyway.
+    is_legacy = config.get("legacy") is not False  # Then a new text, with a prefix, follows each token.
     if model.dummy_prefix and not (is_legacy and model.remove_extra_whitespace):
         for token in added.values():
-            token["normalized"] = not (token["lstrip"] or token["rstrip"])
+            is_split = token["special"] and config.get("split_special_tokens")
+            token["normalized"] = not (token["lstrip"] or token["rstrip"] or is_split)
     return dict(sorted(added.items()))
 
 
