@@ -116,7 +116,7 @@ def _from_tokenizer_json(found: TokenizerFolder) -> _Assembled:
 
     own, stated = _config(found), file.read_outline(found.describe(names.TOKENIZER_JSON), found.budget)
     tokens = [*(stated.get("added_tokens") or ()), *configs.stated_added_tokens(found, own).values()]
-    vocabulary = _read_vocabulary(file.read_ids().items(), _padding_options(stated) | own, tokens)
+    vocabulary = _read_vocabulary(file.read_ids().items(), configs.padding_options(stated) | own, tokens)
     added = configs.with_tokens({}, tokens, vocabulary)
     ids, name = vocabulary.ids | configs.ids_of(added), classes.class_of(own, found.model_config)
     config, outline = classes.config_under(name, own, ids, found), stated
@@ -124,7 +124,7 @@ def _from_tokenizer_json(found: TokenizerFolder) -> _Assembled:
         return _Assembled(vocabulary, added, config, found.contents, outline)
 
     if name == classes.LLAMA:  # It applies these as it loads, but the generic class needs them in the files.
-        config = {"padding_side": "left"} | _padding_options(outline) | config
+        config = {"padding_side": "left"} | configs.padding_options(outline) | config
         outline = outline | classes.llama_steps(config | own, outline, ids, found)
     # Release 4.57 writes the config's add_prefix_space into the pre-tokenizer, where 5 leaves the file's.
     has_prefix = (outline.get("pre_tokenizer") or {}).get("add_prefix_space")
@@ -139,12 +139,6 @@ def _from_tokenizer_json(found: TokenizerFolder) -> _Assembled:
                 "transformers 4.41, which some trainers use, has no way to load this tokenizer"
             )
     return _Assembled(vocabulary, added, config, found.contents | {names.TOKENIZER_JSON: content}, outline)
-
-
-def _padding_options(outline: dict[str, Any]) -> TokenizerConfig:
-    """What transformers takes from the padding step of a tokenizer.json, unless the config says otherwise."""
-    step = outline.get("padding")
-    return {"pad_token": step["pad_token"], "padding_side": step["direction"].lower()} if step else {}
 
 
 def _from_sentencepiece(found: TokenizerFolder) -> _Assembled:
@@ -218,14 +212,15 @@ def _from_vocab_and_merges(found: TokenizerFolder) -> _Assembled:
 def _tokenizer_of(parts: _Assembled, found: TokenizerFolder) -> Tokenizer:
     vocabulary, templates = parts.vocabulary, stated_templates(found, parts.config)
     defaults = classes.DEFAULT_TOKENS.get(classes.class_of(parts.config, {}), {})
-    padding = {key: value for key, value in _padding_options(parts.outline).items() if key not in defaults}
-    needed = config_with_templates(parts.config, templates)
-    config = padding | needed
+    config = needed = config_with_templates(parts.config, templates)
     if found.is_for_transformers:
-        config.setdefault("model_max_length", config.get("max_len", _NO_LENGTH_LIMIT))
-    added = configs.with_named_tokens(parts.added, defaults | config, vocabulary)
+        config = config | {
+            "model_max_length": config.get("model_max_length", config.get("max_len", _NO_LENGTH_LIMIT))
+        }
+    named = configs.padding_options(parts.outline) | defaults | config
+    added = configs.with_named_tokens(parts.added, named, vocabulary)
     ids = vocabulary.ids | configs.ids_of(added)
-    named = configs.usual_roles(ids) | defaults | config
+    named = configs.usual_roles(ids) | named
     role_texts = {role: configs.text_of(named[role]) for role in configs.ROLES if role in named}
     special = {token["content"]: id for id, token in added.items() if token.get("special")}
     special |= {text: ids[text] for text in (*role_texts.values(), *END_TOKENS) if text in ids}

@@ -147,6 +147,12 @@ def with_named_tokens(added: AddedTokens, config: TokenizerConfig, vocabulary: V
     return with_tokens(added, named_tokens(config), vocabulary)
 
 
+def padding_options(outline: dict[str, Any]) -> TokenizerConfig:
+    """What transformers takes from the padding step of a tokenizer.json, unless the config says otherwise."""
+    step = outline.get("padding")
+    return {"pad_token": step["pad_token"], "padding_side": step["direction"].lower()} if step else {}
+
+
 def post_processor(config: TokenizerConfig, ids: Mapping[str, int]) -> dict[str, Any]:
     """The step of a tokenizer.json that does what the config's add_bos_token and add_eos_token ask for."""
     bos = text_of(config.get("bos_token")) if config.get("add_bos_token", True) else None

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from streamconv.basics.errors import InputError
 from streamconv.formats import json_file
-from streamconv.tokenizer.config import ROLES, TokenizerConfig
+from streamconv.tokenizer.config import ROLES, TokenizerConfig, padding_options
 from streamconv.tokenizer.files import Tokenizer
 from streamconv.tokenizer.folder import ADDED_TOKENS, TOKENIZER_JSON
 from streamconv.tokenizer.tokenizer_json import TokenizerJson, inserted_ids
@@ -53,11 +53,12 @@ def _is_added_padding(tokenizer: Tokenizer, id: int) -> bool:
 
 def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
     """Its id would crash the model, so no file may give it, neither for padding nor for its text."""
-    text, contents, inserted = tokenizer.added[id], dict(tokenizer.contents), []
+    text, config, contents, inserted = tokenizer.added[id], tokenizer.config, dict(tokenizer.contents), []
     if TOKENIZER_JSON in contents:
         file = TokenizerJson(contents[TOKENIZER_JSON])
         outline = file.read_outline(tokenizer.name, tokenizer.budget)
         added = [token for token in outline.get("added_tokens") or () if token["id"] != id]
+        config = padding_options(outline) | config
         outline |= {"added_tokens": added, "padding": None}
         contents[TOKENIZER_JSON], inserted = file.with_outline(outline), inserted_ids(outline)
     if ADDED_TOKENS in contents:
@@ -73,7 +74,7 @@ def _without_padding_token(tokenizer: Tokenizer, id: int) -> Tokenizer:
         inserted=inserted,
         contents=contents,
         notes=(*tokenizer.notes, f"the padding token {text} is left out, as the model has no row for it"),
-    ).with_config(_config_without(tokenizer.config, text))
+    ).with_config(_config_without(config, text))
 
     # Padded positions are masked, so any token that has a row can stand in.
     stand_ins = [smaller.roles.get(role) for role in ("pad_token", "unk_token", "eos_token")]
