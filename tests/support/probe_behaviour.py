@@ -25,6 +25,9 @@ def questions(tokenizer, texts):
     yield "longest", lambda: len(ids("wolf " * 300, truncation=True))
     yield "size", lambda: len(tokenizer)
     yield "special", lambda: sorted(set(tokenizer.all_special_ids))
+    added = tokenizer.added_tokens_decoder
+    yield "added", lambda: {token.content: id for id, token in added.items()}
+    yield "marked special", lambda: sorted(id for id, token in added.items() if token.special)
     for role in ("bos", "eos", "unk", "pad"):
         yield role, lambda role=role: getattr(tokenizer, f"{role}_token_id")
     for name in (None, "tool_use") if isinstance(tokenizer.chat_template, dict) else (None,):

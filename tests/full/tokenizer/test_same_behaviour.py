@@ -1,5 +1,8 @@
 """A converted folder's tokenizer behaves as its source's does, wherever transformers 4 and 5 agree on that.
 
+Two differences are meant, and follow from a case's files: a folder that has only a sentencepiece model gives
+that library's ids, and a token that only the class would add is left out.
+
 Each case is a seeded choice of a vocabulary, a class and options. TOKENIZER_CASES=1000 tries more of them.
 """
 
@@ -20,15 +23,17 @@ import transformers
 
 import streamconv
 from streamconv.basics.memory import Budget
-from streamconv.tokenizer import fit_to_embedding, load_tokenizer, loads_in_trainers
+from streamconv.tokenizer import load_tokenizer, loads_in_trainers
+from tests.full.tokenizer.sentencepiece_answers import Promised
 from tests.support import CASES, ROOT, TOOLS, config_of, contents, edit, fill
 from tests.support.checkpoints import SETTINGS, random_params, save
-from tests.support.spm import hard_texts, train
+from tests.support.spm import SYMBOLS, hard_texts, train
 
 SEEDS = range(int(os.environ.get("TOKENIZER_CASES", 120)))
 ROWS = 1216
 SPACE, UNSTATED = "\u2581", object()
 PLAIN_TEXTS = ["The grey wolf", "wolf , fox . It isn't", "two  spaces\n", "ﬁne ｆｕｌｌ a\u0308", "[INST] a"]
+PLAIN_TEXTS += ["a, b", "a,b"]
 TOKENS = ["<s>", "</s>", "<unk>", "<bos>", "<|endoftext|>", "<new>", "<pad>", "<mask>", "<named>", "<image>"]
 TEXTS = [*PLAIN_TEXTS, " The", *(form % token for token in TOKENS for form in ("a%sb", "a %s b"))]
 FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
@@ -57,6 +62,19 @@ OPTIONS = {
     "split_special_tokens": [True, False, False],
     "model_max_length": [20, int(1e30)],
     "model_input_names": [["input_ids", "token_type_ids", "attention_mask"]],
+}
+# For a kind of vocabulary that lacks a token which the class names: what takes that role instead.
+STAND_INS = {
+    ("bytes", "LlamaTokenizer"): {
+        "bos_token": "<|endoftext|>",
+        "eos_token": "<|endoftext|>",
+        "unk_token": None,
+    },
+    ("bytes", "GPTNeoXTokenizer"): {"pad_token": None},
+    ("gemma", "GemmaTokenizer"): {"mask_token": None},
+    ("prepend", "CodeLlamaTokenizer"): {
+        f"{role}_token": None for role in ("prefix", "middle", "suffix", "eot")
+    },
 }
 RARE_OPTIONS = {"max_len": 30, "tokenizer_file": None, "image_token": "<image>"}
 
@@ -112,7 +130,9 @@ def random_tokenizer(rng):
         config["add_prefix_space"] = False
 
     def flags():
-        return {flag: rng.random() < 0.3 for flag in FLAGS}
+        chosen = {flag: rng.random() < 0.3 for flag in FLAGS}
+        # sentencepiece has nothing like these, so it could not say what is right.
+        return chosen | dict.fromkeys(FLAGS[:3], False) if "sentencepiece" in kind else chosen
 
     new = rng.sample(["<new>", "<pad>"], rng.randint(0, 2))
     backend.add_tokens([tokenizers.AddedToken(text, **flags()) for text in new])
@@ -187,7 +207,26 @@ class Case(NamedTuple):
     kind: str
     source: Path
     outputs: list[Path]  # From folder to folder, and through a checkpoint.
-    notes: str
+    model: Path  # What it is to behave like: the source, with any stand-ins named in its config.
+    config: dict
+
+    @property
+    def has_prefix_option(self):
+        is_llamas = self.config.get("tokenizer_class", "").startswith("LlamaTokenizer")
+        return is_llamas and self.config.get("add_prefix_space") is not None
+
+    @property
+    def is_rebuilt(self):
+        """Whether both releases load the source, and build steps of their own for it."""
+        return (
+            self.has_prefix_option and {"tokenizer.json", "tokenizer.model"} <= contents(self.source).keys()
+        )
+
+    @property
+    def for_trainers(self):
+        """Release 4.41 ignores an add_prefix_space of false, so a copy will not do for it."""
+        is_ignored = self.is_rebuilt and not self.config["add_prefix_space"]
+        return self.source.with_name("for trainers") if is_ignored else self.outputs[0]
 
 
 def converted(kind, source):
@@ -198,10 +237,17 @@ def converted(kind, source):
     streamconv.convert(
         checkpoint, back, config=source, tokenizer=source, settings=ends, allow_small_tokenizer=True
     )
-    tokenizer = fit_to_embedding(
-        load_tokenizer(str(source), Budget(None)), config_of(source)["vocab_size"], True
-    )
-    return Case(kind, source, [direct, back], "\n".join(tokenizer.notes))
+    model, config = source, json.loads(contents(source).get("tokenizer_config.json", "{}"))
+    if stand_ins := STAND_INS.get(
+        (kind, config.get("tokenizer_class", "LlamaTokenizer").removesuffix("Fast"))
+    ):
+        model = fill(
+            source.with_name("model"), contents(source) | {"tokenizer_config.json": stand_ins | config}
+        )
+    case = Case(kind, source, [direct, back], model, config)
+    if case.for_trainers != direct:
+        fill(case.for_trainers, load_tokenizer(str(source), Budget(None), for_trainers=True).files(64))
+    return case
 
 
 @pytest.fixture(scope="module")
@@ -218,8 +264,9 @@ def cases(tmp_path_factory):
         if rng.random() < 0.2 and kind != "vocab.json":
             edit(source / "config.json", model_type="mistral", architectures=["MistralForCausalLM"])
         found[seed] = converted(kind, source)
-    given = shutil.copytree(CASES / "add_prefix_space/hf", root / "add_prefix_space/source")
-    found["add_prefix_space"] = converted("prepend", given)
+    for name in ("add_prefix_space", "added_punctuation"):
+        found[name] = converted("prepend", shutil.copytree(CASES / name / "hf", root / name / "source"))
+    given = found["add_prefix_space"].source
     saved = shutil.copytree(given, root / "saved by 5/source", ignore=shutil.ignore_patterns("*token*"))
     transformers.AutoTokenizer.from_pretrained(given).save_pretrained(saved)
     found["saved by 5"] = converted("metaspace", saved)
@@ -237,14 +284,17 @@ def probe(environment, folders, **variables):
 
 @pytest.fixture(scope="module")
 def answers(cases):
-    """By release, and then by folder. Only the sources may need protobuf."""
-    sources, outputs = [case.source for case in cases.values()], [case.outputs[0] for case in cases.values()]
-    found = {
-        release: probe(f"transformers{release}", sources, PYTHONPATH=str(TOOLS / "protobuf"))
-        | probe(f"transformers{release}", outputs)
-        for release in ("4", "5")
+    """By release, and then by folder. Only the sources and their copies may need protobuf."""
+    given = {folder for case in cases.values() for folder in (case.source, case.model)}
+    copies = [case.outputs[0] for case in cases.values() if case.is_rebuilt]
+    others = {folder for case in cases.values() for folder in (case.outputs[0], case.for_trainers)} - {
+        *copies
     }
-    return found | {"4.41": probe("transformers4.41", sources + outputs)}
+    return {
+        release: probe(f"transformers{release}", [*given, *copies], PYTHONPATH=str(TOOLS / "protobuf"))
+        | probe(f"transformers{release}", others)
+        for release in ("4.41", "4", "5")
+    }
 
 
 def agreed(answers, folder):
@@ -258,25 +308,26 @@ def differences(found, wanted):
     return {key: (found.get(key), answer) for key, answer in wanted.items() if found.get(key) != answer}
 
 
-def was_announced(question, case):
-    """Whether a note tells of a change in the answer to this very question."""
-    if "exactly sentencepiece's ids" in case.notes:
-        text = question.partition(": ")[2]
-        is_plain = text in PLAIN_TEXTS or not (text or question.startswith("chat ids"))
-        has_ids = (
-            text or question in ("pair", "padded", "truncated", "longest") or question.startswith("chat ids")
-        )
-        return has_ids if "nfkc" in case.kind else not is_plain
-    lost = [token for token in (*TOKENS, "<|padding|>", f"{SPACE}<PRE>") if f"lacks {token}" in case.notes]
-    roles = [role for role in ("bos", "eos", "unk", "pad") if f"{role}_token" in case.notes]
-    if "bos" in roles or "eos" in roles:  # These may be in any answer.
-        return True
-    return bool(lost) and (
-        question in ("size", "special", *roles) or any(token in question for token in lost)
-    )
+def expected(answers, case, release):
+    four, five = (answers[each][case.model] or {} for each in ("4", "5"))
+    same = agreed(answers, case.model)
+    if case.is_rebuilt:
+        return answers[release][case.model] or {}
+    if case.has_prefix_option and "sentencepiece" not in case.kind:  # Only 5 loads it.
+        return {key: ids for key, ids in five.items() if key.startswith("ids")}
+    if "sentencepiece" not in case.kind or not four:
+        return same
+    tokens = {text: id for text, id in four["added"].items() if text not in SYMBOLS}
+    special = {*four["special"], *four["marked special"]}
+    if "image_token" in case.config and "<image>" not in tokens:  # Only 5 adds it, but we do for both.
+        tokens["<image>"] = four["size"]
+        special.add(four["size"])
+    model = (case.source / "tokenizer.model").read_bytes()
+    promised = Promised(model, case.config, tokens, special, four["bos"], four["eos"])
+    return {key: promised.answer(key, four) for key in four if key in same or key.startswith("ids")}
 
 
-NAMES = [*SEEDS, "add_prefix_space", "saved by 5"]
+NAMES = [*SEEDS, "add_prefix_space", "added_punctuation", "saved by 5"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -291,15 +342,10 @@ def test_it_behaves_as_the_source_does(cases, answers, name):
         for output in case.outputs
     )
     assert direct == back
-    wanted = {
-        question: answer
-        for question, answer in agreed(answers, case.source).items()
-        if not was_announced(question, case)
-    }
     for release in ("4", "5"):
         found = answers[release][case.outputs[0]]
         assert found, f"transformers {release} cannot load it"
-        assert not differences(found, wanted), release
+        assert not differences(found, expected(answers, case, release)), release
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -316,24 +362,21 @@ def test_we_know_its_ids(cases, answers, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_trainers_release_gives_the_same_ids(cases, answers, name):
-    source, output = cases[name].source, cases[name].outputs[0]
+    source, output = cases[name].source, cases[name].for_trainers
     is_source_usable = loads_in_trainers(str(source), Budget(None))
     assert loads_in_trainers(str(output), Budget(None))
     for folder in [output, source] if is_source_usable else [output]:
-        wanted = {key: ids for key, ids in agreed(answers, folder).items() if key.startswith("ids")}
+        wanted = {key: ids for key, ids in agreed(answers, folder).items() if key.startswith(("ids", "chat"))}
         if config_of(folder, "tokenizer_config.json").get("split_special_tokens"):  # 4.41 lacks the option.
-            wanted = {key: ids for key, ids in wanted.items() if "<" not in key}
+            wanted = {key: ids for key, ids in wanted.items() if "<" not in key and "chat ids" not in key}
         found = answers["4.41"][folder]
         assert found, folder.name
         assert not differences(found, wanted), folder.name
 
 
 def test_the_cases_leave_much_to_compare(cases, answers):
-    compared = [
-        sum(not was_announced(question, case) for question in agreed(answers, case.source))
-        for case in cases.values()
-    ]
-    assert sum(compared) > 29 * len(cases)
+    compared = [len(expected(answers, case, "4")) for case in cases.values()]
+    assert sum(compared) > 45 * len(cases)
     usable = [loads_in_trainers(str(case.source), Budget(None)) for case in cases.values()]
     assert len(cases) / 10 < sum(usable) < len(cases) / 2
     assert len(agreed(answers, cases["add_prefix_space"].source)) > 80
