@@ -14,7 +14,7 @@ from streamconv.cli.process import run
 def _start(program: str, module: str, function: str, argv: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     system.process_is_ours = argv is None
-    if argv is None and words[:1] != ["score"]:
+    if argv is None:
         # Our own threads fill the cores, and the matrix library's would only compete with them.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     return run(
