@@ -55,7 +55,8 @@ def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
 
 
 def is_adapter_folder(names: Collection[str]) -> bool:
-    return ADAPTER_CONFIG in names and not any(map(is_weight_file, names))
+    has_weights = any(name in names for name in ADAPTER_ENTRY_POINTS)
+    return ADAPTER_CONFIG in names and has_weights and not any(map(is_weight_file, names))
 
 
 def refuse_adapter(folder: Folder, names: Collection[str]) -> None:

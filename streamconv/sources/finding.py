@@ -13,16 +13,15 @@ from streamconv.formats.signatures import SIGNATURE_BYTES
 from streamconv.settings.options import CheckedOptions, checked_location
 from streamconv.sources.checkpoint_file import read_checkpoint
 from streamconv.sources.meta_folder import holds_meta_model, read_meta_folder
-from streamconv.sources.model_folder import holds_hf_model, looks_like_a_model_folder, read_hf_folder
+from streamconv.sources.model_folder import holds_hf_model, read_hf_folder
 from streamconv.sources.peft_folder import holds_peft_adapter, read_peft_folder
 from streamconv.sources.runs import Run, Step, list_run, unless_unusable
 from streamconv.sources.source import Source
+from streamconv.sources.unreadable import no_model_in
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
 
 # Users often give the wrong one of these, so the bytes decide what the file is.
 _LOAD_PREFIX = re.compile(r"(?i)(params|trainstate_params|trainstate|flax_params|flax)::")
-_ORBAX_MARKERS = {"_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "_sharding", "commit_success.txt"}
-_ORBAX_FOLDERS = {"params_latest", "train_state_latest"}
 _MOST_FILES_TO_OPEN = 100
 
 # For each kind of folder, the test of its files' names and its reader. The first that fits is taken: Mistral
@@ -116,7 +115,6 @@ def _open_other_folder(location: str, options: CheckedOptions, budget: Budget) -
     folder = open_folder(location)
     if holds_a_model(folder):
         return open_model_folder(location, options, budget)
-    files, subfolders = sorted(folder.files()), sorted(folder.subfolders())
     checkpoints = _loose_checkpoints(folder, location)
     if len(checkpoints) == 1:
         return read_checkpoint(checkpoints[0], options, budget)
@@ -124,18 +122,7 @@ def _open_other_folder(location: str, options: CheckedOptions, budget: Budget) -
         raise InputError(
             f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"
         )
-    if looks_like_a_model_folder(folder):
-        return read_hf_folder(folder, files, options, budget)  # This raises, and says what the folder lacks.
-    if _ORBAX_MARKERS.intersection(files) or _ORBAX_FOLDERS.intersection(subfolders):
-        raise InputError(
-            f"{location} is an Orbax checkpoint, which streamconv cannot read. Restore it with Orbax and "
-            "save the parameters with flax.serialization.msgpack_serialize"
-        )
-    visible = [name for name in subfolders if not name.startswith(".")]
-    raise InputError(
-        f"{location} holds no EasyLM checkpoint, such as streaming_params, and no Hugging Face model, such "
-        "as model.safetensors" + (f"; try one of its subfolders: {some_of(visible)}" if visible else "")
-    )
+    raise no_model_in(folder)
 
 
 def _loose_checkpoints(folder: Folder, location: str) -> list[str]:

@@ -18,10 +18,7 @@ from streamconv.formats.hf_folder import (
     CONFIG,
     ENTRY_POINTS,
     FLAX_ENTRY_POINTS,
-    INDEX,
-    PYTORCH_INDEX,
     SHARD,
-    file_names,
     is_model_file,
     is_weight_file,
     refuse_adapter,
@@ -34,16 +31,10 @@ from streamconv.settings.decide import ranked
 from streamconv.settings.facts import MODEL_TYPE, TIED, Fact
 from streamconv.settings.hf_config import Config, as_flax_ran_it, read_config
 from streamconv.settings.options import CheckedOptions
-from streamconv.sources.near_misses import near_miss, refuse_ungathered
 from streamconv.sources.source import Arrays, Source
 from streamconv.sources.twins import differ
+from streamconv.sources.unreadable import no_model_in, refuse_ungathered
 from streamconv.storage import File, Folder, locations
-
-
-def looks_like_a_model_folder(folder: Folder) -> bool:
-    """Also true of a near miss, for which `ModelFolder` says what was found."""
-    names = file_names(folder)
-    return any(map(is_weight_file, names)) or near_miss(folder, names) is not None
 
 
 def holds_hf_model(names: Collection[str]) -> bool:
@@ -119,7 +110,7 @@ class ModelFolder:
         entries = [name for name in ENTRY_POINTS if name in self.names]
         entries = entries or [name for name in FLAX_ENTRY_POINTS if name in self.names]
         if not entries:
-            raise InputError(f"{self.folder.name} {self._why_no_model()}")
+            raise no_model_in(folder)
         entry, *other_entries = entries
         refuse_adapter(self.folder, self.names)
         self.layout = "safetensors" if "safetensors" in entry else "flax" if "flax" in entry else "pytorch"
@@ -127,48 +118,11 @@ class ModelFolder:
         self.arrays: dict[str, StoredArray] = {}
         shards = self._files_of(entry)
         self._refuse_missing(shards, entry)
-        hidden = self._shards_hidden_by(entry, other_entries)
-        try:
-            for shard in shards:
-                self._add(shard)
-            if hidden:
-                self._refuse_fewer_weights(entry)
-        except InputError as error:
-            if hidden:
-                error.add(
-                    f"{entry} hides the shards {some_of(hidden, 2)} from transformers too. If they hold the "
-                    "model, move it out of the folder"
-                )
-            raise
+        for shard in shards:
+            self._add(shard)
         if self.layout != "flax":
             self._refuse_other_weights(entry, other_entries)
         refuse_ungathered(self.folder, self.arrays)
-
-    def _shards_hidden_by(self, entry: str, other_entries: Sequence[str]) -> list[str]:
-        """Some trainers save a model.safetensors with few weights or none, beside the real shards."""
-        with suppress(InputError):
-            if entry == ENTRY_POINTS[0] and INDEX in other_entries:
-                return [name for name in self._files_of(INDEX) if name in self.names and name != entry]
-        return []
-
-    def _refuse_fewer_weights(self, entry: str) -> None:
-        own = {name.removeprefix("model.") for name, array in self.arrays.items() if array.size}
-        for name in read_object(self.folder.open(INDEX), self._budget)["weight_map"]:
-            # Of two tied weights, either may have been left out.
-            if name.removeprefix("model.") not in own and re.search(r"\d.*\.weight$", name):
-                raise InputError(f"{entry} in {self.folder.name} lacks {name[:200]}, which {INDEX} lists")
-
-    def _why_no_model(self) -> str:
-        shards = sorted(filter(SHARD.fullmatch, self.names))
-        if shards:
-            index = INDEX if is_safetensors(shards[0]) else PYTORCH_INDEX
-            return (
-                f"holds {some_of(shards, 2)} but not {index}, which lists a model's shards. It is saved "
-                "last, so the save may not have finished. If the shards were copied here, copy it too"
-            )
-        return near_miss(self.folder, self.names) or (
-            f"holds no Hugging Face model: it has none of {', '.join(ENTRY_POINTS)}"
-        )
 
     def _files_of(self, entry: str) -> list[str]:
         """transformers takes only the files' names from an index, and loads whatever they hold."""
@@ -240,8 +194,8 @@ class ModelFolder:
 
         def differs(key: str) -> bool:
             own = ours.get(key.removeprefix("model."))
-            return (
-                own is not None and key.endswith((".weight", ".bias")) and differ(own, arrays[key], in_full)
-            )
+            if own is None:  # Of two tied weights, either may have been left out, but no layer's may.
+                return in_full and bool(re.search(r"\d.*\.weight$", key))
+            return key.endswith((".weight", ".bias")) and differ(own, arrays[key], in_full)
 
         return next(filter(differs, arrays), None)

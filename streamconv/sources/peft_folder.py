@@ -27,7 +27,7 @@ def read_peft_folder(
 ) -> Source:
     document = folder.open(hf_folder.ADAPTER_CONFIG)
     adapter_config = peft.PeftConfig(document.name, read_object(document, budget))
-    name = next((name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names), hf_folder.ADAPTER_WEIGHTS)
+    name = next(name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names)
     file, config = folder.open(name), None
     arrays = read_tensors(file, name, budget)
     if hf_folder.CONFIG in names:  # Some trainers save the base's, as it was loaded, which may be in 4 bits.

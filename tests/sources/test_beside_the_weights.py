@@ -34,7 +34,7 @@ def test_a_flax_folder_in_shards(cli, tmp_path, out):
     names = {key: f"flax_model-0000{number}-of-00002.msgpack" for number, key in enumerate(tree, 1)}
     folder = fill(tmp_path / "hf", {name: msgpack.packb({key: tree[key]}) for key, name in names.items()})
     shutil.copy(FLAX / "config.json", folder)
-    cli("convert", folder, out).refused("flax_model.msgpack.index.json")
+    cli("convert", folder, out).refused("an index of their shards")
     streamconv.convert(fill(folder, {"flax_model.msgpack.index.json": {"weight_map": names}}), out)
     assert_is_the_flax_llama(out)
 
@@ -50,14 +50,14 @@ def test_shared_names_never_decide_the_family(cli, tmp_path, out):
 
 @pytest.mark.parametrize("name", ["tf_model.h5", "model.onnx", "weights.npz", "model.pt"])
 def test_weights_that_we_cannot_read_are_named(cli, tmp_path, out, name):
-    cli("convert", fill(tmp_path / "hf", {name: b"x", "config.json": {}}), out).refused(name, "cannot read")
+    cli("convert", fill(tmp_path / "hf", {name: b"x", "config.json": {}}), out).refused(f"has {name}")
 
 
 @pytest.mark.parametrize("kept", [0, 3])
 def test_a_stray_file_that_hides_the_shards_is_named(cli, tmp_path, out, kept):
     streamconv.convert(DATA / "gqa", folder := tmp_path / "hf")
     save_folder(folder, dict(list(load_tensors(folder).items())[:kept]), **config_of(folder))
-    cli("convert", folder, out).refused("model.safetensors hides the shards model-00001")
+    cli("convert", folder, out).refused("two different sets of weights, model.safetensors and")
 
 
 def test_cached_rotary_tables_are_left_out(tmp_path, out):

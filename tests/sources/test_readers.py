@@ -17,7 +17,6 @@ from streamconv.basics.arrays import allocate
 from streamconv.formats.checkpoint import read_catalog, read_step
 from streamconv.formats.hf_folder import INDEX, file_names
 from streamconv.sources.meta_folder import holds_meta_model
-from streamconv.sources.model_folder import looks_like_a_model_folder
 from streamconv.storage import open_file, open_folder
 from tests.support import CASES, contents, edit, fill
 from tests.support.checkpoints import record
@@ -269,38 +268,25 @@ def assert_blames_no_sound_file(message):
     assert not any(word in message.lower() for word in ("cut short", "damaged", "malformed", "fetch it"))
 
 
-SNAPSHOT = "models--a--b/snapshots/0123abc"
-
-
 @pytest.mark.parametrize(
-    ("file", "given", "cause"),
+    ("files", "told"),
     [
-        ("model.fp16.safetensors", "", "model.fp16.safetensors, a variant"),
-        ("model.safetensors.index.fp16.json", "", "the index of a variant"),
-        ("model-00001-of-00002.safetensors", "", f"but not {INDEX}"),
-        ("pytorch_model-00001-of-00002.bin", "", "but not pytorch_model.bin.index.json"),
-        (f"{SNAPSHOT}/config.json", "", SNAPSHOT),
-        (f"{SNAPSHOT}/config.json", "models--a--b", SNAPSHOT),
-        (f"{SNAPSHOT}/config.json", "models--a--b/snapshots", SNAPSHOT),
-        ("global_step9/zero_pp_rank_0_mp_rank_00_model_states.pt", "", "zero_to_fp32.py"),
-        ("pytorch_model_fsdp_0/__0_0.distcp", "", "FSDP save that was not gathered"),
-        ("adapter_config.json", "", "PEFT adapter"),
-        ("model.safetensors.part", "", "has not finished"),
-        ("llama.Q4.gguf", "", "llama.cpp"),
-        ("weights.safetensors", "", "rename or link it"),
+        (["model.fp16.safetensors", "config.json"], "has model.fp16.safetensors, config.json"),
+        (["model-00001-of-00002.safetensors"], "lack their index"),
+        (["pytorch_model-00001-of-00002.bin"], "lack their index"),
+        (["snapshots/0123abc/config.json"], "has snapshots/"),
+        (["global_step9/zero_pp_rank_0_mp_rank_00_model_states.pt"], "zero_to_fp32.py"),
+        (["pytorch_model_fsdp_0/__0_0.distcp"], "FSDP save that was not gathered"),
+        (["adapter_config.json", "adapters.safetensors"], "has adapters.safetensors, adapter_config.json"),
+        (["consolidated.pth", "params.json"], "has consolidated.pth, params.json"),
+        (["llama.Q4.gguf"], "llama.cpp"),
     ],
 )
-def test_a_near_miss_is_named(tmp_path, file, given, cause):
-    folder = fill(tmp_path, {file: "x"}) / given
-    assert looks_like_a_model_folder(open_folder(str(folder)))
-    assert cause in refusal(model_folder, folder)
-    assert_blames_no_sound_file(refusal(model_folder, folder))
-
-
-def test_a_training_run_is_no_near_miss(run_folder):
-    fill(run_folder, {"config.json": {}, "params.json": {}, "snapshots/1/streaming_params": "x"})
-    assert not looks_like_a_model_folder(open_folder(str(run_folder)))
-    assert not holds_meta_model(os.listdir(run_folder))
+def test_a_folder_that_cannot_be_read_is_described(cli, tmp_path, out, files, told):
+    outcome = cli("convert", fill(tmp_path / "folder", dict.fromkeys(files, "x")), out)
+    outcome.refused("holds no model that streamconv can read", told)
+    assert_blames_no_sound_file(outcome.err.replace(str(tmp_path), ""))
+    assert "with peft" not in outcome.err
 
 
 def test_a_save_that_was_not_gathered(tmp_path):

@@ -61,7 +61,7 @@ def test_one_shard_of_a_folder(refuses, tmp_path):
 
 
 def test_folders(refuses, tmp_path, run_folder):
-    refuses(DATA / "released", "no EasyLM checkpoint", "subfolders: 0.1.0")
+    refuses(DATA / "released", "holds no model", "has 0.1.0/")
     refuses(tmp_path / "absent", "does not exist")
     refuses(DATA / "diff", "several checkpoints", "diff/base, ", "diff/diff")
     shutil.copy(run_folder / "streaming_params", run_folder / "streaming_train_state_9")
