@@ -139,11 +139,13 @@ def build_parser() -> Parser:
             "the save that the trainer overwrites",
         )
         # The others accept it so that one list of flags serves all three commands.
-        replace = "replace a model that is already in OUTPUT" if each is convert else argparse.SUPPRESS
+        replace = "replace files that are already in OUTPUT" if each is convert else argparse.SUPPRESS
         each.add_argument("--overwrite", action="store_true", help=replace)
         each.add_options(FLAGS)
     to_easylm.add_argument("--step", metavar="N|latest", help="which of a run's checkpoints")
-    to_easylm.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+    to_easylm.add_argument(
+        "--overwrite", action="store_true", help="replace OUTPUT and the files beside it if they differ"
+    )
     to_easylm.add_argument(
         "--trainer", metavar="NAME", help="print only its command, such as tulu or easylm-2024"
     )

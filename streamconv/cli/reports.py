@@ -150,7 +150,7 @@ def _conversion_lines(result: ConvertResult) -> Iterator[str]:
             f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, {_cost(result)}"
         )
     if result.lacks_tokenizer:
-        yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer; the weights stay"
+        yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer and --overwrite"
 
 
 def _import_lines(result: ImportResult) -> Iterator[str]:

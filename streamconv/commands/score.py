@@ -31,9 +31,9 @@ from streamconv.tokenizer.text import Tokenized, with_sentencepiece, with_tokeni
 MAX_TEXT_LENGTH = 1_000_000
 _LIKELIEST = 5
 _IDLE_SETTINGS = {
-    "rope_layout": "that decides how `convert` orders the rows. Convert again with --rope-layout",
+    "rope_layout": "that decides how `convert` orders the rows. Convert with it and --overwrite",
     **dict.fromkeys(SAMPLING, "it generates no text"),
-    ALPHA: "that is fixed when an adapter is merged. Convert again with --set",
+    ALPHA: "that is fixed when an adapter is merged. Convert with it and --overwrite",
     "eos_token_id": "the loss does not depend on it",
     "pad_token_id": "the loss does not depend on it",
 }

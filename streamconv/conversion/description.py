@@ -149,16 +149,19 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
             f"and rope_scaling {as_typed(rope.rope_scaling)}, as in training"
         )
         if not conversion.documents[ADAPTER_CONFIG]["base_model_name_or_path"]:
-            yield "the adapter names no base, so AutoPeftModel cannot load it. Give --base hf://OWNER/REPO"
+            yield (
+                "the adapter names no base, so AutoPeftModel cannot load it. Repeat the command with "
+                "--base hf://OWNER/REPO --overwrite"
+            )
     if target is Format.FOLDER and model.head == SCORE_HEAD and model.pad_token_id is None:
         yield (
-            "without a padding token, transformers scores one text at a time; give --tokenizer, or "
-            "--set pad_token_id=N"
+            "without a padding token, transformers scores one text at a time. Repeat the command with "
+            "--overwrite, and with --tokenizer or --set pad_token_id=N"
         )
     elif target is Format.FOLDER and model.eos_token_id is None:
         yield (
-            "nothing gives this model's EOS token, so generation will not stop by itself. Give --tokenizer, "
-            "or --set bos_token_id=N --set eos_token_id=N"
+            "nothing gives this model's EOS token, so generation will not stop by itself. Repeat the "
+            "command with --overwrite, and with --tokenizer or --set bos_token_id=N --set eos_token_id=N"
         )
 
 
@@ -174,7 +177,7 @@ def _notes_on_source(conversion: Conversion) -> Iterator[str]:
     if inputs.base and inputs.tokenizer_holder is inputs.base and isinstance(rows, int) and rows < vocab:
         yield (
             f"the model has {vocab - rows:,} more rows than its base, whose tokenizer has no tokens for "
-            "them. If training added tokens, give that tokenizer with --tokenizer"
+            "them. If training added tokens, repeat the command with their --tokenizer and --overwrite"
         )
     if conversion.settings[TIED] in recipe.facts:
         yield "the adapter changes the embedding or the head without the other, so they are no longer tied"

@@ -6,7 +6,6 @@ A folder has it as streamconv.json. A checkpoint has a shorter one within the JS
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -65,14 +64,16 @@ class Record:
         """For a checkpoint's JSON, which holds every setting's value already."""
         return replace(self, settings=self.typed_settings).document()
 
-    def says_the_same(self, content: bytes) -> bool:
-        """Whether another record vouches for the same files. Its origins and its version may differ."""
-        try:
-            other = parse_record(json.loads(content))
-        except (ValueError, RecursionError, InputError):
-            return False
-        has_same_files = other.sha256.items() <= self.sha256.items()  # Earlier releases list fewer files.
-        return has_same_files and (other.source, other.base) == (self.source, self.base)
+    def has_options_of(self, other: Record) -> bool:
+        """Whether the same options were given, and gave the same settings."""
+        given = {key for key, option in other.from_options.items() if option != "tokenizer"}
+        keys = (given & self.settings.keys()) | self.typed_settings.keys() | other.typed_settings.keys()
+        return self.options == other.options and all(
+            key in self.settings
+            and key in other.settings
+            and self.settings[key].value == other.settings[key].value
+            for key in keys
+        )
 
 
 def digest(content: bytes) -> str:

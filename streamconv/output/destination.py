@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from streamconv.basics.errors import InputError, NotFoundError, StorageError
 from streamconv.basics.memory import Budget
-from streamconv.basics.sizes import MIB
+from streamconv.basics.sizes import KIB, MIB
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.engine.plan import Plan, Shard
 from streamconv.storage import File, Folder, locations
+
+_MAX_RECORD_BYTES = 256 * KIB
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,36 @@ class Output:
 
     plan: Plan
     small_files: Mapping[str, bytes]
-    overwrite: bool  # Whether another model, and files that are not ours, may be lost.
+    overwrite: bool  # Whether files that are in OUTPUT may be changed or removed.
     allow_nonfinite: bool
     inputs: Collection[str]  # The locations of the files that the user gave, which must not be lost.
     sources: Collection[File]  # Every file whose bytes or headers the weights rest on.
     record_file: str  # The small file that holds the record.
     says_the_same: Callable[[bytes], bool]  # Whether other content of that file will do, as it may be older.
+    # From the content of that file, the other release that ran this very command, if one did.
+    other_release: Callable[[bytes], str | None]
+
+    def note_on_leaving(self, folder: Folder) -> str | None:
+        """Why the small files beside these weights stay although ours differ. None if they do not.
+
+        A job that repeats itself must not start to fail because a new release writes a file differently.
+        """
+        with suppress(NotFoundError, InputError):  # There is no usable record.
+            record = folder.open(self.record_file).read_whole(_MAX_RECORD_BYTES, "a record")
+            if not self.overwrite and (release := self.other_release(record)):
+                return (
+                    f"streamconv {release} wrote OUTPUT with these options. Its weights match SOURCE, and "
+                    "its small files are left as they are; --overwrite renews them"
+                )
+        return None
 
     def is_in(self, folder: Folder, name: str) -> bool:
         """Whether the folder's small file of this name is the one that we would write."""
         content = self.small_files[name]
         with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
             file = folder.open(name)
-            if name == self.record_file:  # A far larger file is not read into memory.
-                return self.says_the_same(file.read_whole(4 * len(content), name))
+            if name == self.record_file:
+                return self.says_the_same(file.read_whole(_MAX_RECORD_BYTES, "a record"))
             return file.size == len(content) and all(
                 file.read(start, MIB) == content[start : start + MIB] for start in range(0, file.size, MIB)
             )
@@ -70,7 +88,7 @@ class Changes(NamedTuple):
 
     to_remove: set[str]  # Before anything new comes.
     to_write: list[str]  # Small files.
-    summary: str = ""  # Which small files become different, in words.
+    note: str | None = None
 
 
 @dataclass(frozen=True)

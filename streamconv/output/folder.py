@@ -5,7 +5,7 @@ Its files cannot change all at once, so they change in an order in which no mixt
     1. the old entry point goes, such as the index, and then the old weights
     2. the small files come, such as config.json
     3. the shards come
-    4. the record comes. Until then the old one shows which of the old small files are ours
+    4. the record comes
     5. the new entry point comes
 
 Some servers ignore the index and load every *.safetensors beside config.json. That is why all old

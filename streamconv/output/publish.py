@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
-from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
-from streamconv.basics.errors import InputError, NotFoundError
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import Description
 from streamconv.conversion.laying_out import Conversion, Format, record_file
-from streamconv.conversion.record import RECORD
-from streamconv.formats.json_file import serialize
+from streamconv.conversion.record import RECORD, parse_record
+from streamconv.formats.json_file import parse_object
 from streamconv.output import Output, folder_destination
-from streamconv.output.ownership import BORROWED, Ownership, split_record
 from streamconv.output.single_file import file_destination
 from streamconv.output.writing import Written, write
-from streamconv.storage import locations, open_folder
-from streamconv.tokenizer import TOKENIZER_FILES
+from streamconv.settings.hf_config import RECORD_KEY
+from streamconv.tokenizer import load_tokenizer
 
 OnStart = Callable[[Description], None]
 
@@ -35,16 +33,6 @@ def publish(
     on_progress: OnProgress | None,
     executor: Executor | None = None,
 ) -> Written:
-    is_checkpoint = conversion.target.format is Format.CHECKPOINT
-    location = conversion.target.location
-
-    def has_the_same_settings(content: bytes) -> bool:
-        """A checkpoint's JSON may differ in its record, as when the source has been renamed."""
-        try:
-            return split_record(content)[0] == conversion.model.trainer_config()
-        except (ValueError, TypeError, RecursionError):
-            return False
-
     def start(discarded: list[str], notes: list[str]) -> None:
         description.discarded += discarded
         description.notes += [*discarded, *notes]
@@ -59,27 +47,47 @@ def publish(
         inputs=conversion.input_files,
         sources=conversion.weight_files,
         record_file=record_file(conversion.target),
-        says_the_same=has_the_same_settings if is_checkpoint else conversion.record.says_the_same,
+        says_the_same=partial(_says_the_same, conversion),
+        other_release=cache(partial(_other_release, conversion)),
     )
-    if is_checkpoint:
-        destination = file_destination(location, output)
-    else:
-        destination = folder_destination(location, _with_borrowed_files(output, conversion))
+    is_checkpoint = conversion.target.format is Format.CHECKPOINT
+    destination = (file_destination if is_checkpoint else folder_destination)(
+        conversion.target.location, output
+    )
     return write(destination, budget, on_start=start, on_progress=on_progress, executor=executor)
 
 
-def _with_borrowed_files(output: Output, conversion: Conversion) -> Output:
-    """The record must not pass off as ours the user's own files, which were read from OUTPUT and stay."""
-    if conversion.tokenizer is None:
-        return output
-    folder = open_folder(conversion.target.location)
-    read_from_output = []
-    for name in TOKENIZER_FILES.intersection(folder.files()):
-        with suppress(NotFoundError, InputError):  # A dangling link, or something that is not a plain file.
-            location = folder.open(name).location  # On the Hub it names the commit, as an input's does.
-            if any(locations.is_same_file(location, given) for given in output.inputs):
-                read_from_output.append(name)
-    if borrowed := Ownership(folder, RECORD).not_ours(read_from_output):
-        record = serialize(conversion.record.document() | {BORROWED: sorted(borrowed)})
-        return replace(output, small_files={**output.small_files, RECORD: record})
-    return output
+def _read_record_file(content: bytes, conversion: Conversion) -> tuple[dict[str, Any], Any]:
+    """The settings in the JSON beside a checkpoint, and the record, which in a folder is the whole file."""
+    document = parse_object(content, RECORD, conversion.inputs.budget)
+    return document, document.pop(RECORD_KEY, document)
+
+
+def _says_the_same(conversion: Conversion, content: bytes) -> bool:
+    """A record may differ in its origins and its version, and a checkpoint's in the source's name too."""
+    (settings, document), ours = _read_record_file(content, conversion), conversion.record
+    if conversion.target.format is Format.CHECKPOINT:
+        return settings == conversion.model.trainer_config()
+    found = parse_record(document)
+    has_same_files = found.sha256.items() <= ours.sha256.items()  # Earlier releases list fewer files.
+    return has_same_files and (found.source, found.base) == (ours.source, ours.base)
+
+
+def _other_release(conversion: Conversion, content: bytes) -> str | None:
+    """A record has no paths, so an option that names a file is judged by what that file gave."""
+    found, ours = parse_record(_read_record_file(content, conversion)[1]), conversion.record
+    if found.streamconv_version == ours.streamconv_version or not found.has_options_of(ours):
+        return None
+    if conversion.tokenizer and not {"tokenizer", "chat_template"}.isdisjoint(ours.options):
+        in_output = load_tokenizer(conversion.target.location, conversion.inputs.budget, stays=True)
+        if (
+            len(
+                {
+                    (each.vocabulary.digest, *each.templates.items())
+                    for each in (conversion.tokenizer, in_output)
+                }
+            )
+            > 1
+        ):
+            return None
+    return found.streamconv_version

@@ -1,7 +1,8 @@
 """Which files in OUTPUT a conversion may keep, and which it replaces.
 
-Shards that are right always stay. If all of them do, the small files that are ours (see ownership.py) follow
-the new command. Losing any other file takes --overwrite.
+Without --overwrite, no file that is there is changed or removed, except for our record. With it, the files
+that we write are replaced, and the weights and tokenizer files that would mix with ours are removed. Shards
+that are right, the command's inputs and all other files stay.
 
 The same rules hold on a disk, in a bucket and on the Hub, for a model, an adapter and a checkpoint.
 """
@@ -15,7 +16,6 @@ from typing import NamedTuple
 from streamconv.basics.errors import InputError, some_of
 from streamconv.formats import hf_folder
 from streamconv.output.destination import Changes, Found, Output
-from streamconv.output.ownership import Ownership
 from streamconv.output.proof import holds_proof, proof_of
 from streamconv.storage import Folder
 from streamconv.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES
@@ -52,8 +52,8 @@ def shards_in_place(folder: Folder, output: Output) -> list[Found]:
     return [Found(shard, files[shard.name], is_proven=is_proven) for shard in shards]
 
 
-class NotOursError(InputError):
-    """The weights in OUTPUT can stay, but a file that is not ours would be lost."""
+class SmallFilesError(InputError):
+    """The weights in OUTPUT can stay, but a small file would be lost."""
 
 
 def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Changes:
@@ -69,15 +69,19 @@ def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Ch
 
     lost = to_remove.difference(small_files) | differing.intersection(present)
     # Shards that stay count too: if they are the source's own, OUTPUT is the source, which we never change.
-    output.refuse_to_lose_inputs(folder, {*lost, *staying})
+    output.refuse_to_lose_inputs(folder, staying)
+    # The last file is always in `to_remove`, as it goes first whenever anything else changes.
+    if len(staying) == len(output.plan.shards) and set(filter(kind.is_weight_file, to_remove)) == {
+        kind.last_file
+    }:
+        if not (differing or lost):
+            return Changes(set(), [])
+        if note := output.note_on_leaving(folder):
+            return Changes(set(), [], note)
+    output.refuse_to_lose_inputs(folder, lost)
     # The record only describes the other files, so it follows them.
     refuse_losses(folder, output, staying, lost - {output.record_file}, kind.noun)
-
-    # The last file is always in `to_remove`, as it goes first whenever anything else changes.
-    if len(staying) == len(output.plan.shards) and not differing and to_remove <= {kind.last_file}:
-        return Changes(set(), [])
-    to_write = sorted({*differing, output.record_file, kind.last_file})
-    return Changes(to_remove, to_write, summary_of(differing, lost))
+    return Changes(to_remove, sorted({*differing, output.record_file, kind.last_file}))
 
 
 def refuse_losses(
@@ -85,24 +89,18 @@ def refuse_losses(
 ) -> None:
     if output.overwrite or not lost:
         return
+    small = sorted({*output.small_files, *TOKENIZER_FILES}.intersection(lost))
+    listed = some_of([*small, *sorted(set(lost).difference(small))], len(small) + 6)
     if len(staying) < len(output.plan.shards):
-        small_files = {*output.small_files, *TOKENIZER_FILES}
-        problem = "other files" if small_files.issuperset(lost) else f"another {noun}"
+        held = "other files" if len(small) == len(lost) else f"another {noun}"
         raise InputError(
-            f"{folder.name} already holds {problem} ({some_of(sorted(lost), 3)}). Choose another OUTPUT, "
-            "or pass --overwrite to replace what is there"
+            f"{folder.name} already holds {held}, and this command would change or remove {listed}. Choose "
+            "another OUTPUT, or pass --overwrite"
         )
-    if not_ours := Ownership(folder, output.record_file).not_ours(lost):
-        raise NotOursError(
-            f"{folder.name} holds this {noun}'s weights, but this command would lose files that somebody may "
-            f"have edited or added: {', '.join(sorted(not_ours))}. Move them away, or pass --overwrite, "
-            "which replaces or removes only those and keeps the weights"
-        )
-
-
-def summary_of(differing: set[str], lost: set[str]) -> str:
-    groups = {"replaced": differing & lost, "added": differing - lost, "removed": lost - differing}
-    return "; ".join(f"{verb} {', '.join(sorted(names))}" for verb, names in groups.items() if names)
+    raise SmallFilesError(
+        f"{folder.name} holds this {noun}'s weights, but this command would change or remove {listed}. Pass "
+        "--overwrite to allow that; the weights stay"
+    )
 
 
 def _refuse_other_kind(folder: Folder, present: Collection[str], kind: FolderKind) -> None:

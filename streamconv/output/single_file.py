@@ -12,15 +12,14 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from posixpath import basename, dirname, splitext
+from posixpath import basename, dirname
 
 from streamconv.basics.errors import InputError, UsageError, safe_text
 from streamconv.engine.execute import Receipts
 from streamconv.engine.plan import Shard
 from streamconv.output.destination import Changes, Destination, Found, Output
 from streamconv.output.journal import CLEARED, STAGING, JournalDestination, JournalWriter, shortened
-from streamconv.output.ownership import Ownership
-from streamconv.output.rules import refuse_folders_in_the_way, refuse_losses, summary_of
+from streamconv.output.rules import refuse_folders_in_the_way, refuse_losses
 from streamconv.storage import File, OutputFile, WritableFolder, locations, open_writable_folder
 from streamconv.storage.disk import DiskFile
 from streamconv.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
@@ -83,17 +82,16 @@ class _SingleFile(JournalDestination):
         lost = present.difference(small_files) | (differing & present)
         if not (checkpoint or differing or lost):
             return Changes(set(), [])
+        if staying and (note := output.note_on_leaving(folder)):
+            return Changes(set(), [], note)
         output.refuse_to_lose_inputs(folder, present)
         refuse_losses(folder, output, staying, lost, "model")
-        return Changes(present - checkpoint, list(small_files), summary_of(differing, lost))
+        return Changes(present - checkpoint, list(small_files))
 
     def _old_tokenizer(self) -> set[str]:
-        """The tokenizer's files in the subfolder that this conversion writes, or that the last one wrote."""
+        """The tokenizer's files in the subfolder that this conversion writes."""
         folder, small_files, paths = self._folder, self.output.small_files, set()
-        recorded = _subfolders_of(Ownership(folder, self.output.record_file).checksums)
-        # A JSON that was copied from another checkpoint names that one's subfolder.
-        earlier = {subfolder for subfolder in recorded if splitext(subfolder)[0] == self._file_name}
-        for subfolder in _subfolders_of(small_files) | earlier:
+        for subfolder in _subfolders_of(small_files):
             if subfolder in folder.files() or os.path.islink(locations.child(folder.location, subfolder)):
                 raise InputError(
                     f"{locations.child(folder.name, subfolder)} is a file or a link, where the tokenizer's "
@@ -112,12 +110,10 @@ class _SingleFile(JournalDestination):
             folder.write(self._staged_path(name), self.output.small_files[name])
         self._check_lock()
         # The vocabulary is removed first and written last, so that no half-replaced tokenizer loads. The JSON
-        # is removed and written after everything else, since it shows which files are ours.
+        # is removed and written after everything else, since it vouches for the rest.
         for name in sorted(changes.to_remove, key=lambda name: (not dirname(name), not _is_vocabulary(name))):
             folder.remove(name)
             folder.sync()
-        for subfolder in _subfolders_of(changes.to_remove):
-            folder.remove_if_empty(subfolder)
         if parts:
             self._put_in_place(parts)
             folder.sync()

@@ -20,7 +20,7 @@ from streamconv.formats.crc import DamagedValuesError
 from streamconv.output.comparing import right_shards
 from streamconv.output.destination import Destination
 from streamconv.output.room import schedule_that_fits
-from streamconv.output.rules import NotOursError
+from streamconv.output.rules import SmallFilesError
 from streamconv.sources.source import refuse_changed
 
 
@@ -45,8 +45,8 @@ def write(
         if destination.why_unwritable and len(published) < len(shards):
             raise destination.why_unwritable
         # Comparing shards may take hours, so first refuse what would be refused even if they all match.
-        # NotOursError has to wait, as its message says that OUTPUT holds these weights.
-        with suppress(NotOursError):
+        # SmallFilesError has to wait, as its message says that OUTPUT holds these weights.
+        with suppress(SmallFilesError):
             destination.changes([found.shard.name for found in published])
         # --overwrite trusts no proof, so that it repairs a shard that went bad without getting a new version.
         compare = partial(
@@ -55,10 +55,11 @@ def write(
         # Without --overwrite, one wrong shard is enough to refuse.
         staying = compare(published, all_or_none=destination.is_one_file or not output.overwrite)
         changes = destination.changes(staying)
+        notes = [changes.note] if changes.note else []
         if destination.why_unwritable:
             if changes.to_write or changes.to_remove:
                 raise destination.why_unwritable
-            on_start([], [])
+            on_start([], notes)
             return Written(list(shards), changed_output=False)
 
         staged = [found for found in destination.staged() if found.shard.name not in staying]
@@ -72,10 +73,7 @@ def write(
             schedule = schedule_that_fits(destination, budget, missing, keeping)
         # Only now, so that nothing is discarded for a conversion that is then refused.
         discarded = _about_discarded(len(staged) - len(keeping), destination.clear(keeping))
-        notes = destination.notes(missing)
-        if len(staying) == len(shards) and changes.summary:
-            notes.append(f"only small files change: {changes.summary}")
-        on_start(discarded, notes)
+        on_start(discarded, [*notes, *destination.notes(missing)])
 
         receipts = _write_missing(destination, missing, schedule, budget, on_progress, executor)
         refuse_changed(output.sources)

@@ -119,5 +119,7 @@ def notes_on_generation(config: Values, generations: Sequence[Generation], setti
         notes.append(f"the generation config is that of {carried.name}, except that {', '.join(changes)}")
     idle = [key for key in _NEEDS_SAMPLING if key in settings and key in config]
     if idle and not config.get("do_sample"):
-        notes.append(f"transformers ignores {', '.join(idle)} unless it samples; add --set do_sample=true")
+        notes.append(
+            f"transformers ignores {', '.join(idle)} unless it samples; add --set do_sample=true --overwrite"
+        )
     return notes

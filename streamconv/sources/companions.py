@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from streamconv.basics.errors import InputError, UsageError
-from streamconv.basics.memory import BudgetError
 from streamconv.formats import hf_folder
 from streamconv.settings.decide import decide_vocabulary
 from streamconv.settings.typed import typed_facts
@@ -76,5 +75,5 @@ def tokenizer_for_trainers(inputs: Inputs, vocab: int) -> tuple[Tokenizer | None
         if holder is None or loads_in_trainers(holder.location, budget):
             return None, []
         return fit_to_embedding(load_tokenizer(holder.location, budget), vocab, allow_small=True), []
-    except (InputError, BudgetError) as error:  # The checkpoint is right without it.
+    except InputError as error:  # The checkpoint is right without it.
         return None, [f"no tokenizer is written for the trainers: {error}"]

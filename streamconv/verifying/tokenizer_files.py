@@ -42,7 +42,9 @@ def compare_tokenizer(
     if not output.has_tokenizer:
         if holder:
             return [], [f"the tokenizer of {expected.name}, which OUTPUT lacks"]
-        raise MismatchError(f"{folder.name} holds no tokenizer. Convert again with --tokenizer")
+        raise MismatchError(
+            f"{folder.name} holds no tokenizer. Convert again with --tokenizer and --overwrite"
+        )
     if recorded and output.record and output.record.base and holder is inputs.base:
         return compared, []  # The record does not show whether the base's tokenizer was taken.
 

@@ -221,7 +221,7 @@ def test_a_template_of_the_last_conversion_does_not_outlive_it(tmp_path, out):
     template.write_text("{% for message in messages %}{{ message.content + eos_token }}{% endfor %}")
     streamconv.convert(sample, out, tokenizer=tokenizer)
     template.unlink()
-    assert "removed chat_template.jinja" in streamconv.convert(sample, out, tokenizer=tokenizer).notes[-1]
+    streamconv.convert(sample, out, tokenizer=tokenizer, overwrite=True)
     assert contents(out) == contents(tmp_path / "fresh")
 
 
@@ -261,4 +261,4 @@ def test_a_finished_step_that_is_write_protected_counts_as_done(cli, run_folder,
 
     monkeypatch.setattr(os, "mkdir", protected)
     assert streamconv.convert(run_folder, out, step="all").steps[2].already_done
-    cli("convert", run_folder, out, "--step=all", "--set=top_k=3").refused("Permission denied")
+    cli("convert", run_folder, out, "--step=all", "--set=top_k=3", "--overwrite").refused("Permission denied")

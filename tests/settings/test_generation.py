@@ -37,7 +37,7 @@ def test_set_changes_sampling_and_no_shard(cli, out):
     source = CASES / "sampling_in_config/hf"
     streamconv.convert(source, out)
     shards = {path: path.stat().st_mtime_ns for path in out.glob("*.safetensors")}
-    assert cli("convert", source, out, "--set=Temperature=0.25", "--set=top_p=null").code == 0
+    assert cli("convert", source, out, "--set=Temperature=0.25", "--set=top_p=null", "--overwrite").code == 0
     assert config_of(out, GENERATION)["temperature"] == 0.25
     assert "top_p" not in config_of(out, GENERATION)
     assert shards == {path: path.stat().st_mtime_ns for path in shards}

@@ -62,7 +62,7 @@ def test_config_and_tokenizer_take_the_bases_place(base, tmp_path, out):
     streamconv.convert(run, out, base=base, config=other)
     assert config_of(out, "generation_config.json")["temperature"] == 0.1
     assert "chat_template" not in config_of(out, "tokenizer_config.json")
-    streamconv.convert(run, out, base=base, tokenizer=other)
+    streamconv.convert(run, out, base=base, tokenizer=other, overwrite=True)
     assert config_of(out, "generation_config.json")["temperature"] == 0.6
     assert "chat_template" in config_of(out, "tokenizer_config.json")
 

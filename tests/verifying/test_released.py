@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamconv
-from tests.support import DATA, flax_logits
+from tests.support import DATA, contents, flax_logits
 from tests.support.checkpoints import FLAGS, assert_same_tensors, flip_bit, load_tensors
 
 OLD = DATA / "released/0.2.0"
@@ -80,3 +80,34 @@ def test_a_checkpoint_from_0_2_0_verifies_and_converts(cli, tmp_path, out):
 def test_what_0_3_0_wrote_verifies(cli, source, written, flags):
     outcome = cli("verify", DATA / source, DATA / "released/0.3.0" / written, *flags)
     assert outcome.code == 0, outcome.err
+
+
+LAST = DATA / "released/0.4.0"
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "written", "flags"),
+    [
+        (
+            "convert",
+            "tied",
+            "tied",
+            [
+                "--tokenizer",
+                DATA / "sample/tokenizer.model",
+                "--set=max_position_embeddings=99",
+                "--set=temperature=0.5",
+            ],
+        ),
+        ("convert", "lora_adapter/checkpoint_40", "adapter", ["--adapter"]),
+        ("to-easylm", "reverse_tied/hf", "reverse_tied.easylm", []),
+    ],
+)
+def test_what_0_4_0_wrote_verifies_and_its_command_still_does_nothing(
+    cli, out, command, source, written, flags
+):
+    before = contents(shutil.copytree(LAST, out))
+    for arguments in (["verify"], ["verify", *flags], [command, *flags]):
+        outcome = cli(arguments[0], DATA / source, out / written, *arguments[1:])
+        assert outcome.code == 0, outcome.err
+    assert {name: data for name, data in contents(out).items() if "proof" not in name} == before
