@@ -6,7 +6,7 @@ import re
 from functools import partial
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
@@ -103,7 +103,7 @@ def _open_file(location: str, options: CheckedOptions, budget: Budget) -> Source
         return read_checkpoint(location, options, budget)
     except StreamconvError as error:
         # On the web, nothing but a trial tells a folder's address from a file's.
-        if error.retry or not locations.is_web(location):
+        if error.retry or isinstance(error, BudgetError) or not locations.is_web(location):
             raise
         if not unless_unusable(lambda: holds_a_model(open_folder(location))):
             raise

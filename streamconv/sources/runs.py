@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import TypeVar
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.formats.checkpoint import read_step
 from streamconv.settings.metadata import Metadata
 from streamconv.sources import saves
@@ -197,7 +197,8 @@ def unless_unusable(read: Callable[[], T]) -> T | None:
     try:
         return read()
     except StreamconvError as error:
-        if error.retry:  # A busy server may be hiding a good file.
+        # A busy server may be hiding a good file, and a budget must not change what is found.
+        if error.retry or isinstance(error, BudgetError):
             raise
         return None
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import streamconv
+from streamconv.basics.memory import Budget, BudgetError
 from streamconv.formats.pickle_data import read_pickle
 from tests.support import CASES, DATA, config_of, edit, expected, fill
 from tests.support.checkpoints import SETTINGS, random_params, save
@@ -210,3 +211,16 @@ def test_one_trainer_by_name(cli, out):
     cli("to-easylm", DATA / "gqa", out, "--trainer=lwm").refused("LWM would run this model wrongly")
     assert not out.exists()
     assert cli("to-easylm", DATA / "gqa", out, "--trainer=antra-tess").out.count("python -m") == 1
+
+
+def test_a_budget_that_the_trainers_tokenizer_exceeds_is_refused(cli, tmp_path, out, monkeypatch):
+    def require(self, amount, activity):
+        if "tokenizer" in activity:
+            raise BudgetError(f"too small for {activity}")
+
+    folder = tmp_path / "new"
+    streamconv.convert(DATA / "sample", folder, tokenizer=DATA / "sample/tokenizer.model")
+    edit(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
+    monkeypatch.setattr(Budget, "require", require)
+    cli("to-easylm", folder, out).refused("too small", code=2)
+    assert not out.exists()
