@@ -30,7 +30,7 @@ from streamconv.settings.options import (
 from streamconv.sources.combining import combine
 from streamconv.sources.finding import open_source
 from streamconv.sources.inputs import open_inputs
-from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step, list_run
+from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step, list_run
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
@@ -107,7 +107,7 @@ def convert(
     if executor is not None and not hasattr(executor, "submit"):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
 
-    def convert_one(given: str, location: str, chosen_step: Step = None) -> ConvertResult:
+    def convert_one(given: str | Run, location: str, chosen_step: Step = None) -> ConvertResult:
         started = monotonic()
         with os_errors_reported(location):
             present = open_output(location).files()  # This also loads its client, before memory is measured.

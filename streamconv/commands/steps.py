@@ -9,9 +9,8 @@ from typing import Generic, TypeVar
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget
-from streamconv.settings.options import CheckedOptions
-from streamconv.sources.finding import find_run, open_source, without_prefix
-from streamconv.sources.runs import LATEST, MILESTONES, Step
+from streamconv.sources.finding import find_run, without_prefix
+from streamconv.sources.runs import MILESTONES, Run, Step
 from streamconv.storage import locations
 
 R = TypeVar("R")
@@ -32,15 +31,14 @@ def output_of_step(output: str, step: int) -> str:
 
 
 def for_each_step(
-    source: str, output: str, which: Step, budget: Budget, command: Callable[[str, str], R]
+    source: str, output: str, which: Step, budget: Budget, command: Callable[[Run, str, int], R]
 ) -> StepsResult[R]:
     """Goes on past a step that fails, and raises at the end, with what was done as the error's `result`."""
     location = without_prefix(source)
     with os_errors_reported(location):
         run = find_run(location, budget)
         if run is None:
-            open_source(location, CheckedOptions(), budget, LATEST)  # This says what is wrong.
-            raise InputError(f"{location} holds no checkpoints")
+            raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is none")
         run = run.milestones() if which == MILESTONES else run
         run.refuse_restart()
     outputs = {step: output_of_step(output, step) for step in run.steps}
@@ -48,7 +46,7 @@ def for_each_step(
     for number, (step, step_output) in enumerate(outputs.items(), 1):
         budget.start_step(later_steps=len(outputs) - number)
         try:
-            result.steps[step] = command(run.pick(step), step_output)
+            result.steps[step] = command(run, step_output, step)
         except StreamconvError as error:
             result.failures[step] = str(error)
             errors.append(copy(error))  # Without its traceback, which holds the step's buffers.

@@ -30,7 +30,7 @@ from streamconv.settings.options import (
 )
 from streamconv.sources.finding import find_run, holds_a_model, open_source, without_prefix
 from streamconv.sources.inputs import Inputs, open_inputs
-from streamconv.sources.runs import ALL, MILESTONES, Step, checked_step
+from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step
 from streamconv.sources.source import refuse_changed
 from streamconv.storage import File, is_folder, locations, open_folder
 from streamconv.storage.locations import Location
@@ -93,7 +93,7 @@ def verify(
     budget = Budget(checked.max_memory)
     check_callbacks(on_progress=on_progress)
 
-    def verify_one(given: str, location: str, step: Step = None) -> VerifyResult:
+    def verify_one(given: str | Run, location: str, step: Step = None) -> VerifyResult:
         with os_errors_reported(location):
             return _verify(given, location, step, checked, budget, on_progress)
 
@@ -107,7 +107,7 @@ def verify(
 
 
 def _verify(
-    given: str,
+    given: str | Run,
     location: str,
     step: Step,
     given_options: CheckedOptions,
@@ -120,7 +120,7 @@ def _verify(
     except MismatchError:
         _refuse_folder_of_steps(location)
         raise
-    if step is None and output.record:
+    if isinstance(given, str) and step is None and output.record:
         given = _recorded_checkpoint(given, output.record, budget)
 
     def read_inputs() -> Inputs:
@@ -177,7 +177,7 @@ def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
     of_step = [saved for saved in named if saved.step == step]
     if of_step or (len(named) == 1 and (step is None or len(run.checkpoints) == 1)):
         return run.path_of((of_step or named)[0])
-    return run.pick(step) if isinstance(step, int) and len(run.checkpoints) > 1 else given
+    return run.path_of(run.pick(step)) if isinstance(step, int) and len(run.checkpoints) > 1 else given
 
 
 def _doubts_about_source(conversion: Conversion) -> Iterator[str]:

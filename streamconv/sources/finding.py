@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import partial
 
-from streamconv.basics.errors import InputError, StreamconvError, UsageError, some_of
+from streamconv.basics.errors import InputError, SourceChangedError, StreamconvError, UsageError, some_of
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
@@ -15,7 +15,8 @@ from streamconv.sources.checkpoint_file import read_checkpoint
 from streamconv.sources.meta_folder import holds_meta_model, read_meta_folder
 from streamconv.sources.model_folder import holds_hf_model, read_hf_folder
 from streamconv.sources.peft_folder import holds_peft_adapter, read_peft_folder
-from streamconv.sources.runs import Run, Step, list_run, unless_unusable
+from streamconv.sources.runs import Run, Step, list_run, step_in, unless_unusable
+from streamconv.sources.saves import step_in_name
 from streamconv.sources.source import Source
 from streamconv.sources.unreadable import no_model_in
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
@@ -43,21 +44,37 @@ def without_prefix(given: str) -> str:
 
 
 def open_source(
-    given: str, options: CheckedOptions, budget: Budget, step: Step = None, prefers_model: bool = False
+    given: str | Run, options: CheckedOptions, budget: Budget, step: Step = None, prefers_model: bool = False
 ) -> Source:
     """A run's folder stands for its checkpoint, unless it also holds a model and that is preferred."""
+    if isinstance(given, Run):
+        return _open_save(given, step, options, budget)
     location = without_prefix(given)
     if not is_folder(location):
         source = _open_file(location, options, budget)
     elif step is None and prefers_model and holds_a_model(open_folder(location)):
         source = open_model_folder(location, options, budget)
     elif run := find_run(location, budget):
-        return read_checkpoint(run.pick(step), options, budget)
+        return _open_save(run, step, options, budget)
     else:
         source = _open_other_folder(location, options, budget)
     if step is not None:
         kind = "no training run" if is_folder(location) else "a file"
         raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is {kind}")
+    return source
+
+
+def _open_save(run: Run, step: Step, options: CheckedOptions, budget: Budget) -> Source:
+    saved = run.pick(step)
+    source = read_checkpoint(run.path_of(saved), options, budget)
+    # Since the run was listed, the trainer may have put a later step under this name.
+    has_a_number = step_in_name(source.location) is not None
+    if step is not None and not has_a_number and step_in(source.files[0], budget) != saved.step:
+        raise SourceChangedError(
+            f"{source.name} no longer holds step {saved.step}, as the trainer has saved again. Repeat the "
+            "command, or use --step milestones while it trains",
+            retry=True,
+        )
     return source
 
 

@@ -16,7 +16,7 @@ from streamconv.formats.checkpoint import read_step
 from streamconv.settings.metadata import Metadata
 from streamconv.sources import saves
 from streamconv.sources.saves import STEP_FOLDER, TRAINER_NAME
-from streamconv.storage import is_folder, locations, open_file, open_folder
+from streamconv.storage import File, is_folder, locations, open_file, open_folder
 
 LATEST, ALL, MILESTONES = "latest", "all", "milestones"
 Step = int | str | None
@@ -55,21 +55,21 @@ class Run:
         numbered = [saved for saved in self.candidates if saves.step_in_name(self.path_of(saved)) is not None]
         return replace(self, candidates=numbered)
 
-    def pick(self, step: Step) -> str:
+    def pick(self, step: Step) -> Checkpoint:
         if step is None and len(self.candidates) > 1:
             raise InputError(
                 f"{self.location} holds several checkpoints; choose with --step N or --step latest, "
                 f"or give one of them: {some_of([saved.name for saved in self.candidates], 50)}"
             )
         if step is None or (step == LATEST and len(self.candidates) == 1):
-            return self.path_of(self.candidates[0])
+            return self.candidates[0]
         if step == LATEST:
             self.refuse_unknown_steps()
             step = self.steps[-1]
             self._refuse_newer_launch(self.by_step[step])
         if isinstance(step, int) and step in self.by_step:
             self._refuse_two_launches([saved for saved in self.candidates if saved.step == step])
-            return self.path_of(self.by_step[step])
+            return self.by_step[step]
         if self.metadata and self.metadata.step == step:
             self.refuse_unknown_steps()  # It gives the better reason.
         steps = some_of([str(known) for known in self.steps], 50) or "not known"
@@ -160,15 +160,11 @@ def list_run(location: str, budget: Budget) -> Run | None:
     if None in numbered.values():
         metadata = unless_unusable(lambda: saves.find_metadata(locations.child(location, "streaming_params")))
 
-    def step_of_unnumbered(name: str, kind: str) -> int | None:
-        file = open_file(locations.child(location, name))
-        return saves.step_of(file, read_step(file, budget) if kind == "train_state" else None, metadata)
-
     checkpoints, value_models = [], set()
     for name, size, match in files:
         step = numbered[name]
         if step is None:
-            step = unless_unusable(partial(step_of_unnumbered, name, match["kind"]))
+            step = unless_unusable(partial(_step_at, locations.child(location, name), budget))
         checkpoints.append(
             Checkpoint(step, name, f"{match['value'] or ''}{match['kind']}".replace("_", " "), size)
         )
@@ -190,6 +186,16 @@ def list_run(location: str, budget: Budget) -> Run | None:
     run = Run(location, checkpoints, candidates, metadata)
     chosen = set(run.by_step.values())
     return replace(run, checkpoints=[replace(saved, chosen=saved in chosen) for saved in checkpoints])
+
+
+def step_in(file: File, budget: Budget) -> int | None:
+    """Of a save without a number. The metadata is read after the file was opened, so it is not older."""
+    own_step = read_step(file, budget) if file.location.endswith("train_state") else None
+    return saves.step_of(file, own_step, unless_unusable(lambda: saves.find_metadata(file.location)))
+
+
+def _step_at(location: str, budget: Budget) -> int | None:
+    return step_in(open_file(location), budget)
 
 
 def unless_unusable(read: Callable[[], T]) -> T | None:

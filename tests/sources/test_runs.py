@@ -257,3 +257,11 @@ def test_a_launch_from_a_train_state_does_not_hide_an_earlier_restart(cli, tmp_p
     run = launch(launch(tmp_path / "run", "params::base", 1, 9), "trainstate::run/streaming_train_state", 2)
     for step in ("latest", "milestones"):
         cli("convert", run, out, "--step", step).refused("several launches")
+
+
+def test_a_save_that_is_replaced_while_earlier_steps_are_converted_keeps_no_old_number(cli, tmp_path, out):
+    run = launch(tmp_path / "run", "", 50, unnumbered=100)
+    with pytest.raises(streamconv.SourceChangedError, match="no longer holds step 100") as failure:
+        streamconv.convert(run, out, step="all", on_start=lambda _: launch(run, "", unnumbered=200))
+    assert (failure.value.retry, os.listdir(out)) == (True, ["step-50"])
+    assert list(streamconv.convert(run, out, step="all").steps) == [50, 200]
