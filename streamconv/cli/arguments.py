@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
             kind: dict[str, str | None] = {"action": "store_true"}
             if flag.metavar:
                 kind = {
-                    "action": "append" if name in ("settings", "ignore_key") else None,
+                    "action": "append" if name in ("settings", "ignore_key", "ignore_file") else None,
                     "metavar": flag.metavar,
                 }
             groups[flag.group].add_argument(flag_of(name), dest=name, help=flag.help, **kind)

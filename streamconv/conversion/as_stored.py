@@ -38,6 +38,7 @@ def open_model(
     folder = open_folder(location)
     names = hf_folder.file_names(folder)
     try:
+        hf_folder.refuse_adapter(folder, names)
         source = read_hf_folder(folder, names, options, budget)
     except InputError as error:
         if not any(map(hf_folder.is_weight_file, names)):

@@ -48,15 +48,15 @@ def file_names(folder: Folder, also: Collection[str] = ()) -> Collection[str]:
         return [name for name in names if open_if_present(locations.child(folder.location, name))]
 
     found = present(*ENTRY_POINTS, ADAPTER_CONFIG, *also)
-    if any(map(is_weight_file, found)):
-        return found
-    of_adapter = ADAPTER_ENTRY_POINTS if ADAPTER_CONFIG in found else ()
-    return {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS, *of_adapter)}
+    if ADAPTER_CONFIG in found:
+        found += present(*ADAPTER_ENTRY_POINTS)
+    return (
+        found if any(map(is_weight_file, found)) else {*found, *present(*_SIGNS_OF_META, *FLAX_ENTRY_POINTS)}
+    )
 
 
 def is_adapter_folder(names: Collection[str]) -> bool:
-    has_weights = any(name in names for name in ADAPTER_ENTRY_POINTS)
-    return ADAPTER_CONFIG in names and has_weights and not any(map(is_weight_file, names))
+    return ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_ENTRY_POINTS)
 
 
 def refuse_adapter(folder: Folder, names: Collection[str]) -> None:

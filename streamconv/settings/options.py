@@ -119,7 +119,7 @@ def _flag(group: Group, help: str, metavar: str | None = None, check: OptionChec
     return field(default_factory=default, metadata={"flag": Flag(group, help, metavar, check)})
 
 
-def _keys(value: object, flag: str) -> list[str]:
+def _names(value: object, flag: str) -> list[str]:
     listed = value if isinstance(value, (list, tuple)) else [value]
     return [key.strip().lower() for text in listed for key in expect(text, str, flag, "a text").split(",")]
 
@@ -152,6 +152,7 @@ class ImportOptions(TypedDict, total=False):
     no_weight_check: bool
     no_diff_check: bool
     ignore_key: str | Sequence[str] | None
+    ignore_file: str | Sequence[str] | None
     allow_nonfinite: bool
 
 
@@ -227,7 +228,13 @@ class CheckedOptions:
         Group.OVERRIDES,
         "treat this unknown key of a config as harmless, and leave it out; may be repeated",
         "KEY",
-        _keys,
+        _names,
+    )
+    ignore_file: Sequence[str] | None = _flag(
+        Group.OVERRIDES,
+        "go on without this file beside the weights; may be repeated, and may hold a *",
+        "NAME",
+        _names,
     )
     allow_small_tokenizer: bool = _flag(
         Group.OVERRIDES, "accept a tokenizer that leaves many of the embedding's rows unused"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import partial
 
 from streamconv.basics.errors import InputError, SourceChangedError, StreamconvError, UsageError, some_of
@@ -11,13 +12,15 @@ from streamconv.formats import hf_folder
 from streamconv.formats.checkpoint import starts_like_a_checkpoint
 from streamconv.formats.signatures import SIGNATURE_BYTES
 from streamconv.settings.options import CheckedOptions, checked_location
+from streamconv.settings.questions import is_among
 from streamconv.sources.checkpoint_file import read_checkpoint
 from streamconv.sources.meta_folder import holds_meta_model, read_meta_folder
 from streamconv.sources.model_folder import holds_hf_model, read_hf_folder
-from streamconv.sources.peft_folder import holds_peft_adapter, read_peft_folder
+from streamconv.sources.peft_folder import read_peft_folder
 from streamconv.sources.runs import Run, Step, list_run, step_in, unless_unusable
 from streamconv.sources.saves import step_in_name
 from streamconv.sources.source import Source
+from streamconv.sources.unread_files import unread_files
 from streamconv.sources.unreadable import no_model_in
 from streamconv.storage import Folder, is_folder, locations, open_file, open_folder
 
@@ -28,7 +31,7 @@ _MOST_FILES_TO_OPEN = 100
 # For each kind of folder, the test of its files' names and its reader. The first that fits is taken: Mistral
 # publishes its own layout beside Hugging Face's.
 _READERS = (
-    (holds_peft_adapter, read_peft_folder),
+    (hf_folder.is_adapter_folder, read_peft_folder),
     (holds_hf_model, read_hf_folder),
     (holds_meta_model, read_meta_folder),
 )
@@ -106,9 +109,15 @@ def holds_a_model(folder: Folder) -> bool:
 
 def open_model_folder(location: str, options: CheckedOptions, budget: Budget) -> Source:
     folder = open_folder(location)
-    names = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
-    read = next((read for holds, read in _READERS if holds(names)), read_hf_folder)
-    return read(folder, names, options, budget)
+    listed = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
+    names = [name for name in listed if not is_among(name, options.ignore_file)]
+    readers = [read for holds, read in _READERS if holds(names)]
+    if not readers:
+        raise no_model_in(folder)
+    if not options.base and len(readers) > 1 and readers[0] is read_peft_folder:
+        del readers[0]  # An adapter that lies beside whole weights is meant only with --base.
+    source = readers[0](folder, names, options, budget)
+    return replace(source, questions=(*source.questions, *unread_files(source, listed)))
 
 
 def _open_file(location: str, options: CheckedOptions, budget: Budget) -> Source:

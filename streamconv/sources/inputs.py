@@ -54,8 +54,13 @@ class Inputs:
 
     def questions(self, recipe: Recipe) -> list[Question]:
         """A run's key that is also in its base's config came in with that config."""
-        accounted_for = [item for config in self.model_configs for item in config.document.items()]
+        models = self.with_weights_in(recipe)
+        accounted_for: list[object] = [
+            item for config in self.model_configs for item in config.document.items()
+        ]
         questions = [key for each in self.describing for key in each.unread_keys(recipe.weights.family)]
+        accounted_for += (locations.canonical(file.location) for each in models for file in each.files)
+        questions += (question for each in models for question in each.questions)
         return [question for question in questions if question.found not in accounted_for]
 
     @cached_property

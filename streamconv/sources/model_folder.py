@@ -21,7 +21,6 @@ from streamconv.formats.hf_folder import (
     SHARD,
     is_model_file,
     is_weight_file,
-    refuse_adapter,
 )
 from streamconv.formats.json_file import read_object
 from streamconv.formats.tensor_file import is_safetensors, read_tensors
@@ -112,7 +111,6 @@ class ModelFolder:
         if not entries:
             raise no_model_in(folder)
         entry, *other_entries = entries
-        refuse_adapter(self.folder, self.names)
         self.layout = "safetensors" if "safetensors" in entry else "flax" if "flax" in entry else "pytorch"
         self.files: dict[str, File] = {}
         self.arrays: dict[str, StoredArray] = {}
@@ -178,7 +176,7 @@ class ModelFolder:
                 raise InputError(
                     f"{self.folder.name} holds two different sets of weights, {entry} and {other}: they "
                     f"differ in {tensor[:200]}. One is probably left from an earlier save, and nothing says "
-                    "which. Move the one that you do not want out of the folder"
+                    "which. Move the other one out of the folder, or in SOURCE name its files with --ignore-file"
                 )
 
     def _first_difference(self, name: str, entry: str) -> str | None:

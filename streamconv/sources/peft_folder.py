@@ -18,10 +18,6 @@ from streamconv.weights import peft
 from streamconv.weights.recipe import Adapter
 
 
-def holds_peft_adapter(names: Collection[str]) -> bool:
-    return hf_folder.is_adapter_folder(names)
-
-
 def read_peft_folder(
     folder: Folder, names: Collection[str], options: CheckedOptions, budget: Budget
 ) -> Source:

@@ -28,6 +28,7 @@ class Source:
     files: tuple[File, ...]  # Those that hold the arrays.
     facts: FactReader
     unread_keys: Callable[[Family], list[Question]]
+    questions: tuple[Question, ...] = ()  # About its weights, such as a file of them that was not read.
     adapter: Adapter | None = None  # If some of the arrays are to be added to a model's weights.
     config: Config | None = None  # Its config.json, or the JSON that `to-easylm` left beside it.
     folder: Folder | None = None  # Where its tokenizer and its generation config would be.

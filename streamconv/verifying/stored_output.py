@@ -72,8 +72,9 @@ def open_stored_output(location: str, budget: Budget) -> StoredOutput:
         folder = open_folder(location)
         names = hf_folder.file_names(folder, also=[RECORD, hf_folder.CONFIG])
         record = parse_record(read_object(folder.open(RECORD), budget)) if RECORD in names else None
-        if hf_folder.is_adapter_folder(names):
+        if hf_folder.is_adapter_folder(names) and not any(map(hf_folder.is_weight_file, names)):
             return StoredOutput(Format.ADAPTER, read_peft_folder(folder, names, _ALONE, budget), record, None)
+        hf_folder.refuse_adapter(folder, names)
         files = read_hf_folder(folder, names, _ALONE, budget)
         return StoredOutput(Format.FOLDER, files, record, model_as_stored(files, _ALONE, budget)[0])
 

@@ -1,0 +1,64 @@
+"""Files beside a model or an adapter that may hold weights."""
+
+import shutil
+
+import pytest
+
+import streamconv
+from tests.support import CASES, DATA, fill
+from tests.support.checkpoints import assert_same_tensors, load_tensors
+
+ADAPTER, BASE = CASES / "weights_beside_adapter/adapter", CASES / "weights_beside_adapter/base"
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "name"),
+    [
+        (ADAPTER, ["--base", BASE], "trainable_params.bin"),
+        (CASES / "tuned_beside_base/hf", [], "hf_model_0001_0.pt"),
+    ],
+)
+def test_weights_that_are_not_read_stop_the_command(cli, out, source, flags, name):
+    for command in ("convert", "to-easylm"):
+        cli(command, source, out, *flags).refused(f"--ignore-file {name}")
+    assert cli("convert", source, out, *flags, "--ignore-file", name.upper()).code == 0
+    assert f"Not compared: whether {name}" in cli("verify", source, out, *flags).out
+
+
+def test_what_0_4_0_wrote_without_them_still_verifies(cli):
+    assert cli("verify", CASES / "tuned_beside_base/hf", DATA / "released/0.4.0/unread_file").code == 0
+
+
+def test_ordinary_folders_raise_no_alarm(tmp_path):
+    names = """
+        training_args.bin optimizer.pt scheduler.pt rng_state_3.pth scaler.pt optimizer.bin recipe_state.pt
+        consolidated.safetensors consolidated.00.pth tf_model.h5 model.onnx model.Q4.gguf flax_model.msgpack
+        model.fp16.safetensors ._model.safetensors checkpoint-5/model.safetensors original/other.pth
+    """
+    folder = fill(shutil.copytree(BASE, tmp_path / "hf"), dict.fromkeys(names.split(), "x"))
+    assert streamconv.inspect(folder).problem is None
+
+
+def test_the_bases_files_count_only_when_its_weights_are_added(cli, tmp_path, out):
+    base = fill(shutil.copytree(BASE, tmp_path / "base"), {"value_head.safetensors": "x"})
+    assert cli("convert", BASE, out, "--base", base).code == 0
+    flags = [ADAPTER, tmp_path / "merged", "--base", base, "--ignore-file=trainable_params.bin"]
+    cli("convert", *flags).refused("--ignore-file value_head.safetensors")
+    assert cli("convert", *flags, "--ignore-file=value_head.safetensors").code == 0
+
+
+def test_an_adapter_beside_whole_weights(cli, tmp_path, out):
+    streamconv.convert(ADAPTER, tmp_path / "merged", base=BASE, ignore_file="*.bin")
+    streamconv.convert(BASE, both := tmp_path / "both")
+    shutil.copytree(ADAPTER, both, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.bin"))
+
+    cli("convert", both, out).refused("--base", "--ignore-file adapter_model.safetensors")
+    streamconv.convert(both, tmp_path / "whole", ignore_file="adapter_model.safetensors")
+    assert_same_tensors(load_tensors(tmp_path / "whole"), load_tensors(BASE))
+
+    cli("convert", both, out, "--base", BASE).refused("--ignore-file 'model-*-of-00003.safetensors'")
+    streamconv.convert(both, out, base=BASE, ignore_file="model-*-of-00003.safetensors")
+    streamconv.convert(both, tmp_path / "on itself", base=both)
+    for folder in (out, tmp_path / "on itself"):
+        assert_same_tensors(load_tensors(folder), load_tensors(tmp_path / "merged"))
+    streamconv.verify(both, out, base=BASE)
