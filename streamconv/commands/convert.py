@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from time import monotonic
@@ -28,9 +28,9 @@ from streamconv.settings.options import (
     switch,
 )
 from streamconv.sources.combining import combine
-from streamconv.sources.finding import open_source
+from streamconv.sources.finding import open_source, runs_in
 from streamconv.sources.inputs import open_inputs
-from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step, list_run
+from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 from streamconv.storage.locations import Location
@@ -111,8 +111,13 @@ def convert(
         started = monotonic()
         with os_errors_reported(location):
             present = open_output(location).files()  # This also loads its client, before memory is measured.
-            opened = open_source(given, checked, budget, chosen_step)
-            _refuse_swapped_arguments(opened, location, budget)
+            runs = runs_in(location, budget)
+            # A run may be converted into its own folder, and is then meant although a model lies there.
+            is_in_place = (
+                len(runs) == 1 and isinstance(given, str) and locations.is_same_file(given, location)
+            )
+            opened = open_source(runs[0] if is_in_place else given, checked, budget, chosen_step)
+            _refuse_swapped_arguments(opened, location, runs)
             inputs = open_inputs(opened, checked, budget)
             target = Target(Format.ADAPTER if checked.adapter else Format.FOLDER, location)
             conversion = settle(inputs, combine(inputs), target)
@@ -153,15 +158,14 @@ def convert(
     return convert_one(given, location, step)
 
 
-def _refuse_swapped_arguments(source: Source, output: str, budget: Budget) -> None:
-    if source.folder is None:
-        return
+def _refuse_swapped_arguments(source: Source, output: str, runs_in_output: Sequence[Run]) -> None:
     if locations.is_same_file(source.location, output):
-        raise InputError(f"SOURCE and OUTPUT are the same folder, {source.name}; choose another OUTPUT")
-    if list_run(output, budget):
+        raise InputError(f"SOURCE and OUTPUT are the same, {source.name}; choose another OUTPUT")
+    saves = (run.path_of(saved) for run in runs_in_output for saved in run.checkpoints)
+    if runs_in_output and not any(locations.is_same_file(source.location, path) for path in saves):
         raise InputError(
-            f"OUTPUT {output} is a training run, and SOURCE is already a model folder. The arguments seem to "
-            "be swapped: the run comes first. To write a checkpoint, use `streamconv to-easylm`"
+            f"OUTPUT holds the training run {runs_in_output[0].location}, and SOURCE is not one of its saves. "
+            "If the arguments are swapped, give the run first. Otherwise choose another OUTPUT"
         )
 
 

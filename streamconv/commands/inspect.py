@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported, safe_text
@@ -40,7 +39,7 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
     checked, step = check_options(options), checked_step(step)
     budget, location = Budget(checked.max_memory), without_prefix(checked_location(source, "SOURCE"))
     with os_errors_reported(location):
-        run = find_run(location, budget)
+        run = find_run(location, budget, checked.ignore_file)
         found = Description(safe_text(location), 0)
         if run:
             found.checkpoints = [_described(run, saved) for saved in run.checkpoints]
@@ -74,10 +73,5 @@ def _describe(source: Source, options: CheckedOptions, budget: Budget, found: De
 
 def _described(run: Run, saved: Checkpoint) -> Checkpoint:
     """A trainer saves the names sorted, so a file whose first is a LoRA tensor's holds only an adapter."""
-    file = unless_unusable(lambda: open_file(run.path_of(saved)))
-    if file is None:
-        return saved
-    time = file.modified and datetime.fromtimestamp(file.modified, timezone.utc).isoformat(timespec="seconds")
-    return replace(
-        saved, kind="adapter" if is_factor(first_name(file)) else saved.kind, saved_at=time or None
-    )
+    is_adapter = unless_unusable(lambda: is_factor(first_name(open_file(run.path_of(saved)))))
+    return replace(saved, kind="adapter" if is_adapter else saved.kind, saved_at=run.saved_at(saved))

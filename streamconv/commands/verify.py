@@ -31,6 +31,7 @@ from streamconv.settings.options import (
 from streamconv.sources.finding import find_run, holds_a_model, open_source, without_prefix
 from streamconv.sources.inputs import Inputs, open_inputs
 from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step
+from streamconv.sources.saves import TRAINER_NAME
 from streamconv.sources.source import refuse_changed
 from streamconv.storage import File, is_folder, locations, open_folder
 from streamconv.storage.locations import Location
@@ -120,13 +121,16 @@ def _verify(
     except MismatchError:
         _refuse_folder_of_steps(location)
         raise
+    prefers_model = output.format is Format.CHECKPOINT
     if isinstance(given, str) and step is None and output.record:
-        given = _recorded_checkpoint(given, output.record, budget)
+        if TRAINER_NAME.fullmatch(str(output.record.source.get("name"))):
+            given = _recorded_checkpoint(given, output.record, budget)
+        else:  # It was not made from a trainer's save.
+            prefers_model = True
 
     def read_inputs() -> Inputs:
         options = with_recorded_options(given_options, output)
-        source = open_source(given, options, budget, step, prefers_model=output.format is Format.CHECKPOINT)
-        return open_inputs(source, options, budget)
+        return open_inputs(open_source(given, options, budget, step, prefers_model), options, budget)
 
     inputs = read_inputs()
     if output.record and output.record.source.get("size") != inputs.source.size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -57,7 +58,12 @@ def open_source(
         source = _open_file(location, options, budget)
     elif step is None and prefers_model and holds_a_model(open_folder(location)):
         source = open_model_folder(location, options, budget)
-    elif run := find_run(location, budget):
+    elif run := find_run(location, budget, options.ignore_file):
+        if step is None and run.location != location and holds_a_model(open_folder(location)):
+            raise InputError(
+                f"{location} holds a model at its top, and the run {run.location}. For the run, give its path "
+                f"or --step. For the model, pass --ignore-file {locations.base_name(run.location)}"
+            )
         return _open_save(run, step, options, budget)
     else:
         source = _open_other_folder(location, options, budget)
@@ -81,24 +87,26 @@ def _open_save(run: Run, step: Step, options: CheckedOptions, budget: Budget) ->
     return source
 
 
-def find_run(location: str, budget: Budget) -> Run | None:
-    """The folder itself, or the one run in it: the trainer's logger makes a subfolder for each launch."""
+def runs_in(location: str, budget: Budget) -> list[Run]:
+    """The folder itself, or else its subfolders: the trainer's logger makes one for each launch."""
     if (run := list_run(location, budget)) or locations.is_web(location) or not is_folder(location):
-        return run
-    folder = open_folder(location)
-    if holds_a_model(folder):
-        return None
-    names = sorted(name for name in folder.subfolders() if not name.startswith("."))
+        return [run] if run else []
+    names = sorted(name for name in open_folder(location).subfolders() if not name.startswith("."))
+    runs = (unless_unusable(partial(list_run, locations.child(location, name), budget)) for name in names)
+    return list(filter(None, runs))
+
+
+def find_run(location: str, budget: Budget, ignored: Sequence[str] | None = None) -> Run | None:
+    """The one run that this folder stands for."""
     runs = [
-        run
-        for name in names
-        if (run := unless_unusable(partial(list_run, locations.child(location, name), budget)))
+        run for run in runs_in(location, budget) if not is_among(locations.base_name(run.location), ignored)
     ]
-    choices = [*(run.location for run in runs), *_loose_checkpoints(folder, location)] if runs else []
-    if len(choices) > 1:
-        raise InputError(
-            f"{location} holds several runs or checkpoints; give one of them: {some_of(choices, 50)}"
-        )
+    others = (
+        _loose_checkpoints(open_folder(location), location) if runs and runs[0].location != location else []
+    )
+    if len(runs) + len(others) > 1:
+        choices = some_of([*(run.summary() for run in runs), *others], 50)
+        raise InputError(f"{location} holds several runs or checkpoints; give one of them: {choices}")
     return runs[0] if runs else None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import datetime, timezone
 from functools import partial
 from itertools import groupby
 from numbers import Integral
@@ -107,6 +108,18 @@ class Run:
                 f"{'; '.join(told[:4])}. Give the path of the checkpoint that you want, or move the older "
                 "launch's saves into a folder of their own"
             )
+
+    def saved_at(self, saved: Checkpoint) -> str | None:
+        modified = unless_unusable(lambda: open_file(self.path_of(saved)).modified)
+        return (
+            datetime.fromtimestamp(modified, timezone.utc).isoformat(timespec="seconds") if modified else None
+        )
+
+    def summary(self) -> str:
+        """Enough to tell it from another launch, whose folder is also named by a random id."""
+        last = self.by_step[self.steps[-1]] if self.steps else self.candidates[-1]
+        step = "an unknown step" if last.step is None else f"step {last.step}"
+        return f"{self.location} (saved {step} at {self.saved_at(last) or 'an unknown time'})"
 
     def path_of(self, saved: Checkpoint) -> str:
         return locations.child(self.location, saved.name)

@@ -249,7 +249,7 @@ def test_the_loggers_subfolder(cli, tmp_path, out):
     streamconv.verify(run, out)
     launch(run / "2c3d", "", 1)
     outcome = cli("convert", run, out, "--step", "all")
-    outcome.refused("runs/0a1b", "runs/2c3d")
+    outcome.refused("runs/0a1b (saved step 3 at 2001-09-09T01:46:40+00:00)", "runs/2c3d (saved step 1 at")
     assert "crashed" not in outcome.err
 
 
@@ -265,3 +265,28 @@ def test_a_save_that_is_replaced_while_earlier_steps_are_converted_keeps_no_old_
         streamconv.convert(run, out, step="all", on_start=lambda _: launch(run, "", unnumbered=200))
     assert (failure.value.retry, os.listdir(out)) == (True, ["step-50"])
     assert list(streamconv.convert(run, out, step="all").steps) == [50, 200]
+
+
+def test_a_run_in_output_is_never_written_into_unless_it_is_the_source(cli, tmp_path):
+    run = launch(tmp_path / "run/0a1b", "", unnumbered=3).parent
+    streamconv.convert(run, tmp_path / "hf")
+    before = contents(run)
+    for source in (tmp_path / "hf", DATA / "gqa"):
+        for output in (run, run / "0a1b"):
+            cli("convert", source, output, "--overwrite").refused("holds the training run", "swapped")
+    assert contents(run) == before
+    assert [streamconv.convert(run, run).already_done for _ in range(2)] == [False, True]
+    assert streamconv.convert(run / "0a1b/streaming_params", run).already_done
+    assert streamconv.verify(run, run).source.endswith("0a1b/streaming_params")
+
+
+def test_a_model_at_the_top_and_a_run_in_a_subfolder_is_asked_about(cli, tmp_path, out):
+    streamconv.convert(DATA / "gqa", both := tmp_path / "both")
+    launch(both / "0a1b", "", unnumbered=3)
+    cli("convert", both, out).refused("a model at its top", "--step", "--ignore-file 0a1b")
+    for options, source in (
+        ({"step": "latest"}, both / "0a1b/streaming_params"),
+        ({"ignore_file": "0a1b"}, both),
+    ):
+        streamconv.convert(both, out, overwrite=True, **options)
+        assert streamconv.verify(both, out).source == str(source)
