@@ -36,7 +36,6 @@ from streamconv.settings.facts import (
 from streamconv.settings.hf_config import RECORD_KEY
 from streamconv.settings.other_keys import TRAINERS_NAMES, unread_trainer_keys
 from streamconv.settings.questions import Question
-from streamconv.storage.locations import looks_like_a_repository
 
 MAX_METADATA_BYTES = 1 * MIB  # EasyLM's is 8 KB.
 
@@ -78,9 +77,7 @@ class Metadata:
     def tokenizer_location(self) -> str | None:
         """As the trainer's machine knew it: a path, or a name on the Hub."""
         given = (self.flags.get(flag) for flag in ("tokenizer", "tokenizer.vocab_file", "tokenizer.name"))
-        named = next((each[:500] for each in given if isinstance(each, str) and each), "")
-        is_on_hub = looks_like_a_repository(named) and not named.endswith((".model", ".json"))
-        return f"hf://{named}" if is_on_hub else named or None
+        return next((each[:500] for each in given if isinstance(each, str) and each), None)
 
     @property
     def _describes_only_the_policy(self) -> bool:

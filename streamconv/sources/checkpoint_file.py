@@ -16,6 +16,7 @@ from streamconv.settings.options import CheckedOptions
 from streamconv.settings.questions import Question
 from streamconv.sources import saves
 from streamconv.sources.runs import unless_unusable
+from streamconv.sources.siblings import about_sibling
 from streamconv.sources.source import Source
 from streamconv.storage import File, locations, open_file
 from streamconv.weights import lora
@@ -58,6 +59,9 @@ def read_checkpoint(location: str, options: CheckedOptions, budget: Budget) -> S
         facts=facts,
         unread_keys=unread_keys,
         adapter=lora.adapter_in(catalog.arrays, file.name, metadata),
+        questions=about_sibling(
+            metadata.tokenizer_location if metadata else None, options.base, "tokenizer", "PATH"
+        ),
         config=config,
         small_files=tuple(filter(None, (*saves.metadata_beside(location), options.metadata, json_location))),
         skipped={"optimizer state": catalog.optimizer_bytes} if catalog.optimizer_bytes else {},

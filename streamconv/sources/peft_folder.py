@@ -12,6 +12,7 @@ from streamconv.formats.json_file import read_object
 from streamconv.formats.tensor_file import read_tensors
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.model_folder import model_files, read_folders_config
+from streamconv.sources.siblings import about_sibling
 from streamconv.sources.source import Source
 from streamconv.storage import Folder, locations
 from streamconv.weights import peft
@@ -44,6 +45,7 @@ def read_peft_folder(
         adapter=Adapter(
             arrays.keys(), partial(peft.match_adapter, arrays, adapter_config, folder.name), hint
         ),
+        questions=about_sibling(base, options.base, "ignore_key", "base_model_name_or_path"),
         config=config,
         folder=folder,
         small_files=(document.location, *model_files(folder, names)),

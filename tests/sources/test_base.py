@@ -130,3 +130,37 @@ def test_no_metadata_is_not_offered_against_a_checkpoints_json(cli, base, tmp_pa
     outcome = cli("convert", tmp_path / "model", out)
     outcome.refused("qwen2")
     assert "--no-metadata" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("named", "given", "is_asked"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M", True),
+        ("google/gemma-2b", "models--other--Gemma-2B-it/snapshots/0abc", True),
+        ("/models/Llama-2-7b-chat-hf/", "Llama-2-7b-hf", True),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m-instruct", False),
+        ("unsloth/SmolLM2-135M-Instruct-bnb-4bit", "SmolLM2-135M-Instruct", False),
+        ("org/SmolLM2-135M-Instruct", "local", False),
+        ("org/little", "ltle", False),
+    ],
+)
+def test_a_base_that_is_the_sibling_of_an_adapters(cli, tmp_path, out, named, given, is_asked):
+    adapter = shutil.copytree(
+        CASES / "weights_beside_adapter/adapter", tmp_path / "adapter", ignore=shutil.ignore_patterns("*.bin")
+    )
+    edit(adapter / "adapter_config.json", base_model_name_or_path=named)
+    flags = [adapter, out, "--base", shutil.copytree(CASES / "weights_beside_adapter/base", tmp_path / given)]
+    if is_asked:
+        cli("convert", *flags).refused(named, "--ignore-key base_model_name_or_path")
+    assert cli("convert", *flags, *["--ignore-key=base_model_name_or_path"] * is_asked).code == 0
+    assert ("its sibling" in cli("verify", *flags).out) == is_asked
+
+
+@pytest.mark.parametrize("named", ["org/base-instruct", "/models/base-chat/tokenizer.model"])
+def test_a_base_that_is_the_sibling_of_a_runs_tokenizer(cli, base, tmp_path, out, named):
+    metadata = train(base, tmp_path / "run") / "metadata.pkl"
+    metadata.write_bytes(
+        pickle.dumps(pickle.loads(metadata.read_bytes()) | {"variant": {"tokenizer": named}})
+    )
+    cli("convert", metadata.parent, out, "--base", base).refused(named, "--tokenizer")
+    assert cli("convert", metadata.parent, out, "--base", base, "--tokenizer", base).code == 0
