@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
@@ -30,6 +30,7 @@ from streamconv.settings.options import (
 from streamconv.sources.combining import combine
 from streamconv.sources.finding import open_source, runs_in
 from streamconv.sources.inputs import open_inputs
+from streamconv.sources.licences import licences_to_add
 from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step
 from streamconv.sources.source import Source
 from streamconv.storage import locations
@@ -121,6 +122,10 @@ def convert(
             inputs = open_inputs(opened, checked, budget)
             target = Target(Format.ADAPTER if checked.adapter else Format.FOLDER, location)
             conversion = settle(inputs, combine(inputs), target)
+            # They are no part of the record, as one that is in OUTPUT stays, whatever it says.
+            conversion = replace(
+                conversion, small_files={**conversion.small_files, **licences_to_add(inputs, present)}
+            )
             description = describe(conversion)
             description.notes += _notes_on_other_files(present, description.shards)
             lacks_tokenizer = conversion.tokenizer is None and not checked.adapter

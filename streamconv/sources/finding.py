@@ -84,7 +84,7 @@ def _open_save(run: Run, step: Step, options: CheckedOptions, budget: Budget) ->
             "command, or use --step milestones while it trains",
             retry=True,
         )
-    return source
+    return replace(source, given_folder=run.location)
 
 
 def runs_in(location: str, budget: Budget) -> list[Run]:
@@ -125,7 +125,9 @@ def open_model_folder(location: str, options: CheckedOptions, budget: Budget) ->
     if not options.base and len(readers) > 1 and readers[0] is read_peft_folder:
         del readers[0]  # An adapter that lies beside whole weights is meant only with --base.
     source = readers[0](folder, names, options, budget)
-    return replace(source, questions=(*source.questions, *unread_files(source, listed)))
+    return replace(
+        source, given_folder=location, questions=(*source.questions, *unread_files(source, listed))
+    )
 
 
 def _open_file(location: str, options: CheckedOptions, budget: Budget) -> Source:
@@ -151,7 +153,7 @@ def _open_other_folder(location: str, options: CheckedOptions, budget: Budget) -
         return open_model_folder(location, options, budget)
     checkpoints = _loose_checkpoints(folder, location)
     if len(checkpoints) == 1:
-        return read_checkpoint(checkpoints[0], options, budget)
+        return replace(read_checkpoint(checkpoints[0], options, budget), given_folder=location)
     if checkpoints:
         raise InputError(
             f"{location} holds several checkpoints; give one of them: {some_of(checkpoints, 50)}"

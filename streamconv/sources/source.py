@@ -32,6 +32,7 @@ class Source:
     adapter: Adapter | None = None  # If some of the arrays are to be added to a model's weights.
     config: Config | None = None  # Its config.json, or the JSON that `to-easylm` left beside it.
     folder: Folder | None = None  # Where its tokenizer and its generation config would be.
+    given_folder: str | None = None  # The folder that the user named, where its licence would be.
     small_files: tuple[str, ...] = ()  # The locations of its other files, which must not be lost.
     skipped: Mapping[str, int] = field(default_factory=dict)  # The bytes of each part that is no weight.
     step: int | None = None

@@ -9,7 +9,7 @@ import pytest
 
 import streamconv
 from streamconv import InputError
-from tests.support import CASES, DATA, config_of, contents, edit
+from tests.support import CASES, DATA, config_of, contents, edit, fill
 from tests.support.checkpoints import assert_same_tensors, load, load_tensors, random_params, save
 
 SAMPLE = DATA / "sample"
@@ -164,3 +164,19 @@ def test_a_base_that_is_the_sibling_of_a_runs_tokenizer(cli, base, tmp_path, out
     )
     cli("convert", metadata.parent, out, "--base", base).refused(named, "--tokenizer")
     assert cli("convert", metadata.parent, out, "--base", base, "--tokenizer", base).code == 0
+
+
+def test_licences_go_along_and_never_replace_one(base, tmp_path, out):
+    terms = {"LICENSE.txt": b"base", "USE_POLICY.md": b"\xef\xbb\xbfpolicy\r\n", "Notice": b"notice"}
+    run = fill(
+        train(fill(base, terms | {"licensed_data.json": b"no"}), tmp_path / "run"), {"LICENCE": b"own"}
+    )
+    assert "USE_POLICY.md" in streamconv.convert(run, fill(out, {"NOTICE": b"mine"}), base=base).files
+    found = {name: data for name, data in contents(out).items() if name[0] in "lLNU"}
+    assert found == {"LICENCE": b"own", "USE_POLICY.md": terms["USE_POLICY.md"], "NOTICE": b"mine"}
+    fill(out, {"LICENCE": b"edited"})
+    assert streamconv.convert(run, out, base=base, overwrite=True).already_done
+    (out / "USE_POLICY.md").unlink()
+    streamconv.verify(run, out, base=base)
+    streamconv.convert(base, tmp_path / "copy")
+    assert terms.items() <= contents(tmp_path / "copy").items()

@@ -1,0 +1,36 @@
+"""A model's licence, notice and use policy. Llama's and Gemma's terms require them to go along."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from streamconv.basics.sizes import MIB
+from streamconv.formats import hf_folder
+from streamconv.sources.inputs import Inputs
+from streamconv.storage import open_folder
+
+_KINDS = ("licen[cs]e", "notice", "use[-_ ]?policy")
+_ENDING = r"([-_. ][\w-]+)?(\.(md|txt|rst|html|pdf))?"
+_ASKED_FOR_ON_THE_WEB = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
+_MAX_BYTES = 4 * MIB
+
+
+def licences_to_add(inputs: Inputs, present: Collection[str]) -> dict[str, bytes]:
+    """Of each kind SOURCE's, or else the base's. A file of that name that is `present` in OUTPUT stays."""
+    folders = [
+        open_folder(model.given_folder)
+        for model in (inputs.source, inputs.base)
+        if model and model.given_folder
+    ]
+    listings = [(folder, hf_folder.file_names(folder, _ASKED_FOR_ON_THE_WEB)) for folder in folders]
+    taken, found = {name.lower() for name in present}, {}
+    for kind in _KINDS:
+        for folder, names in listings:
+            of_kind = [name for name in names if re.fullmatch(kind + _ENDING, name, re.IGNORECASE)]
+            for name in of_kind:
+                if name.lower() not in taken:
+                    found[name] = folder.open(name).read_whole(_MAX_BYTES, "a licence")
+            if of_kind:
+                break
+    return found
