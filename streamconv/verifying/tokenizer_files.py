@@ -112,7 +112,7 @@ def _compare_meaning(expected: Tokenizer, folder: Folder, budget: Budget) -> Non
         found = load_tokenizer(folder.location, budget, stays=True)
     sides = (expected, found)
     aspects: dict[str, list[object]] = {
-        "vocabulary": [(side.vocabulary.size, side.vocabulary.first_pieces) for side in sides],
+        "vocabulary": [side.vocabulary.digest for side in sides],
         "BOS token": [side.roles.get("bos_token") for side in sides],
         "EOS token": [side.roles.get("eos_token") for side in sides],
         "set of added tokens": [side.added for side in sides],

@@ -333,3 +333,22 @@ def test_a_template_that_source_has_changed_since_is_a_mismatch(cli, tmp_path, o
     streamconv.convert(tmp_path / "hf", out)
     (tmp_path / "hf/chat_template.jinja").write_text("{{ messages }}")
     cli("verify", tmp_path / "hf", out).refused("another chat template")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda file: file["model"]["vocab"].update(t4500=4501, t4501=4500), "another vocabulary"),
+        (
+            lambda file: file["added_tokens"].append({"id": 5000, "content": "<new>"}),
+            "another set of added tokens",
+        ),
+    ],
+)
+def test_all_of_a_tokenizer_is_compared(cli, tmp_path, out, change, message):
+    source = save(tmp_path / "model", random_params(vocab=5008))
+    file = {"added_tokens": [], "model": {"type": "WordLevel", "vocab": {f"t{id}": id for id in range(5000)}}}
+    given = fill(tmp_path / "given", {"tokenizer.json": file})
+    streamconv.convert(source, out, settings=SETTINGS, tokenizer=given)
+    change(file)
+    cli("verify", source, out, "--tokenizer", fill(given, {"tokenizer.json": file})).refused(message)
