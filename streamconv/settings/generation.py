@@ -111,7 +111,7 @@ def notes_on_generation(config: Values, generations: Sequence[Generation], setti
     changes = [
         f"{key} is {json.dumps(config.get(key))} in place of {json.dumps(before.get(key))}"
         for key in {**before, **config}
-        if key != _REBUILT and config.get(key) != before.get(key)
+        if key != _REBUILT and json.dumps(config.get(key)) != json.dumps(before.get(key))
     ]
     if carried and carried is not generations[0]:
         notes.append(f"{generations[0].name} sets no way of generating, so that of {carried.name} is taken")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -115,9 +116,10 @@ def _differences(expected: Values, found: Values) -> Iterator[tuple[str, object,
     for key in {**expected, **found}:
         ours, theirs = expected.get(key), found.get(key)
         is_no_integer = type(ours) is int and type(theirs) is float  # transformers refuses 256.0 for 256.
+        is_other = ours != theirs and json.dumps(ours) != json.dumps(theirs)  # NaN is not equal to itself.
         if key == "weight_map" and isinstance(ours, dict) and isinstance(theirs, dict):
             yield from _differences(ours, theirs)
-        elif ours != theirs or is_no_integer or (key in expected) != (key in found):
+        elif is_other or is_no_integer or (key in expected) != (key in found):
             yield key, ours, theirs
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -352,3 +353,11 @@ def test_all_of_a_tokenizer_is_compared(cli, tmp_path, out, change, message):
     streamconv.convert(source, out, settings=SETTINGS, tokenizer=given)
     change(file)
     cli("verify", source, out, "--tokenizer", fill(given, {"tokenizer.json": file})).refused(message)
+
+
+def test_nan_in_a_config_is_no_difference(tmp_path, out):
+    source = shutil.copytree(DATA / "reverse_gqa/hf", tmp_path / "hf")
+    edit(source / "config.json", best_loss=float("nan"))
+    fill(source, {"generation_config.json": {"length_penalty": float("nan")}})
+    assert streamconv.convert(source, out).notes == []
+    assert streamconv.verify(source, out).unchecked_files == []
