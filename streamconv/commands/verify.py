@@ -133,16 +133,25 @@ def _verify(
         return open_inputs(open_source(given, options, budget, step, prefers_model), options, budget)
 
     inputs = read_inputs()
+    recorded_step = output.record.source.get("step") if output.record else None
     if output.record and output.record.source.get("size") != inputs.source.size:
         output = replace(output, record=None)  # A record of another source says nothing of this one.
         inputs = read_inputs()
     if output.record and output.record.base and not inputs.base:
         raise InputError(f"OUTPUT was made on top of {output.record.base.get('name')}; give that with --base")
 
-    conversion, unchecked = compare_settings(inputs, output, given_options)
-    coverage = compare_small_files(conversion, output, given_options, budget)
-    pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or given_options.dtype))
-    _compare_values(pairs, [*conversion.weight_files, *output.contents.files], budget, on_progress)
+    try:
+        conversion, unchecked = compare_settings(inputs, output, given_options)
+        coverage = compare_small_files(conversion, output, given_options, budget)
+        pairs = pair_tensors(conversion, output, dtype_is_known=bool(output.record or given_options.dtype))
+        _compare_values(pairs, [*conversion.weight_files, *output.contents.files], budget, on_progress)
+    except MismatchError as error:
+        if None not in (recorded_step, inputs.source.step) and recorded_step != inputs.source.step:
+            error.args = (
+                f"OUTPUT's record says that it was made from step {recorded_step!r:.20}, and SOURCE is step "
+                f"{inputs.source.step}, so they differ. Leave out --step, or give the recorded one",
+            )
+        raise
     return VerifyResult(
         source=inputs.source.name,
         output=output.contents.name,

@@ -290,3 +290,9 @@ def test_a_model_at_the_top_and_a_run_in_a_subfolder_is_asked_about(cli, tmp_pat
     ):
         streamconv.convert(both, out, overwrite=True, **options)
         assert streamconv.verify(both, out).source == str(source)
+
+
+def test_verify_of_another_step_says_so(cli, run, out):
+    streamconv.convert(run, out, step=5)
+    for source in ([run, "--step", 10], [run, "--step", 3], [run / "streaming_params_10"]):
+        cli("verify", source[0], out, *source[1:]).refused("made from step 5, and SOURCE is step")
