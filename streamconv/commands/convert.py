@@ -169,8 +169,8 @@ def _refuse_swapped_arguments(source: Source, output: str, runs_in_output: Seque
     saves = (run.path_of(saved) for run in runs_in_output for saved in run.checkpoints)
     if runs_in_output and not any(locations.is_same_file(source.location, path) for path in saves):
         raise InputError(
-            f"OUTPUT holds the training run {runs_in_output[0].location}, and SOURCE is not one of its saves. "
-            "If the arguments are swapped, give the run first. Otherwise choose another OUTPUT"
+            f"OUTPUT holds the training run {runs_in_output[0].location}, and SOURCE is not one of its "
+            "saves. If the arguments are swapped, give the run first. Otherwise choose another OUTPUT"
         )
 
 

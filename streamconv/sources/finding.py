@@ -61,8 +61,8 @@ def open_source(
     elif run := find_run(location, budget, options.ignore_file):
         if step is None and run.location != location and holds_a_model(open_folder(location)):
             raise InputError(
-                f"{location} holds a model at its top, and the run {run.location}. For the run, give its path "
-                f"or --step. For the model, pass --ignore-file {locations.base_name(run.location)}"
+                f"{location} holds a model at its top, and the run {run.location}. For the run, give its "
+                f"path or --step. For the model, pass --ignore-file {locations.base_name(run.location)}"
             )
         return _open_save(run, step, options, budget)
     else:

@@ -176,7 +176,7 @@ class ModelFolder:
                 raise InputError(
                     f"{self.folder.name} holds two different sets of weights, {entry} and {other}: they "
                     f"differ in {tensor[:200]}. One is probably left from an earlier save, and nothing says "
-                    "which. Move the other one out of the folder, or in SOURCE name its files with --ignore-file"
+                    "which. Move the other one out of the folder, or name its files with --ignore-file"
                 )
 
     def _first_difference(self, name: str, entry: str) -> str | None:

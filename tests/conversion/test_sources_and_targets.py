@@ -97,7 +97,7 @@ def test_a_folder_becomes_a_folder_with_its_tokenizer_and_generation_config(cli,
 def test_swapped_arguments(cli, run_folder, out):
     streamconv.convert(run_folder, out)
     before = contents(run_folder), contents(out)
-    cli("convert", out, run_folder, "--overwrite").refused("is a training run", "swapped")
+    cli("convert", out, run_folder, "--overwrite").refused("holds the training run", "swapped")
     cli("convert", out, run_folder / "streaming_params", "--overwrite").refused("is a file")
     cli("convert", out, f"{out}/../out", "--overwrite", "--dtype=fp16").refused("the same folder")
     cli("to-easylm", run_folder, run_folder / "streaming_params", "--overwrite").refused("destroy the input")

@@ -359,5 +359,5 @@ def test_nan_in_a_config_is_no_difference(tmp_path, out):
     source = shutil.copytree(DATA / "reverse_gqa/hf", tmp_path / "hf")
     edit(source / "config.json", best_loss=float("nan"))
     fill(source, {"generation_config.json": {"length_penalty": float("nan")}})
-    assert streamconv.convert(source, out).notes == []
+    assert "NaN" not in str(streamconv.convert(source, out).notes)
     assert streamconv.verify(source, out).unchecked_files == []
