@@ -74,6 +74,7 @@ def tokenizer_for_trainers(inputs: Inputs, vocab: int) -> tuple[Tokenizer | None
     try:
         if holder is None or loads_in_trainers(holder.location, budget):
             return None, []
-        return fit_to_embedding(load_tokenizer(holder.location, budget), vocab, allow_small=True), []
+        loaded = load_tokenizer(holder.location, budget, for_trainers=True)
+        return fit_to_embedding(loaded, vocab, allow_small=True), []
     except InputError as error:  # The checkpoint is right without it.
         return None, [f"no tokenizer is written for the trainers: {error}"]

@@ -115,7 +115,7 @@ def _compare_meaning(expected: Tokenizer, folder: Folder, budget: Budget) -> Non
         "vocabulary": [side.vocabulary.digest for side in sides],
         "BOS token": [side.roles.get("bos_token") for side in sides],
         "EOS token": [side.roles.get("eos_token") for side in sides],
-        "set of added tokens": [side.added for side in sides],
+        "set of added tokens": [_added_tokens(side, expected) for side in sides],
         "chat template": [side.templates for side in sides],
         "add_bos_token": [side.config.get("add_bos_token") for side in sides],
         "add_eos_token": [bool(side.config.get("add_eos_token")) for side in sides],
@@ -123,3 +123,11 @@ def _compare_meaning(expected: Tokenizer, folder: Folder, budget: Budget) -> Non
     for aspect, (ours, theirs) in aspects.items():
         if ours != theirs:
             raise MismatchError(f"OUTPUT's tokenizer has another {aspect} than {expected.name}. {_ADVICE}")
+
+
+def _added_tokens(tokenizer: Tokenizer, expected: Tokenizer) -> dict[int, str]:
+    """Releases before 0.5.0 numbered Llama 3.1's reserved tokens, which no model uses, in another way."""
+    return {
+        id: "reserved" if expected.added.get(id, "").startswith("<|reserved_special_token_") else text
+        for id, text in tokenizer.added.items()
+    }
