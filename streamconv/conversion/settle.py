@@ -73,8 +73,9 @@ def settle(inputs: Inputs, recipe: Recipe, target: Target) -> Conversion:
         tokenizer, notes = tokenizer_for_trainers(inputs, model.vocab_size)
 
     if tokenizer and PAD in settings:
-        is_rewards_padding = model.head == SCORE_HEAD and model.pad_token_id in tokenizer.special.values()
-        tokenizer = tokenizer.with_padding(model.pad_token_id) if is_rewards_padding else tokenizer
+        is_of_a_reward_model = model.head == SCORE_HEAD and model.pad_token_id in tokenizer.special.values()
+        if settings[PAD].is_typed or is_of_a_reward_model:
+            tokenizer = tokenizer.with_padding(model.pad_token_id)
     dtype = inputs.options.cast_to or default_dtype(recipe, target)
     conversion = lay_out(inputs, recipe, target, settings, model, tokenizer, dtype)
     return replace(conversion, notes=[*notes, *conversion.notes])

@@ -62,7 +62,9 @@ def compare_tokenizer(
     if wrong:
         raise MismatchError(f"OUTPUT's {wrong[0]} is not the one that {expected.name} gives. {_ADVICE}")
     left_out = [
-        f"the tokenizer's {name}, where OUTPUT differs from what we would write" for name in differing
+        f"the tokenizer's {name}, where OUTPUT differs from what we would write"
+        for name in differing
+        if name not in recorded
     ]
     return [*compared, "the tokenizer's vocabulary, special tokens and chat template"], left_out
 

@@ -86,3 +86,12 @@ def test_a_note_says_that_the_bases_way_of_generating_is_taken(tmp_path, out):
 def test_verify_misses_a_sampling_key_that_it_is_given(cli, out):
     streamconv.convert(DATA / "gqa", out)
     cli("verify", DATA / "gqa", out, "--set=temperature=0.1").refused("null for temperature")
+
+
+def test_a_typed_padding_token_reaches_the_tokenizer(cli, out):
+    sample = DATA / "sample"
+    streamconv.convert(sample, out, tokenizer=sample, settings={"pad_token_id": 0})
+    assert (config_of(out)["pad_token_id"], config_of(out, GENERATION)["pad_token_id"]) == (0, 0)
+    assert config_of(out, "tokenizer_config.json")["pad_token"] == "<unk>"
+    assert streamconv.verify(sample, out, tokenizer=sample).unchecked_files == []
+    cli("convert", sample, out, "--tokenizer", sample, "--set=pad_token_id=400").refused("not a special")
