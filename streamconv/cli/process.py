@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import signal
@@ -12,10 +13,12 @@ from contextlib import suppress
 from typing import TextIO
 
 import streamconv
+from streamconv.basics import system
 from streamconv.basics.errors import StreamconvError, UsageError, safe_text
 
 # A thread may be stuck in a sync or on a dead mount. Leaving without it is as safe as being killed.
 _SECONDS_TO_STOP = 1.2
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def say(line: str) -> None:
@@ -91,6 +94,8 @@ def run(program: str, command: Callable[[], int], as_json: bool) -> int:
     handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         _silence_libraries()
+        if system.process_is_ours and any("://" in word for word in sys.argv):
+            _share_one_heap()
         code = command()
         sys.stdout.flush()
         return code
@@ -122,8 +127,15 @@ def run(program: str, command: Callable[[], int], as_json: bool) -> int:
 
 
 def _silence_libraries() -> None:
-    """Storage libraries log tracebacks and URLs."""
+    """Storage libraries log tracebacks and URLs, and draw progress bars of their own."""
     import logging
 
     logging.getLogger().addHandler(logging.NullHandler())
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _share_one_heap() -> None:
+    """glibc would give the threads of requests many heaps, and each keeps some MiB of freed buffers."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)

@@ -17,15 +17,15 @@ from streamconv.basics.system import is_tmpfs
 from streamconv.basics.workers import Workers
 from streamconv.engine.damage import LastShards, last_shards, storages_of
 from streamconv.engine.plan import Shard, files_of
+from streamconv.engine.read_ahead import reading_ahead
 from streamconv.engine.schedule import Schedule, shards_of
 from streamconv.engine.stream import Stream
 from streamconv.storage import OutputFile
-from streamconv.storage.connections import UPLOADS_AT_ONCE, Connections
+from streamconv.storage.connections import MOST_CONNECTIONS, UPLOADS_AT_ONCE, Connections
 from streamconv.storage.temporary import TemporaryFile
 
-MOST_OPEN_SHARDS = 2  # Unless a batch has more, or the disk has room for `_SHARDS_AHEAD`.
-# With this many, the next shards are built while two are uploaded, and the link does not wait for them.
-_SHARDS_AHEAD = 4
+MOST_OPEN_SHARDS = 2  # Unless a batch has more, or the disk has room for more.
+_SHARDS_AHEAD = 2  # These are built while others are uploaded, so that the link does not wait for them.
 
 Receipts = dict[str, object]  # What finishing each shard returned.
 
@@ -33,7 +33,8 @@ Receipts = dict[str, object]  # What finishing each shard returned.
 class ShardWriter(ABC):
     """Where shards go. It can be pickled, for an executor's workers."""
 
-    write_memory = 0  # What finishing a shard may take.
+    write_memory = 0  # What finishing shards may take, over `least_connections` if they are remote.
+    least_connections = uploads_at_once = UPLOADS_AT_ONCE
     uploads = False  # Whether shards are built in `work_folder` and then sent elsewhere.
     is_remote = False  # Whether they are sent over our own connections, and not copied to a mount.
 
@@ -58,14 +59,14 @@ def write_shards(
     `last` is for a schedule that has only some of the shards that are being written.
     """
     last = last or last_shards(shard for batch in schedule.batches for shard in shards_of(batch))
-    with ExitStack() as open_files, Workers() as workers:
+    with ExitStack() as open_files, Workers() as workers, reading_ahead(schedule, workers):
         temporary = None
         if schedule.room.file:
             temporary = TemporaryFile(writer.work_folder, schedule.room.file, schedule.syncs_early)
             open_files.callback(temporary.close)
         stream = Stream(workers, schedule, temporary, allow_nonfinite, advance)
-        finisher = workers.pool(UPLOADS_AT_ONCE if writer.uploads else 1)
-        connections = Connections(schedule.lanes.upload_connections)
+        finisher = workers.pool(writer.uploads_at_once if writer.uploads else 1)
+        connections = Connections(upload_connections(schedule, writer.write_memory, writer.least_connections))
         most_open = _most_open(schedule, writer)
         finishing: dict[str, Future[object]] = {}
         unfinished: deque[Future[object]] = deque()
@@ -87,13 +88,17 @@ def write_shards(
         return {name: finished.result() for name, finished in finishing.items()}
 
 
+def upload_connections(schedule: Schedule, write_memory: int, least: int) -> int:
+    return min(least + schedule.lanes.upload_bytes // max(write_memory // least, 1), MOST_CONNECTIONS)
+
+
 def _most_open(schedule: Schedule, writer: ShardWriter) -> int:
     """More shards wait for their upload only if they take at most half of what a real disk has free."""
     if not writer.uploads or is_tmpfs(writer.work_folder):
         return MOST_OPEN_SHARDS
     largest = max(shard.size for batch in schedule.batches for shard in shards_of(batch))
-    has_room = shutil.disk_usage(writer.work_folder).free >= 2 * _SHARDS_AHEAD * largest
-    return _SHARDS_AHEAD if has_room else MOST_OPEN_SHARDS
+    fitting = shutil.disk_usage(writer.work_folder).free // (2 * largest)
+    return max(min(writer.uploads_at_once + _SHARDS_AHEAD, fitting), MOST_OPEN_SHARDS)
 
 
 def _finish(shard: Shard, file: OutputFile, writes: Sequence[Future[int]], last: LastShards) -> object:

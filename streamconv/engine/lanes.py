@@ -19,11 +19,13 @@ from streamconv.basics.system import allowed_cores
 from streamconv.storage import File
 from streamconv.storage.connections import (
     CONNECTION_MEMORY,
+    LONGEST_RANGE,
     MOST_CONNECTIONS,
     MOST_RANGES,
     RANGE_BYTES,
-    UPLOADS_AT_ONCE,
 )
+from streamconv.storage.local_file import is_read_in_order
+from streamconv.storage.remote.file import RemoteFile
 
 # More lanes than this would only queue for the disk.
 _MOST_LANES = 8
@@ -38,6 +40,11 @@ _USEFUL_PIECE = 256 * KIB
 # From a disk, a larger block saves more time than a larger strip, so the strip gets an eighth of their room.
 _ROOM_PER_STRIP = 8
 _LARGEST_STRIP_BESIDE_BLOCK = 3 * MIB
+# Transfers set the speed, so they get this share of the memory above the least, as far as they can use it.
+_SHARE_FOR_TRANSFERS = 0.75
+_MOST_UPLOAD_BYTES = MOST_CONNECTIONS * 2 * CONNECTION_MEMORY
+# With fewer chunks than this, the lanes would keep overtaking them.
+_LEAST_CHUNKS_AHEAD, CHUNK_MEMORY = 8, LONGEST_RANGE + CONNECTION_MEMORY
 # Spare memory only saves a little time, so this much of it is left as a margin.
 _MARGIN = 4 * MIB
 
@@ -63,7 +70,8 @@ class Lanes:
     block_bytes: int
     tile_bytes: int
     spare_bytes: int  # What the budget has left, in which a spill's bands can wait.
-    upload_connections: int = UPLOADS_AT_ONCE  # For all uploads together.
+    upload_bytes: int = 0  # For further connections of uploads.
+    chunks_ahead: int = 0  # Of a remote source, each with a connection; see read_ahead.py.
 
 
 class _Lane(NamedTuple):
@@ -79,18 +87,26 @@ class _Lane(NamedTuple):
 
 
 def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
-    """Start from one lane of the least size. Uploads, more lanes and larger buffers then share the rest."""
+    """Start from one lane of the least size. Transfers, more lanes and larger buffers then share the rest."""
+    files = list(files)
     read_memory = max((file.read_memory for file in files), default=0)
     is_remote = read_memory > 0
     least = _least_lane(needs, is_remote)
     spare = budget.spare(least_memory(needs, read_memory)) - needs.shared - read_memory
 
-    connections = _upload_connections(spare - least.size, is_remote) if needs.uploads else UPLOADS_AT_ONCE
-    spare -= (connections - UPLOADS_AT_ONCE) * CONNECTION_MEMORY
+    for_transfers = int((spare - least.size) * _SHARE_FOR_TRANSFERS)
+    upload_bytes = min(for_transfers // (3 if is_remote else 1), _MOST_UPLOAD_BYTES) if needs.uploads else 0
+    chunks = min((for_transfers - upload_bytes) // CHUNK_MEMORY, MOST_CONNECTIONS)
+    converts = needs.afterwards > 0  # A comparison does not read ahead.
+    if chunks < _LEAST_CHUNKS_AHEAD or not (converts and any(isinstance(f, RemoteFile) for f in files)):
+        chunks = 0
+    spare -= upload_bytes + chunks * CHUNK_MEMORY
     count = _lane_count(spare, least, needs.largest_spill, is_remote)
+    if any(map(is_read_in_order, {file.location for file in files if isinstance(file, File)})):
+        count = 1
     lane = _grown(least, spare // count, is_remote)
     left = max(spare - count * lane.size - _MARGIN, 0)
-    return Lanes(count, lane.strip, lane.block, needs.tile, left, connections)
+    return Lanes(count, lane.strip, lane.block, needs.tile, left, upload_bytes, chunks)
 
 
 def least_memory(needs: Needs, read_memory: int) -> int:
@@ -103,12 +119,6 @@ def _least_lane(needs: Needs, is_remote: bool) -> _Lane:
         block=needs.block and round_up(max(needs.block, _LEAST_BLOCK)),
         other=needs.tile + needs.temporary + (CONNECTION_MEMORY if is_remote else 0),
     )
-
-
-def _upload_connections(above_least: int, source_is_remote: bool) -> int:
-    """Uploads set the speed, so they get half of the memory, or a fifth if downloads need theirs too."""
-    memory = above_least // (5 if source_is_remote else 2)
-    return min(UPLOADS_AT_ONCE + memory // CONNECTION_MEMORY, MOST_CONNECTIONS)
 
 
 def _lane_count(spare: int, least: _Lane, largest_spill: int, is_remote: bool) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, as_completed, wait
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from streamconv.basics.errors import StorageError, UsageError, os_errors_reported
@@ -12,8 +13,9 @@ from streamconv.basics.memory import Budget
 from streamconv.basics.version import build_id
 from streamconv.engine.damage import LastShards, last_shards
 from streamconv.engine.execute import Receipts, ShardWriter, write_shards
-from streamconv.engine.plan import Shard
+from streamconv.engine.plan import Shard, files_of
 from streamconv.engine.schedule import make_schedule
+from streamconv.storage.remote.file import RemoteFile
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ def write_shard(order: _Order, shard: Shard) -> Receipts:
             f"a worker cannot see {writer.work_folder}, where it has to write its shard. "
             "Put OUTPUT on storage that every worker has mounted at the same path, or in a bucket"
         )
+    if any(isinstance(file, RemoteFile) for file in files_of(shard.tensors)):
+        shard = deepcopy(shard)  # Tasks on threads would share their files, and each reads ahead in its own.
     with os_errors_reported(writer.work_folder):
         largest = max(term.view.size for tensor in shard.tensors for term in tensor.terms)
         budget.charge_files(writer.work_folder, shard.size + 2 * largest)

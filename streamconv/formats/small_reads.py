@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
-from streamconv.basics.workers import Workers
+from streamconv.basics.workers import side_by_side
 from streamconv.storage import File, locations
 
 _AT_ONCE = 8
@@ -18,5 +19,4 @@ def read_each(read: Callable[[Item], Result], items: Sequence[Item], file: File)
     """`file` is one of the files that are read, and shows whether they are on a server."""
     if not locations.scheme_of(file.location):
         return list(map(read, items))
-    with Workers() as workers:
-        return list(workers.pool(_AT_ONCE).map(read, items))
+    return side_by_side([partial(read, item) for item in items], _AT_ONCE)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from streamconv.output.destination import Destination, Output
 from streamconv.output.folder import FolderDestination
-from streamconv.storage import Folder, locations, open_folder, open_writable_folder, require_extra
+from streamconv.storage import Folder, locations, open_folder, open_writable_folder
+from streamconv.storage.remote.objects import remote_object
 
 __all__ = ["Destination", "Output", "folder_destination", "open_output"]
 
@@ -17,10 +18,10 @@ def open_output(location: str) -> Folder:
     """Open OUTPUT for a look before any work is done. Refuses a place that cannot be written to."""
     if locations.scheme_of(location) != "hf":
         return open_writable_folder(location)
-    require_extra(location)
+    remote_object(location)  # This names the extra, if it is missing.
     from streamconv.storage.remote.hub_branch import Branch
 
-    Branch.at(location)
+    Branch(location)
     return open_folder(location)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,25 +11,32 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from streamconv.basics import progress
+from huggingface_hub import CommitOperationAdd, constants
+
+from streamconv.basics import progress, system
 from streamconv.basics.errors import InputError, NotFoundError, StorageError, safe_text
-from streamconv.basics.memory import Budget
+from streamconv.basics.memory import Budget, BudgetError
+from streamconv.basics.sizes import MIB
 from streamconv.conversion.record import RECORD, parse_record
 from streamconv.engine.execute import Receipts, ShardWriter
 from streamconv.engine.plan import Shard
+from streamconv.engine.schedule import make_schedule
 from streamconv.formats.json_file import MAX_JSON_BYTES
 from streamconv.output.card import README, model_card
 from streamconv.output.destination import Changes, Destination, Found, Output
 from streamconv.output.proof import PROOF_FILE, holds_proof, proof_of
 from streamconv.output.rules import ADAPTER, kind_of, plan_changes, shards_in_place
 from streamconv.storage import File, OutputFile
-from streamconv.storage.connections import LEAST_UPLOAD_MEMORY
+from streamconv.storage.connections import CONNECTION_MEMORY, UPLOADS_AT_ONCE
 from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.folder import RemoteFolder
-from streamconv.storage.remote.hub_branch import Addition, Announced, Branch, announced
+from streamconv.storage.remote.hub_branch import Branch, uses_xet
 from streamconv.storage.temporary import UploadedWhenFinished
 
 _FREE_PRIVATE_GB = 100  # For all the repositories of a user or an organization that does not pay.
+# For each shard that Xet is sending over this many connections, each of which holds a block of 64 MiB.
+_XET_MEMORY, _XET_CONNECTIONS = 320 * MIB, 2
+_XET_SHARDS_AT_ONCE = (6, UPLOADS_AT_ONCE)  # The first that the budget allows.
 
 
 class _FolderOnTheHub(RemoteFolder):
@@ -41,7 +49,8 @@ class _FolderOnTheHub(RemoteFolder):
 class _HubWriter(ShardWriter):
     branch: Branch
     uploads = True
-    write_memory = LEAST_UPLOAD_MEMORY
+    write_memory = UPLOADS_AT_ONCE * CONNECTION_MEMORY
+    uploads_at_once = 8  # Git LFS sends a file over one connection.
     is_remote = True
 
     @property
@@ -59,21 +68,48 @@ class HubDestination(Destination):
     def __init__(self, location: str, output: Output) -> None:
         super().__init__(output)
         self.name = safe_text(location)
-        self._branch = Branch.at(location)
+        self._branch = Branch(location)
         self.writer = _HubWriter(self._branch)
 
     @contextmanager
     def claimed(self, budget: Budget) -> Iterator[None]:
         """There is no lock. The commit names its parent, and fails if another has come between."""
-        shards = [
-            Announced(each.name, each.size, each.layout.literals[0][1]) for each in self.output.plan.shards
-        ]
-        self._head = self._branch.prepare([*shards, *announced(self.output.small_files)])
-        self._parent = self._head.commit
-        self._folder = _FolderOnTheHub(self._branch.url_at(self._parent))
+        too_small_for_xet = self._choose_protocol(budget)
+        try:
+            self._head = self._branch.prepare(self.output.plan.shards[0].name)
+        except StorageError as error:
+            if too_small_for_xet and "Xet" in str(error):
+                too_small_for_xet.add(f"{self.name} takes uploads only through Xet, which needs that much")
+                raise too_small_for_xet from None
+            raise
+        self._parent = self._head.sha
+        self._folder = _FolderOnTheHub(self._branch.tip._replace(revision=self._parent).url)
         self._folder.name = self.name
         with progress.watcher.writing_remotely():
             yield
+
+    def _choose_protocol(self, budget: Budget) -> BudgetError | None:
+        """Xet wherever huggingface_hub would use it. Returns the refusal, if the budget rules it out.
+
+        Xet is turned off and set up only for a whole process, so we do neither under a Python caller.
+        """
+        if not uses_xet():
+            return None
+        for count in _XET_SHARDS_AT_ONCE:
+            try:
+                make_schedule(self.output.plan.shards, budget, count * _XET_MEMORY, 1, True)
+            except BudgetError as error:
+                refusal = error
+                continue
+            self.writer.least_connections, self.writer.write_memory = count, count * _XET_MEMORY
+            if system.process_is_ours and budget.is_capped:  # By itself it adds connections while that helps.
+                os.environ.setdefault("HF_XET_FIXED_UPLOAD_CONCURRENCY", str(_XET_CONNECTIONS))
+            return None
+        if not system.process_is_ours:
+            refusal.add("Uploads through Xet take most of that. With HF_HUB_DISABLE_XET=1 they use Git LFS")
+            raise refusal
+        constants.HF_HUB_DISABLE_XET = True
+        return refusal
 
     def published(self) -> list[Found]:
         return shards_in_place(self._folder, self.output)
@@ -82,8 +118,8 @@ class HubDestination(Destination):
         return plan_changes(self._folder, self.output, staying)
 
     def notes(self, missing: Sequence[Shard]) -> list[str]:
-        gigabytes = (self._head.used_bytes + sum(shard.size for shard in missing)) / 1e9
-        if not (missing and self._head.is_private and gigabytes > _FREE_PRIVATE_GB):
+        gigabytes = ((self._head.used_storage or 0) + sum(shard.size for shard in missing)) / 1e9
+        if not (missing and self._head.private and gigabytes > _FREE_PRIVATE_GB):
             return []
         return [
             f"{self.name} is private and will hold {gigabytes:.1f} GB, but a free account may keep only "
@@ -93,27 +129,26 @@ class HubDestination(Destination):
 
     def publish(self, staying: Mapping[str, File], receipts: Receipts) -> bool:
         changes = plan_changes(self._folder, self.output, staying)
-        uploads = cast("dict[str, Addition]", receipts)
+        uploads = cast("dict[str, CommitOperationAdd]", receipts)
         # On the Hub a shard's version is its checksum, so the proof can be part of the same commit.
         versions = {name: file.version for name, file in staying.items()}
-        new_proof = self._new_proof(versions | {name: upload.id for name, upload in uploads.items()})
+        versions |= {name: upload.upload_info.sha256.hex() for name, upload in uploads.items()}
+        new_proof = self._new_proof(versions)
         if changes.to_write:
             written = {name: self.output.small_files[name] for name in changes.to_write} | self._new_card()
             removed = sorted(changes.to_remove.difference(written, uploads))
-            small = self._branch.add_small(written, self._parent)
-            self._branch.commit([*uploads.values(), *new_proof, *small], removed, self._parent)
+            self._branch.commit(list(uploads.values()), written | new_proof, removed, self._parent)
         elif new_proof:
             with suppress(StorageError):  # The model is there, and the next repeat merely compares it.
-                self._branch.commit(new_proof, [], self._parent)
+                self._branch.commit([], new_proof, [], self._parent)
         return bool(changes.to_write)
 
-    def _new_proof(self, shard_versions: Mapping[str, str | None]) -> list[Addition]:
+    def _new_proof(self, shard_versions: Mapping[str, str | None]) -> dict[str, bytes]:
         """Empty if the branch has it already, or if there is none."""
         proof = proof_of(self.output, shard_versions)
         if proof and not (PROOF_FILE in self._folder.files() and holds_proof(self._folder, proof)):
-            with suppress(StorageError):  # A .gitignore may exclude hidden files.
-                return self._branch.add_small({PROOF_FILE: proof}, self._parent)
-        return []
+            return {PROOF_FILE: proof}
+        return {}
 
     def _new_card(self) -> dict[str, bytes]:
         """Empty if the branch has a README that somebody else wrote or edited."""

@@ -2,7 +2,6 @@
 
     ROOT/lock
     ROOT/FINGERPRINT/NAME.STAMP.ready            a whole, durable shard
-    ROOT/FINGERPRINT/NAME.STAMP.ready.checked    in a bucket: we have checked what arrived
     ROOT/FINGERPRINT/NAME.ready                  a small file, once publishing has begun
 
 These names are the whole journal. The fingerprint covers the plan and the code, so a conversion sees only
@@ -33,7 +32,6 @@ from streamconv.output import proof
 from streamconv.output.destination import Destination, Found, Output
 from streamconv.storage import OutputFile, WritableFolder, locations, temporary
 from streamconv.storage.connections import CONNECTION_MEMORY, COPY_CONNECTIONS
-from streamconv.storage.interfaces import CHECKED
 
 T = TypeVar("T")
 
@@ -42,8 +40,8 @@ CLEARED = "cleared"  # An empty file that single_file.py writes.
 
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 _SHARD = re.compile(r"(?P<name>.+)\.(?P<stamp>[0-9a-f]{16})\.ready")
-# A file with any other name was put there by somebody else, and is left alone.
-_OURS = re.compile(rf"(.+\.ready|{CLEARED})(\.[0-9a-f]{{16,32}}|\{CHECKED})?|{temporary.PREFIX}.*")
+# A file with any other name was put there by somebody else, and is left alone. 0.4.0 wrote .checked files.
+_OURS = re.compile(rf"(.+\.ready|{CLEARED})(\.[0-9a-f]{{16,32}}|\.checked)?|{temporary.PREFIX}.*")
 _LONGEST_NAME_PART = 200  # Bytes. A file system allows 255, and we add up to 42.
 _MOST_TASKS_AT_ONCE = 16  # Copies and removals in a bucket.
 
@@ -58,7 +56,7 @@ def shortened(name: str) -> str:
 class StagedShard(NamedTuple):
     path: str
     size: int
-    is_proven: bool  # It has the source's current stamp, and is known to have arrived undamaged.
+    is_proven: bool  # It has the source's current stamp.
 
 
 @dataclass
@@ -138,7 +136,7 @@ class JournalDestination(Destination):
         """Whether weights are published under this name, so that an unfinished upload to it is ours."""
 
     def _paths_to_keep(self, keeping: Collection[str]) -> list[str]:
-        return [path + ending for path in self._shard_paths(keeping) for ending in ("", CHECKED)]
+        return self._shard_paths(keeping)
 
     def _staged_path(self, name: str) -> str:
         return f"{self._path}/{shortened(name)}.ready"
@@ -162,13 +160,10 @@ class JournalDestination(Destination):
     def _staged_shards(self) -> dict[str, StagedShard]:
         """By name. Where a shard is there under several stamps, the current one wins."""
         shards: dict[str, StagedShard] = {}
-        files = self._files(self._path)
-        for path, size in files.items():
+        for path, size in self._files(self._path).items():
             match = _SHARD.fullmatch(path.rpartition("/")[2])
             if match and (match["stamp"] == self._stamp or match["name"] not in shards):
-                # A server that ignores checksums keeps a damaged upload, which only our check finds.
-                is_checked = not self._folder.is_remote or path + CHECKED in files
-                shards[match["name"]] = StagedShard(path, size, is_checked and match["stamp"] == self._stamp)
+                shards[match["name"]] = StagedShard(path, size, match["stamp"] == self._stamp)
         return shards
 
     def _shard_paths(self, names: Collection[str]) -> list[str]:

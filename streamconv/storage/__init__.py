@@ -1,16 +1,16 @@
-"""Files and folders, on a disk or behind a URL. Remote code is imported only when a URL needs it."""
+"""Files and folders, on a disk or behind a URL. A client is imported only when a URL needs it."""
 
 from __future__ import annotations
 
 import os
-from importlib.util import find_spec
 
 from streamconv.basics.errors import NotFoundError, UsageError
 from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
 from streamconv.storage.local_file import LocalFile
 from streamconv.storage.local_folder import LocalFolder
-from streamconv.storage.locations import looks_like_a_repository, scheme_of
+from streamconv.storage.locations import is_web, looks_like_a_repository, refuse_hub_page, scheme_of
 from streamconv.storage.mounted_folder import MountedFolder, only_looks_like_a_disk
+from streamconv.storage.remote.folder import BucketFolder, RemoteFolder, open_remote_file
 
 __all__ = [
     "File",
@@ -22,42 +22,11 @@ __all__ = [
     "open_folder",
     "open_if_present",
     "open_writable_folder",
-    "require_extra",
 ]
-
-# Scheme: the extra that serves it, and the module which that extra adds to fsspec and aiohttp.
-_EXTRAS = {
-    "http": ("http", "aiohttp"),
-    "https": ("http", "aiohttp"),
-    "gs": ("gcs", "gcsfs"),
-    "s3": ("s3", "s3fs"),
-    "hf": ("hub", "huggingface_hub"),
-}
-
-
-def _is_remote(location: str) -> bool:
-    if scheme_of(location) is None:
-        return False
-    require_extra(location)
-    return True
-
-
-def require_extra(location: str) -> None:
-    scheme = scheme_of(location)
-    if scheme not in _EXTRAS:
-        raise UsageError(f"{location}: {scheme}:// is not supported; use a path, https, gs, s3 or hf")
-    extra, module = _EXTRAS[scheme]
-    if not all(map(find_spec, ("fsspec", "aiohttp", module))):
-        raise UsageError(
-            f"{scheme}:// needs the extra streamconv[{extra}]. In a clone of streamconv, run: "
-            f"pip install '.[{extra}]'"
-        )
 
 
 def open_file(location: str) -> File:
-    if _is_remote(location):
-        from streamconv.storage.remote.folder import open_remote_file
-
+    if scheme_of(location):
         return open_remote_file(location)
     try:
         return LocalFile(location)
@@ -75,26 +44,25 @@ def open_if_present(location: str) -> File | None:
 
 
 def open_folder(location: str) -> Folder:
-    if _is_remote(location):
-        from streamconv.storage.remote.folder import RemoteFolder
-
-        return RemoteFolder(location)
-    return LocalFolder(location)
+    return RemoteFolder(location) if scheme_of(location) else LocalFolder(location)
 
 
 def open_writable_folder(location: str) -> WritableFolder:
+    refuse_hub_page(location)
     if scheme_of(location) in ("http", "https", "hf"):
         raise UsageError(f"cannot write to {location}; give a local path, or an s3:// or gs:// URL")
-    if _is_remote(location):
-        from streamconv.storage.remote.folder import BucketFolder
-
+    if scheme_of(location):
         return BucketFolder(location)
     return (MountedFolder if only_looks_like_a_disk(location) else LocalFolder)(location)
 
 
 def is_folder(location: str) -> bool:
-    if _is_remote(location):
-        from streamconv.storage.remote.folder import is_remote_folder
-
-        return is_remote_folder(location)
-    return os.path.isdir(location)
+    if not scheme_of(location):
+        return os.path.isdir(location)
+    if is_web(location):
+        return location.partition("?")[0].endswith("/")
+    # A bucket itself is no file.
+    if not location.endswith("/") and location.count("/") > 2 and open_if_present(location):
+        return False
+    folder = RemoteFolder(location)
+    return bool(folder.files() or folder.subfolders())

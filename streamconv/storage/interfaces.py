@@ -9,17 +9,28 @@ from contextlib import AbstractContextManager, closing
 import numpy as np
 
 from streamconv.basics.arrays import ALIGNMENT, READ_MARGIN, Array, allocate
-from streamconv.basics.errors import InputError, SourceChangedError
+from streamconv.basics.errors import InputError, SourceChangedError, StorageError
 from streamconv.basics.sizes import MIB, format_size
 from streamconv.storage.connections import Connections
 from streamconv.storage.disk import DiskFile
 
-# In a bucket, an empty object with this ending marks each upload of which we have checked the result.
-CHECKED = ".checked"
+
+def lock_is_taken(folder_name: str) -> StorageError:
+    return StorageError(
+        f"another streamconv command is writing to {folder_name}; wait for it or stop it", retry=True
+    )
+
+
+def lock_is_lost(folder_name: str) -> StorageError:
+    return StorageError(
+        f"the lock on {folder_name} was removed, or taken by another streamconv command. "
+        "Run this command again once no other is writing there",
+        retry=True,
+    )
 
 
 class File(ABC):
-    """One version of a file, read at offsets by any thread. It holds nothing open, and can be pickled."""
+    """One version of a file, read at offsets by any thread. It needs no closing, and can be pickled."""
 
     location: str  # May hold secrets.
     name: str  # For messages.
@@ -114,8 +125,8 @@ class WritableFolder(Folder):
     def create(self, path: str, size: int) -> OutputFile:
         """A file that appears at `path`, whole and durable, when it is finished."""
 
-    @abstractmethod
-    def make_subfolder(self, path: str) -> None: ...
+    def make_subfolder(self, path: str) -> None:
+        """A bucket needs neither this, nor `remove_if_empty` and `sync`."""
 
     @abstractmethod
     def move(self, old_path: str, new_path: str) -> None:
@@ -124,10 +135,8 @@ class WritableFolder(Folder):
     @abstractmethod
     def remove(self, path: str) -> None: ...
 
-    @abstractmethod
     def remove_if_empty(self, subfolder: str) -> None: ...
 
-    @abstractmethod
     def sync(self) -> None:
         """Make the moves and removals so far outlast a power cut."""
 

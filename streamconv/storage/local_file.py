@@ -3,15 +3,21 @@
 It is opened for each read, which costs microseconds and lets a model have any number of files. It is
 not memory-mapped: mapped pages count as resident, and a trainer that truncates the file would kill
 us with SIGBUS.
+
+gcsfuse starts a new download for each read that does not follow the last one on its descriptor. So there
+each thread keeps the file open, and reads exactly the bytes that are wanted.
 """
 
 from __future__ import annotations
 
 import os
 import stat
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from streamconv.basics import system
 from streamconv.basics.arrays import Array
 from streamconv.basics.errors import (
     InputError,
@@ -27,6 +33,26 @@ from streamconv.storage.interfaces import File
 def _version(status: os.stat_result) -> str:
     # No device or inode number: those change when a disk is mounted again or on another machine.
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def is_read_in_order(location: str) -> bool:
+    return os.path.isabs(location) and system.file_system(location) == "fuse.gcsfuse"
+
+
+class _KeptOpen(threading.local):
+    disk: DiskFile | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _KeptOpen, ()
+
+    def read_span(self, path: str, offset: int, out: Array) -> Array:
+        if not self.disk:
+            self.disk = DiskFile(path, os.O_RDONLY)
+            weakref.finalize(self.disk, os.close, self.disk.descriptor)
+        filled = 0
+        while count := os.preadv(self.disk.descriptor, [out[filled:].data], offset + filled):
+            filled += count
+        return out[:filled]
 
 
 class LocalFile(File):
@@ -50,6 +76,7 @@ class LocalFile(File):
             )
         self.size, self.version, self._written_at = status.st_size, _version(status), status.st_mtime_ns
         self.modified = status.st_mtime
+        self._kept_open = _KeptOpen() if is_read_in_order(self.location) else None
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[DiskFile, os.stat_result]]:
@@ -66,8 +93,12 @@ class LocalFile(File):
                 yield disk, status
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
-        with self._opened() as (disk, _):
-            span = disk.read_span(offset, length, buffer)
+        if self._kept_open:
+            with os_errors_reported(self.name):
+                span = self._kept_open.read_span(self.location, offset, buffer[:length])
+        else:
+            with self._opened() as (disk, _):
+                span = disk.read_span(offset, length, buffer)
         if len(span) < length:
             raise SourceChangedError.of(self.name)
         return span

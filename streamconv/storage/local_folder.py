@@ -11,7 +11,7 @@ from pathlib import Path
 
 from streamconv.basics.errors import InputError, StorageError, safe_text
 from streamconv.storage.disk import DiskFile, sync_to_disk
-from streamconv.storage.interfaces import File, OutputFile, WritableFolder
+from streamconv.storage.interfaces import File, OutputFile, WritableFolder, lock_is_lost, lock_is_taken
 from streamconv.storage.local_file import LocalFile
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
@@ -127,11 +127,7 @@ class LocalFolder(WritableFolder):
 
             def check_held() -> None:
                 if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
-                    raise StorageError(
-                        f"the lock on {self.name} was removed, or taken by another streamconv command. "
-                        "Run this command again once no other is writing there",
-                        retry=True,
-                    )
+                    raise lock_is_lost(self.name)
 
             try:
                 self._flock(file.fileno())
@@ -140,10 +136,7 @@ class LocalFolder(WritableFolder):
                     _sync_directory(folder.parent)
                 yield check_held
             except BlockingIOError:
-                raise StorageError(
-                    f"another streamconv command is writing to {self.name}; wait for it or stop it",
-                    retry=True,
-                ) from None
+                raise lock_is_taken(self.name) from None
             finally:
                 # A command that leaves no files leaves no folders either.
                 with suppress(OSError, StorageError):

@@ -7,11 +7,17 @@ import re
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
+from streamconv.basics.errors import UsageError
+
 Location = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # What follows the colon is no port, so it is a password, which may hold the characters that end a host.
 _PASSWORD = re.compile(r"(?<=://)([^/?#@:\[]*:)(?!\d*(?:[/?#]|$))(.*?)(?=@[^@/]+(?:/(?!@)|$))")
+_HUB_PAGE = re.compile(
+    r"https?://(?i:(?:www\.)?(?:huggingface|hf)\.co)/((?:datasets/|spaces/)?[\w.-]+/[\w.-]+)"
+    r"(?:/(?:tree|blob)/([^/?#]+)(/[^?#]*)?)?/?(?:[?#].*)?"
+)
 
 
 def scheme_of(location: str) -> str | None:
@@ -84,6 +90,13 @@ def hub_repository(location: str) -> tuple[str, str | None] | None:
         return match[1], match[2] and unquote(match[2])
     match = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/?$", location)
     return (f"{match[1]}/{match[2]}", match[3]) if match else None
+
+
+def refuse_hub_page(location: str) -> None:
+    if page := _HUB_PAGE.fullmatch(location):
+        revision = "" if page[2] in (None, "main") else f"@{page[2]}"
+        url = f"hf://{page[1]}{revision}{unquote(page[3] or '')}".rstrip("/")
+        raise UsageError(f"{location} is a page for a browser. For the files that it shows, write {url}")
 
 
 def hub_name(location: str) -> str | None:

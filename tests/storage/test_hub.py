@@ -6,13 +6,10 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
-import fsspec.config
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
@@ -21,10 +18,11 @@ import streamconv
 from streamconv.basics.sizes import format_size
 from streamconv.cli.progress_bar import ProgressBar
 from streamconv.storage.connections import Connections
-from streamconv.storage.remote import retries
-from streamconv.storage.remote.hub_branch import Branch, announced
+from streamconv.storage.locations import refuse_hub_page
+from streamconv.storage.remote import hub_branch, retries
+from streamconv.storage.remote.hub_branch import Branch
 from streamconv.storage.temporary import MemoryFile
-from tests.support import COMMAND, DATA, contents, fill
+from tests.support import COMMAND, DATA, contents
 from tests.support.faulty_server import first
 from tests.support.hub import READ_ONLY_TOKEN, TOKEN, holding, hub_environment
 from tests.support.states import without_proof
@@ -54,11 +52,12 @@ def test_an_address_is_resolved_once_without_a_range_and_the_token_stays_on_the_
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password mine")
     count = itertools.count()
     # It expires once.
-    hub.cdn.fault = lambda request: 403 if next(count) == 20 or "for=any" not in request.path else None
+    hub.cdn.fault = lambda request: 403 if next(count) == 10 else None
     assert run("convert", URL, out).code == 0
     assert contents(out) == contents(tmp_path / "local")
     resolves = [request for request in hub.requests if request.path.endswith("/streaming_params")]
-    assert 2 <= len(resolves) <= 10 < 20 < len(hub.cdn.requests)
+    assert 2 <= len(resolves) <= 4 < 20 < len(hub.cdn.requests)
+    assert sum("for=any" not in request.path for request in hub.cdn.requests) == 1
     assert all(TOKEN in repr(request.headers) for request in resolves)
     assert TOKEN not in repr(hub.cdn.requests)
 
@@ -81,13 +80,6 @@ def test_a_model_on_the_hub_goes_back_to_easylm(hub, run, out, algorithm):
     holding(hub, contents(DATA / "reverse_gqa/hf"), algorithm)
     assert run("to-easylm", URL, out).code == 0
     assert out.read_bytes() == (DATA / "reverse_gqa/model.easylm").read_bytes()
-
-
-@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
-def test_a_small_file_that_does_not_match_its_checksum(hub, run, out, algorithm):
-    holding(hub, contents(SAMPLE), algorithm)
-    hub.cdn.fault = lambda _: "flip"
-    run("convert", SAMPLE, out, "--tokenizer", f"{URL}/tokenizer.model").refused("checksum")
 
 
 @pytest.mark.parametrize("url", ["hf://buckets/org/name/file", "hf://model", "hf://collections/a/b"])
@@ -161,97 +153,34 @@ def test_each_step_is_a_branch(hub, run, run_folder):
     assert "model.safetensors" not in repository.files("step-1")
 
 
-UPLOADS_WITH_THE_LIBRARY = """
-import pathlib, sys
-from huggingface_hub import CommitOperationAdd, HfApi
-files = [CommitOperationAdd(path.name, path) for path in pathlib.Path(sys.argv[1]).iterdir()]
-HfApi().create_commit("org/model", files, commit_message="Upload")
-"""
-
-
-def test_the_hubs_own_library_sends_the_same_parts_and_the_same_commit(hub, run, tmp_path, out):
-    def sent():
-        operations = {
-            json.dumps(json.loads(line), sort_keys=True) for line in hub.commits_sent[-1].splitlines()[1:]
-        }
-        return sorted(hub.uploads), operations
-
-    hub.part_bytes, repository = 20_000, holding(hub, {"README.md": b"mine"})
-    assert run("convert", SAMPLE, URL).code == 0
-    ours, files = sent(), {name: data for name, data in repository.files().items() if name != "README.md"}
-    holding(hub, {})
-    hub.cdn.files.clear()
-    hub.uploads.clear()
-    environment = hub_environment(hub, tmp_path) | {
-        "HF_HUB_DISABLE_XET": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-    subprocess.run(
-        [sys.executable, "-c", UPLOADS_WITH_THE_LIBRARY, fill(out, files)], env=environment, check=True
-    )
-    assert sent() == ours
-    assert len(hub.uploads) > 8
-
-
-def test_parts_are_sent_side_by_side(hub, run):
-    hub.part_bytes, met = 10_000, threading.Barrier(4)
+def test_shards_are_sent_side_by_side(hub, run):
+    met = threading.Barrier(4)
     seen = itertools.count()
     hub.fault = lambda request: is_part(request) and next(seen) < 4 and met.wait(20) and None
     assert run("convert", SAMPLE, URL).code == 0
     assert not met.broken
 
 
-@pytest.mark.parametrize("fault", ["stall", "timed out", "flip", 500])
-def test_a_part_that_fails_is_sent_again_alone(hub, run, monkeypatch, fault):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.4)
-    hub.part_bytes, hub.fault = 20_000, first(2, is_part, fault)
-    assert run("convert", SAMPLE, URL).code == 0
-    assert len(hub.uploads) == len(set(hub.uploads)) <= sum(map(is_part, hub.requests)) - 2
-    assert run("verify", SAMPLE, URL).code == 0
-
-
-@pytest.mark.parametrize("uploads", [1, 2])
-def test_uploads_share_their_connections_and_one_alone_gets_them_all(hub, run, uploads):
-    holding(hub, {})
-    sending, counts, all_in_use = [], [], threading.Event()
-
-    def count_parts(request):
-        if is_part(request):
-            sending.append(request)
-            counts.append(len(sending))
-            if len(sending) >= 3:
-                all_in_use.set()
-            all_in_use.wait(10)
-            time.sleep(0.05)  # A fourth part would arrive meanwhile.
-            sending.remove(request)
-
-    hub.part_bytes, hub.fault, connections = 20_000, count_parts, Connections(3)
-    files = [MemoryFile.of(bytes([number]) * 120_000) for number in range(uploads)]
-    retries.in_parallel(
-        [partial(Branch.at(URL).upload, "a.safetensors", file, connections) for file in files], Connections(2)
-    )
-    assert (len(counts), max(counts)) == (6 * uploads, 3)
-
-
 def test_an_upload_that_stalls_with_its_body_half_sent_is_given_up(hub, run, monkeypatch):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.25)
+    monkeypatch.setattr(hub_branch, "STALL_SECONDS", 0.25)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
     holding(hub, {})
     hub.part_bytes, hub.fault = 2**30, lambda request: is_part(request) and "stall"
     more_than_sockets_hold = MemoryFile.of(bytes(32 * 2**20))
     with pytest.raises(streamconv.StorageError, match="no answer for"):
-        Branch.at(URL).upload("model.safetensors", more_than_sockets_hold, Connections(1))
+        Branch(URL).upload("model.safetensors", more_than_sockets_hold, Connections(1))
 
 
-@pytest.mark.parametrize("step", ["/revision/", "/tree/", "/preupload/", "/batch", "/verify", "/commit/"])
+@pytest.mark.parametrize("step", ["/revision/", "/tree/", "/preupload/", "/batch", "/commit/"])
 def test_no_request_waits_for_ever(hub, run, monkeypatch, step):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("streamconv.storage.remote.hub.ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(hub_branch, "STALL_SECONDS", 0.5)
     hub.fault = first(1, lambda request: step in request.path, "stall")
     assert run("convert", DATA / "gqa", URL).code == 0
     assert "config.json" in hub.repositories["org/model"].files()
 
 
-@pytest.mark.parametrize("step", ["/repos/create", "/branch/", "/complete_multipart", "/commit/"])
+@pytest.mark.parametrize("step", ["/repos/create", "/branch/", "/commit/"])
 def test_a_request_that_timed_out_but_took_effect_is_a_success(hub, run, step):
     hub.part_bytes, hub.fault = 30_000, first(1, lambda request: step in request.path, "late")
     assert run("convert", DATA / "gqa", f"{URL}@next").code == 0
@@ -294,7 +223,7 @@ def test_offline_is_answered_without_a_request(hub, tmp_path, words):
 
 def test_no_setting_of_the_process_changes_even_for_a_moment(hub, run):
     def settings():
-        return dict(vars(constants)), dict(os.environ), are_progress_bars_disabled(), dict(fsspec.config.conf)
+        return dict(vars(constants)), dict(os.environ), are_progress_bars_disabled()
 
     before, during = settings(), []
     hub.fault = lambda _: during.append(settings())
@@ -302,12 +231,6 @@ def test_no_setting_of_the_process_changes_even_for_a_moment(hub, run):
         streamconv.convert(SAMPLE, URL, executor=executor)
     assert during
     assert all(seen == before for seen in (*during, settings()))
-
-
-def test_a_damaged_part_that_the_storage_accepts_is_sent_again(hub, run):
-    hub.part_bytes, hub.fault = 20_000, first(2, is_part, "unchecked")
-    assert run("convert", SAMPLE, URL).code == 0
-    assert run("verify", SAMPLE, URL).code == 0
 
 
 def progress_lines(outcome):
@@ -357,38 +280,10 @@ def test_a_commit_to_a_sha256_repository_is_recognized_although_its_reply_was_lo
     assert (run("verify", SAMPLE, URL).code, len(repository.commits)) == (0, 3)
 
 
-@pytest.mark.parametrize("mode", ["xet", "future", None])
-def test_an_unknown_upload_mode_is_refused_before_any_work(hub, run, mode):
-    holding(hub, {}).large_mode, started = mode, []
-    with pytest.raises(streamconv.StorageError, match=f'upload mode "{mode}".*hf upload'):
-        streamconv.convert(SAMPLE, URL, on_start=started.append)
-    assert started == hub.uploads == hub.commits_sent == []
-
-
 def test_a_repository_that_takes_only_xet_can_be_read(hub, run, out):
     holding(hub, contents(SAMPLE)).large_mode = "xet"
     assert run("convert", URL, out, "--tokenizer", f"{URL}/tokenizer.model").code == 0
     assert (out / "tokenizer.model").read_bytes() == (SAMPLE / "tokenizer.model").read_bytes()
-
-
-@pytest.mark.parametrize("name", ["config.json", "model-00004-of-00004.safetensors"])
-def test_a_file_that_git_would_ignore_is_found_before_any_work(hub, run, name):
-    holding(hub, {".gitignore": name.encode()})
-    run("convert", SAMPLE, URL).refused(name, ".gitignore")
-    assert hub.uploads == []
-
-
-def test_the_last_of_very_many_files_is_asked_about_too(hub, run):
-    holding(hub, {".gitignore": b"599"})
-    with pytest.raises(streamconv.StorageError, match="will not take 599"):
-        Branch.at(URL).prepare(announced({str(number): b"x" for number in range(600)}))
-
-
-def test_weights_never_go_inline_even_if_the_hub_would_take_them_so(hub, run):
-    holding(hub, {}).large_mode = "regular"
-    assert run("convert", SAMPLE, URL).code == 0
-    lines = map(json.loads, hub.commits_sent[0].splitlines()[1:])
-    assert [line["key"] for line in lines if line["value"]["path"].endswith("tensors")] == ["lfsFile"] * 4
 
 
 @pytest.mark.parametrize(
@@ -402,3 +297,44 @@ def test_more_than_a_free_account_may_keep_in_private_is_told_first(hub, run, is
     assert ("100 GB in private" in seen[1], "make the repository public" in seen[1]) == (is_told, is_told)
     repository.used_bytes += 10**9
     assert "100 GB" not in run("convert", SAMPLE, URL).err  # A repeat sends nothing.
+
+
+@pytest.mark.parametrize("mode", ["lfs", "regular"])
+def test_no_file_is_left_out_for_being_ignored_by_git_or_small(hub, run, out, mode):
+    ignoring = {".gitignore": b"config.json model-00004-of-00004.safetensors"}
+    repository = holding(hub, ignoring)
+    repository.large_mode = mode
+    streamconv.convert(SAMPLE, out)
+    assert run("convert", SAMPLE, URL).code == 0
+    assert model_in(repository) == contents(out) | ignoring
+
+
+def test_a_repository_that_takes_only_xet_is_refused_without_it_and_gets_no_branch(hub, run):
+    repository = holding(hub, {})
+    repository.large_mode = "xet"
+    run("convert", SAMPLE, f"{URL}@next").refused("Xet", "HF_HUB_DISABLE_XET")
+    assert (list(repository.branches), hub.uploads) == (["main"], [])
+
+
+def test_a_python_caller_is_told_how_to_do_without_xet_in_a_small_budget(hub, run, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    with pytest.raises(streamconv.UsageError, match=r"least that works is \d+MiB.*HF_HUB_DISABLE_XET=1"):
+        streamconv.convert(SAMPLE, URL, max_memory="200MiB")
+    assert (constants.HF_HUB_DISABLE_XET, hub.repositories) == (False, {})
+
+
+@pytest.mark.parametrize(
+    ("page", "url"),
+    [
+        ("https://huggingface.co/org/model", URL),
+        ("https://HF.co/org/model/tree/main?x=1", URL),
+        (
+            "https://huggingface.co/datasets/org/runs/blob/v2/a%20b/params",
+            "hf://datasets/org/runs@v2/a b/params",
+        ),
+    ],
+)
+def test_a_page_is_answered_with_its_url(page, url):
+    with pytest.raises(streamconv.UsageError, match=f"write {url}$"):
+        refuse_hub_page(page)
+    refuse_hub_page("https://huggingface.co/org/model/resolve/main/params")

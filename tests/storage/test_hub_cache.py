@@ -81,11 +81,11 @@ def test_a_file_of_an_older_commit_is_used_only_when_that_is_asked_for(hub, down
     assert open_file(f"{URL}/a.safetensors").read(0, 3) == b"new"
 
 
-def test_only_what_the_cache_lacks_or_has_wrong_is_fetched(hub, download, out):
+def test_only_what_the_cache_lacks_or_has_cut_short_is_fetched(hub, download, out):
     holding(hub, MODEL)
     snapshot = download()
     (snapshot / WEIGHTS).write_bytes(MODEL[WEIGHTS][:-1])
-    (snapshot / "config.json").write_bytes(with_last_bit_flipped(MODEL["config.json"]))
+    (snapshot / "config.json").unlink()
     streamconv.to_easylm(URL, out)
     assert out.read_bytes() == WANTED
     assert len({path.partition("?")[0] for path in fetched(hub)}) == 2

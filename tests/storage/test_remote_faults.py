@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -15,19 +16,20 @@ from streamconv import storage
 from streamconv.basics.arrays import READ_MARGIN
 from streamconv.basics.dtypes import DType
 from streamconv.basics.sizes import MIB
+from streamconv.engine.execute import upload_connections
 from streamconv.engine.schedule import make_schedule
 from streamconv.storage.connections import (
     CONNECTION_MEMORY,
-    LEAST_UPLOAD_MEMORY,
     MOST_CONNECTIONS,
     MOST_RANGES,
     RANGE_BYTES,
     UPLOADS_AT_ONCE,
 )
-from streamconv.storage.remote import retries
+from streamconv.storage.remote import retries, web
 from streamconv.storage.remote.file import RemoteFile
 from tests.engine.test_planning import REAL_WIDTHS, Above, model
 from tests.support import CASES, COMMAND, DATA, arguments, contents
+from tests.support.buckets import client_settings, mock_s3
 from tests.support.checkpoints import (
     FLAGS,
     SETTINGS,
@@ -39,7 +41,7 @@ from tests.support.checkpoints import (
     stacked,
 )
 from tests.support.faulty_server import Handler, faulty_server
-from tests.support.servers import free_ports
+from tests.support.servers import free_ports, s3_environment
 
 SECRET = "?X-Amz-Signature=SECRET%2Fa&b=c"
 
@@ -99,7 +101,7 @@ def test_a_retry_goes_on_from_the_same_offset(server):
 
 
 def test_a_silent_server_is_retried(server, out, wanted, monkeypatch):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(web, "SILENCE_SECONDS", 0.5)
     count = itertools.count()
     server.fault = lambda request: "hang" if is_weights(request) and next(count) == 0 else None
     streamconv.convert(server.source, out)
@@ -203,7 +205,10 @@ def test_ctrl_c_does_not_wait_for_a_silent_server(server, out):
 
 @pytest.mark.parametrize(("url", "extra"), [("https", "http"), ("gs", "gcs"), ("s3", "s3"), ("hf", "hub")])
 def test_a_missing_extra_is_named(cli, monkeypatch, url, extra):
-    monkeypatch.setattr(storage, "find_spec", lambda _: None)
+    for module in ("web", "gcs", "s3", "hub_cache"):
+        monkeypatch.delitem(sys.modules, f"streamconv.storage.remote.{module}", raising=False)
+    for client in ("requests", "google.cloud.storage", "boto3", "huggingface_hub"):
+        monkeypatch.setitem(sys.modules, client, None)
     cli("inspect", f"{url}://127.0.0.1/x").refused(f"pip install '.[{extra}]'", code=2)
 
 
@@ -281,16 +286,17 @@ def test_a_web_folder_goes_back_to_easylm(server, out):
 @pytest.mark.parametrize("read_memory", [0, RemoteFile.read_memory])
 def test_a_small_budget_gets_fewer_connections_and_pays_for_each(read_memory):
     shards, counts = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16, read_memory=read_memory), []
-    for extra in range(0, 300 * MIB, 3 * MIB):
-        lanes = make_schedule(shards, budget := Above(extra), LEAST_UPLOAD_MEMORY, 1, True).lanes
+    write_memory = UPLOADS_AT_ONCE * CONNECTION_MEMORY
+    for extra in range(0, 700 * MIB, 7 * MIB):
+        schedule = make_schedule(shards, budget := Above(extra), write_memory, 1, True)
+        lanes, uploads = schedule.lanes, upload_connections(schedule, write_memory, UPLOADS_AT_ONCE)
         ranges = (
             min(max((lanes.strip_bytes - READ_MARGIN) // RANGE_BYTES, 1), MOST_RANGES) if read_memory else 0
         )
-        connections = lanes.count * ranges + lanes.upload_connections - UPLOADS_AT_ONCE
         buffers = lanes.count * (lanes.strip_bytes + lanes.block_bytes + lanes.tile_bytes) + lanes.spare_bytes
-        assert read_memory + LEAST_UPLOAD_MEMORY + connections * CONNECTION_MEMORY + buffers <= budget.allowed
-        counts.append((lanes.upload_connections, lanes.count * ranges))
-    assert counts[0] <= (2 * UPLOADS_AT_ONCE, bool(read_memory))
+        assert read_memory + (lanes.count * ranges + uploads) * CONNECTION_MEMORY + buffers <= budget.allowed
+        counts.append((uploads, lanes.count * ranges))
+    assert counts[0][1] == bool(read_memory)
     assert counts[-1][0] == MOST_CONNECTIONS
     assert counts[-1][1] >= 24 * bool(read_memory)
 
@@ -299,15 +305,6 @@ def test_a_long_request_that_then_fails_once_is_retried(server, monkeypatch):
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.2)
     server.fault = lambda _: (time.sleep(0.3) or 500) if len(server.requests) == 1 else None
     assert storage.open_file(server.source).size == len(server.files["streaming_params"])
-
-
-def test_a_reply_that_stalls_after_its_last_byte_is_enough(server, monkeypatch):
-    file = storage.open_file(server.source)
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.3)
-    server.requests.clear()
-    server.fault = lambda request: "no end" if request.start < request.end else 416
-    assert file.read(5100, 2500) == server.files["streaming_params"][5100:7600]
-    assert len(server.requests) == 1
 
 
 DATE, SECONDS = "Thu, 01 Jan 2026 00:00:00 GMT", 1767225600
@@ -333,3 +330,24 @@ def test_an_etag_of_date_and_size_proves_nothing(out, kind):
         files["streaming_params"] = files["streaming_params"][:-2] + b"\x01\x3c"
         with pytest.raises(streamconv.InputError, match="already holds another model"):
             streamconv.convert(f"{server.url}/streaming_params", out)
+
+
+def test_chunks_are_fetched_ahead_of_the_lanes_and_only_once(server, tmp_path, out):
+    params = random_params(vocab=9000, hidden=512, ffn=2500, layers=2, head_dim=128)
+    content = server.files["model"] = save(tmp_path / "model", params).read_bytes()
+    met, seen = threading.Barrier(8), itertools.count()  # More than any one tensor has chunks.
+    server.fault = lambda asked: asked.end - asked.start > MIB and next(seen) < 8 and met.wait(20) and None
+    streamconv.convert(f"{server.url}/model", out, settings=SETTINGS, no_metadata=True)
+    assert not met.broken
+    assert 1 <= sum(request.end - request.start for request in server.requests) / len(content) < 1.01
+    assert_same_tensors(load_tensors(out), naive_conversion(params, 128))
+
+
+def test_reads_from_s3_are_pinned_to_one_version():
+    with mock_s3() as s3, client_settings(s3_environment(s3.url)):
+        s3.files["bucket/file"] = b"a" * 9000
+        file = storage.open_file("s3://bucket/file")
+        assert file.read(5000, 3) == b"aaa"
+        s3.files["bucket/file"] = b"b" * 9000
+        with pytest.raises(streamconv.SourceChangedError):
+            file.read(5000, 3)

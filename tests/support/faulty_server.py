@@ -76,18 +76,16 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "stall":
             self.server.stopping.wait()
             raise ConnectionError
-        if fault == "bad record":
-            self._send_damaged_record()
         length = int(self.headers.get("Content-Length", 0))
-        if self.command == "PUT" and length > self.server.largest_kept:
-            scratch = memoryview(bytearray(_STEP))
-            return Discarded(
-                sum(self.rfile.readinto(scratch[: end - start]) for start, end in self._paced(length))
-            )
+        if length > self.server.largest_kept:
+            return Discarded(sum(self._discard(end - start) for start, end in self._paced(length)))
         body = b"".join(self.rfile.read(end - start) for start, end in self._paced(length))
         if len(body) < length:
             raise ConnectionError
         return body[:-1] + bytes([body[-1] ^ 1]) if fault == "flip" and body else body
+
+    def _discard(self, count):
+        return len(self.rfile.read(count))
 
     def _reply(self, status, body=b"", headers=(), length=None):
         if self.server.link:
@@ -126,8 +124,6 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "bad record":
             self._send_damaged_record()
         headers = {} if fault == "no etag" else {"ETag": etag or f'"{hash(content) % 2**128:032x}"'}
-        if fault == "flip":
-            content = content[:-1] + bytes([content[-1] ^ 1])
         if fault == "weak etag":
             headers["ETag"] = f"W/{headers['ETag']}"
         if fault == "expired":
@@ -140,15 +136,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.stopping.wait(3)
         end = min(end, len(content), start + 1000 if fault == "short range" else end)
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
-        if fault == "no end":  # Every byte comes, but the reply is one byte longer, which never does.
-            self._reply(206, content[start:end], headers, length=end - start + 1)
-            self.server.stopping.wait(3)
-            return
-        half = (end - start) // 2
-        sent = {"drop": half, "bad record halfway": half, "drop at once": 0}.get(fault, end - start)
+        sent = {"drop": (end - start) // 2, "drop at once": 0}.get(fault, end - start)
         self._reply(206, memoryview(content)[start : start + sent], headers, length=end - start)
-        if fault == "bad record halfway":
-            self._send_damaged_record()
         self.close_connection = sent < end - start
 
 

@@ -4,8 +4,6 @@
 
     "stall"       the request is never read
     "flip"        its body arrives damaged
-    "unchecked"   the same, and the storage ignores Content-MD5
-    "timed out"   a part gets S3's 400 RequestTimeout
     "late"        the request takes effect, but its reply is a 504
 """
 
@@ -27,7 +25,7 @@ _PAGE = 5  # Entries in one page of a listing.
 class Repository:
     def __init__(self, private, algorithm="sha1"):
         self.private, self.algorithm, self.commits, self.branches = private, algorithm, {}, {}
-        self.large_mode, self.used_bytes = "lfs", 0
+        self.large_mode, self.used_bytes, self.messages = "lfs", 0, {}
         self.commit("main", {".gitattributes": b"*.safetensors filter=lfs"})
 
     def commit(self, branch, files):
@@ -75,23 +73,25 @@ class _Hub(Handler):
     def _put(self, path):
         """The Hub's storage, which is S3 behind signed URLs."""
         _, _, oid, *number = path.split("/")
-        md5 = self.headers.get("Content-MD5")
-        digest = (
-            base64.b64decode(md5) if isinstance(self.body, Discarded) else hashlib.md5(self.body).digest()
-        )
         if "Authorization" in self.headers:
             return self._reply(400, b"<Error><Code>InvalidArgument</Code></Error>")
-        if self.fault == "timed out":
-            return self._reply(400, b"<Error><Code>RequestTimeout</Code></Error>")
-        if md5 and base64.b64decode(md5) != digest and self.fault != "unchecked":
-            return self._reply(400, b"<Error><Code>BadDigest</Code></Error>")
         self.server.uploads.append(path)
-        etag = f'"{digest.hex()}"'
+        etag = f'"{len(self.body)}"'
         if number:
             self.server.parts[oid, int(number[0]), etag] = self.body
         else:
             self._store(oid, self.body)
         return self._reply(200, headers={"ETag": etag})
+
+    def _xet(self, path):
+        """Xet's storage, which here keeps nothing and has seen no block before."""
+        if self.command == "POST" and path.startswith(("/v1/xorbs/", "/v1/shards")):
+            self.server.xet_bytes.append(len(self.body))
+            return self._json({"was_inserted": True, "result": 1})
+        return self._missing("Page")
+
+    def _xet_write_token(self, _):
+        self._json({"casUrl": self.server.xet_url, "exp": 2**32, "accessToken": "xet"})
 
     def _store(self, oid, content):
         """Like the Hub, it takes the client's word for the SHA-256."""
@@ -102,16 +102,15 @@ class _Hub(Handler):
     def _route(self):
         hub, (path, _, query) = self.server, self.path.partition("?")
         fault = self.fault = hub.fault(self._note_request())
-        self.query, self.body = (
-            dict(parse_qsl(query)),
-            self._receive("flip" if fault == "unchecked" else fault),
-        )
+        self.query, self.body = dict(parse_qsl(query)), self._receive(fault)
         if isinstance(fault, tuple):
             return self._refuse(*fault)
         if fault and isinstance(fault, int):
             return self._reply(fault, b"{}", {"RateLimit": '"resolvers";r=0;t=1'} if fault == 429 else {})
         if self.command == "PUT":
             return self._put(path)
+        if path.startswith(("/v1/", "/v2/")):
+            return self._xet(path)
         if path == "/api/complete_multipart":
             asked = json.loads(self.body)
             if asked["oid"] in hub.cdn.files:
@@ -131,7 +130,7 @@ class _Hub(Handler):
             asked = json.loads(self.body)
             name = f"{asked['organization']}/{asked['name']}"
             if name in hub.repositories:
-                return self._refuse(409, "You already created this model repo")
+                return self._json({"error": "You already created this repo", "url": f"{hub.url}/{name}"}, 409)
             hub.repositories[name] = Repository(asked.get("private") or asked.get("visibility") == "private")
             return self._json({"url": f"{hub.url}/{name}"})
         if path.count("/") == 2 and path.startswith("/api/"):
@@ -147,7 +146,7 @@ class _Hub(Handler):
         self.files = self.repository.files(self.revision)
         if self.files is None and action not in ("branch", "info"):
             return self._missing("Revision")
-        return getattr(self, f"_{action or 'revision'}")(unquote(file))
+        return getattr(self, f"_{action or 'revision'}".replace("-", "_"))(unquote(file))
 
     do_GET = do_HEAD = do_POST = do_PUT = _route
 
@@ -161,8 +160,12 @@ class _Hub(Handler):
         self._json({"id": "org/model", "sha": self._sha, "siblings": siblings, **facts})
 
     def _commits(self, _):
-        facts = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
-        self._listing([{"id": sha, **facts} for sha in reversed(self.repository.commits)])
+        facts = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": ""}
+        history = list(self.repository.commits)
+        history = history[history.index(self._sha) :: -1]
+        self._listing(
+            [{"id": sha, "message": self.repository.messages.get(sha, ""), **facts} for sha in history]
+        )
 
     def _branch(self, _):
         if self.files is not None:
@@ -192,6 +195,7 @@ class _Hub(Handler):
             location = f"{self.server.cdn.url}/{oid}?sig=SECRET&for={wanted[0] if wanted else 'any'}"
             if self.repository.large_mode == "xet":  # Such a repository knows no SHA-256.
                 oid = headers["X-Xet-Hash"] = oid[::-1]
+                headers["X-Xet-Refresh-Route"] = f"{self.server.url}/api/unused"
             self._reply(
                 302,
                 headers=headers | {"X-Linked-Etag": oid, "X-Linked-Size": len(content), "Location": location},
@@ -203,10 +207,8 @@ class _Hub(Handler):
 
     def _preupload(self, _):
         names = [file["path"] for file in json.loads(self.body)["files"]]
-        if len(names) > 256:
-            return self._refuse(413, "Too many files")
         modes = {name: self.repository.large_mode if is_large(name) else "regular" for name in names}
-        ignored = self.files.get(".gitignore", b"").decode().split()
+        ignored = json.loads(self.body).get("gitIgnore", self.files.get(".gitignore", b"").decode()).split()
         answers = [
             {"path": name, "uploadMode": modes[name], "shouldIgnore": name in ignored} for name in names
         ]
@@ -235,12 +237,16 @@ class _Hub(Handler):
                 return self._refuse(412, "A commit has happened since. Please refresh and try again.")
             if kind == "deletedFile":
                 del files[value["path"]]
-            elif kind != "header":
-                is_inline = kind == "file"
+            elif kind == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif (
+                kind != "header"
+            ):  # What came through Xet is not kept here, so its description stands for it.
                 files[value["path"]] = (
-                    base64.b64decode(value["content"]) if is_inline else self.server.cdn.files[value["oid"]]
+                    self.server.cdn.files.get(value.get("oid")) or json.dumps(value).encode()
                 )
         sha = self.repository.commit(self.revision, files)
+        self.repository.messages[sha] = json.loads(self.body.splitlines()[0])["value"]["description"]
         return self._json({"commitUrl": f"{self.server.url}/org/model/commit/{sha}", "commitOid": sha})
 
 
@@ -249,10 +255,12 @@ def mock_hub():
     with faulty_server({}, _Hub) as hub, faulty_server({}) as hub.cdn:
         hub.repositories, hub.uploads, hub.keep = {}, [], bytes
         hub.parts, hub.part_bytes, hub.commits_sent = {}, 16_000_000, []
+        hub.xet_url, hub.xet_bytes = hub.url, []
         yield hub
 
 
 def hub_environment(hub, home, token=TOKEN):
     """For a process that is to see the mock, and nothing of the user's own account."""
     own = {"HF_ENDPOINT": hub.url, "HF_TOKEN": token, "HF_HOME": str(home), "NETRC": str(home / "netrc")}
+    own |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_XET_TELEMETRY_ENABLED": "0"}
     return {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own

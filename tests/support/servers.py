@@ -103,6 +103,5 @@ def s3_environment(endpoint):
 def gcs_environment(endpoint):
     return {
         "STORAGE_EMULATOR_HOST": endpoint,
-        "FSSPEC_GCS": json.dumps({"token": "anon", "project": "dummy", "endpoint_url": endpoint}),
         "NO_GCE_CHECK": "true",
     }

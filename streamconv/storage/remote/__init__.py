@@ -1,1 +1,1 @@
-"""URLs, through fsspec. Imported only when one is used, as its packages are extras."""
+"""URLs, through the client of each service. A client is an extra, and is imported only for its own URLs."""

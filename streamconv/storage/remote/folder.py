@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 from streamconv.basics import progress
 from streamconv.basics.errors import NotFoundError, StorageError, safe_text
+from streamconv.basics.workers import side_by_side
 from streamconv.storage import locations
-from streamconv.storage.connections import LEAST_UPLOAD_MEMORY, Connections
-from streamconv.storage.interfaces import CHECKED, File, Folder, OutputFile, WritableFolder
+from streamconv.storage.connections import UPLOADS_AT_ONCE, Connections
+from streamconv.storage.interfaces import File, Folder, OutputFile, WritableFolder
 from streamconv.storage.remote.file import RemoteFile
-from streamconv.storage.remote.lease import hold_lease
-from streamconv.storage.remote.objects import BucketObject, remote_object
-from streamconv.storage.temporary import MemoryFile, UploadedWhenFinished
+from streamconv.storage.remote.lease import Lease
+from streamconv.storage.remote.objects import remote_object
+from streamconv.storage.temporary import UploadedWhenFinished
 
 
 def open_remote_file(location: str) -> File:
@@ -23,17 +26,6 @@ def open_remote_file(location: str) -> File:
     from streamconv.storage.remote.hub_cache import from_cache_if_there
 
     return from_cache_if_there(file)
-
-
-def is_remote_folder(location: str) -> bool:
-    if locations.is_web(location):
-        return location.partition("?")[0].endswith("/")
-    if not location.endswith("/"):
-        with suppress(NotFoundError):
-            RemoteFile(location)
-            return False
-    folder = RemoteFolder(location)
-    return bool(folder.files() or folder.subfolders())
 
 
 class RemoteFolder(Folder):
@@ -49,11 +41,15 @@ class RemoteFolder(Folder):
     def _url(self, path: str) -> str:
         return locations.child(self._frozen, path)
 
+    def _object(self, path: str) -> Any:
+        return remote_object(self._url(path))
+
     def _entries(self, path: str) -> dict[str, int | None]:
         """A folder that is only read is listed once."""
         if path not in self._listings:
+            folder = self._object(path)
             try:
-                self._listings[path] = remote_object(self._url(path)).entries()
+                self._listings[path] = folder.retried(folder.entries)
             except NotFoundError:
                 self._listings[path] = {}
         return self._listings[path]
@@ -69,59 +65,43 @@ class RemoteFolder(Folder):
 
 
 class BucketFolder(RemoteFolder, WritableFolder):
-    write_memory = LEAST_UPLOAD_MEMORY
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self.write_memory = UPLOADS_AT_ONCE * self._object("").upload_memory
 
-    def files(self, path: str = "") -> dict[str, int]:
+    def _entries(self, path: str) -> dict[str, int | None]:
         self._listings.clear()
-        return super().files(path)
-
-    def subfolders(self, path: str = "") -> list[str]:
-        """Right after `files`, its listing answers this too."""
-        names = super().subfolders(path)
-        self._listings.clear()
-        return names
-
-    def _object(self, path: str) -> BucketObject:
-        found = remote_object(self._url(path))
-        assert isinstance(found, BucketObject)
-        return found
+        return super()._entries(path)
 
     def create(self, path: str, size: int) -> OutputFile:
-        def upload(file: File, connections: Connections) -> None:
-            self._object(path).upload(file, connections)
-            self.write(path + CHECKED, b"")
-
+        target = self._object(path)
         progress.watcher.will_upload(size)
-        return UploadedWhenFinished(size, upload)
+        return UploadedWhenFinished(size, partial(target.retried, target.upload))
 
     def write(self, path: str, content: bytes) -> None:
-        self._object(path).upload(MemoryFile.of(content), Connections(1))
+        target = self._object(path)
+        target.retried(target.put, content)
 
     def join(self, parts: Sequence[str], path: str, connections: int = 1) -> None:
-        self._object(path).join([self._url(part) for part in parts], Connections(connections))
+        target, files = self._object(path), side_by_side([partial(self.open, p) for p in parts], connections)
+        target.retried(target.join, files, Connections(connections))
 
     def move(self, old_path: str, new_path: str) -> None:
         self.join([old_path], new_path)
         self.remove(old_path)
 
     def remove(self, path: str) -> None:
-        self._object(path).remove()
+        target = self._object(path)
+        with suppress(NotFoundError):  # A retry may find that its first attempt worked.
+            target.retried(target.delete)
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
+        folder = self._object("")
         with suppress(StorageError):  # It takes a permission that a role may lack.
-            self._object("").abort_uploads(is_ours)
-
-    def make_subfolder(self, path: str) -> None:
-        """A prefix needs no making."""
-
-    def remove_if_empty(self, subfolder: str) -> None:
-        """A prefix goes with its last object."""
-
-    def sync(self) -> None:
-        """Nothing is pending."""
+            folder.retried(folder.abort_uploads, is_ours)
 
     @contextmanager
     def lock(self, subfolder: str) -> Iterator[Callable[[], None]]:
-        lease = hold_lease(self._object(f"{subfolder}/lock"), self.name)
-        with progress.watcher.writing_remotely(), lease as check:
-            yield check
+        lease = Lease(self._object(f"{subfolder}/lock"), self.name)
+        with progress.watcher.writing_remotely(), lease:
+            yield lease.check

@@ -1,206 +1,123 @@
-"""Google Cloud Storage, through its JSON API. gcsfs gives the endpoint and the credentials.
+"""Google Cloud Storage, through google-cloud-storage.
 
 One upload cannot use several connections, so a large file is sent as several objects, which the service
-then composes into one.
+then composes into one. The client has checked each of them by then.
 """
 
 from __future__ import annotations
 
-import base64
 import os
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import partial, reduce
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
-from urllib.parse import quote, urlencode
 
-# Not the package's default class, which opens gRPC channels to ask for each bucket's type.
-from gcsfs.core import GCSFileSystem
-from yarl import URL
+import google.auth
+from google.api_core.exceptions import NotFound
+from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import DefaultCredentialsError
+from google.cloud.storage import Client
+from google.cloud.storage.retry import DEFAULT_RETRY
 
-from streamconv.storage.connections import Connections
+from streamconv.basics import progress
+from streamconv.basics.sizes import MIB
+from streamconv.storage.connections import CONNECTION_MEMORY, Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.reader import FileReader
-from streamconv.storage.remote import retries
-from streamconv.storage.remote.failures import Corrupted, Refusal
-from streamconv.storage.remote.google_login import Login
-from streamconv.storage.remote.objects import BucketObject, Stat, entries_under
-from streamconv.storage.remote.parts import Part, equal_parts, in_base64
-from streamconv.storage.remote.retries import call, in_parallel
-from streamconv.storage.remote.web import Address, HttpObject, Reply, exchange
+from streamconv.storage.remote.objects import BucketObject, Stat, Write, shared_client
 
-Resource = dict[str, Any]  # The service's description of an object.
-
-_BINARY = "application/octet-stream"
 _MOST_COMPONENTS = 32
-_CRC32C_POLYNOMIAL = 0x82F63B78
+_CHUNK_BYTES = 2 * MIB  # An upload sends this much in each request.
 
 
-def _size(resource: Resource) -> int:
-    return int(resource.get("size", 0))  # Google's testbench leaves out a size of 0.
+def _log_in() -> tuple[Any, list[Any]]:
+    """The credentials, and a list for the idle clients that share them."""
+    if not os.environ.get("STORAGE_EMULATOR_HOST"):  # An emulator is sent no token.
+        try:
+            return google.auth.default(Client.SCOPE)[0], []
+        except DefaultCredentialsError as error:
+            if "credentials were not found" not in str(error):  # There are some, and they cannot be read.
+                raise
+    return AnonymousCredentials(), []  # type: ignore[no-untyped-call]
 
 
-def _multiply(left: int, right: int) -> int:
-    """Two polynomials modulo CRC-32C's, each with its constant term in the top bit."""
-    product = 0
-    for bit in reversed(range(32)):
-        product ^= right * (left >> bit & 1)
-        right = right >> 1 ^ _CRC32C_POLYNOMIAL * (right & 1)
-    return product
+class GcsObject(BucketObject):
+    upload_memory = CONNECTION_MEMORY + 2 * _CHUNK_BYTES  # The client holds a chunk and the one before it.
 
-
-def _crc32c_after(crc: int, following: Resource) -> int:
-    """Extend a checksum over one more object. A composed object has no other checksum."""
-    power, length = 1 << 23, _size(following)  # x^8, the shift for one byte.
-    while length:
-        crc = _multiply(power, crc) if length & 1 else crc
-        power, length = _multiply(power, power), length >> 1
-    return crc ^ int.from_bytes(base64.b64decode(following["crc32c"]), "big")
-
-
-class GcsObject(HttpObject, BucketObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        self.filesystem = GCSFileSystem(use_listings_cache=False)
-        self._login = Login(self.filesystem.credentials.credentials)
-        self._bucket, self._key, _ = self.filesystem.split_path(location)
-        self._objects = f"b/{self._bucket}/o"
-        self._path = f"{self._objects}/{quote(self._key, safe='')}"
+        self._credentials, self._idle = shared_client(location, _log_in)
+        self.is_anonymous = isinstance(self._credentials, AnonymousCredentials)
 
-    def _url(self, path: str, api: str = "", **query: str) -> str:
-        """Uploads and downloads each have an API of their own."""
-        endpoint = self.filesystem.base.removesuffix("storage/v1/")
-        return f"{endpoint}{api}storage/v1/{path}?{urlencode(query, quote_via=quote)}".rstrip("?")
+    @contextmanager
+    def _blob(self, key: str = "", **options: object) -> Iterator[Any]:
+        """A client keeps only ten connections open, so each thread borrows a client of its own."""
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = Client(project=None, credentials=self._credentials)
+        try:
+            yield client.bucket(self._bucket).blob(key or self._key, **options)
+        finally:
+            self._idle.append(client)
 
-    async def _authorized(self, url: str) -> Address:
-        return URL(url, encoded=True), await self._login.headers()
+    def stat(self) -> Stat:
+        with self._blob() as blob:
+            blob.reload()
+        self._refuse_encoded(blob.content_encoding)
+        # Not `updated`, which also changes with the object's labels.
+        return Stat(blob.size or 0, str(blob.generation), blob.time_created.timestamp())
 
-    async def _ask(self, method: str, url: str, body: object = None, **headers: str) -> Reply:
-        with self._login.retried_if_rejected():
-            return await exchange(method, await self._authorized(url), body, headers)
-
-    async def _get(self, headers: Mapping[str, str], pinned: Stat | None) -> Any:
-        with self._login.retried_if_rejected():
-            return await super()._get(headers, pinned)
-
-    async def _describe(self) -> Resource:
-        if not self._key:
-            raise Refusal(404, {}, "")  # The bucket itself is no file.
-        return dict((await self._ask("GET", self._url(self._path))).json())
-
-    async def stat(self) -> Stat:
-        found = await self._describe()
-        checksum = ("md5", base64.b64decode(found["md5Hash"]).hex()) if found.get("md5Hash") else None
-        gzipped = found.get("contentEncoding") == "gzip"
-        # Not `updated`, which also changes with the object's labels. Python 3.10 does not know the Z.
-        created = datetime.fromisoformat(found["timeCreated"].replace("Z", "+00:00")).timestamp()
-        return Stat(_size(found), str(found["generation"]), checksum, gzipped, created)
-
-    async def _address(self, pinned: Stat | None) -> Address:
-        assert pinned is not None
-        url = self._url(self._path, "download/", alt="media", generation=str(pinned.version))
-        return await self._authorized(url)
+    def download(self, span: range, pinned: Stat, write: Write) -> None:
+        """In a single shot, since the client's other way takes 8 KiB at a time and is slow."""
+        options = {"start": span[0], "end": span[-1], "checksum": None, "single_shot_download": True}
+        with self._blob(generation=int(str(pinned.version))) as blob:
+            blob.download_to_file(SimpleNamespace(write=write), raw_download=True, **options)
 
     def entries(self) -> dict[str, int | None]:
-        prefix = f"{self._key.rstrip('/')}/".lstrip("/")
-        sizes: dict[str, int | None] = {}
-        after: dict[str, str] = {}
-        while True:
-            url = self._url(self._objects, prefix=prefix, delimiter="/", **after)
-            page = call(self.location, partial(self._ask, "GET", url)).json()
-            sizes |= dict.fromkeys(page.get("prefixes", ()))
-            sizes |= {item["name"]: _size(item) for item in page.get("items", ())}
-            if not page.get("nextPageToken"):
-                return entries_under(prefix, sizes)
-            after = {"pageToken": page["nextPageToken"]}
+        with self._blob() as blob:
+            listing = blob.bucket.list_blobs(prefix=self._prefix, delimiter="/")
+            sizes = {each.name: each.size or 0 for each in listing}
+        return self._by_name(dict.fromkeys(listing.prefixes) | sizes)
 
-    async def get(self) -> bytes:
-        return (await self._ask("GET", self._url(self._path, "download/", alt="media"))).body
+    def get(self) -> bytes:
+        with self._blob() as blob:
+            return bytes(blob.download_as_bytes(retry=None))
 
-    async def put(self, content: bytes, only_if_absent: bool = False) -> None:
-        condition = {"ifGenerationMatch": "0"} if only_if_absent else {}
-        url = self._url(self._objects, "upload/", uploadType="media", name=self._key, **condition)
-        await self._ask("POST", url, content)
+    def put(self, content: bytes, only_if_absent: bool = False) -> None:
+        with self._blob() as blob:
+            blob.upload_from_string(content, if_generation_match=0 if only_if_absent else None, retry=None)
 
-    async def delete(self) -> None:
-        await self._ask("DELETE", self._url(self._path))
-
-    def _new_piece(self) -> GcsObject:
-        """The name is random, since an executor may run two copies of one task at once.
-
-        The journal knows such a name as ours, and removes what an interrupted upload has left.
-        """
-        return GcsObject(f"{self.location}.{os.urandom(8).hex()}")
+    def delete(self, key: str = "") -> None:
+        with self._blob(key) as blob, suppress(NotFound):
+            blob.delete(retry=DEFAULT_RETRY if key else None)
 
     def upload(self, file: File, connections: Connections) -> None:
-        spans = equal_parts(file.size, connections.count, _MOST_COMPONENTS)
-        if len(spans) == 1:
-            with connections.take_one():
-                self._send(Part(file))
-            return
-        pieces = [self._new_piece() for _ in spans]
-        sends = [partial(piece._send, Part(file, span)) for piece, span in zip(pieces, spans, strict=True)]
-        self._compose(in_parallel(sends, connections))
-        in_parallel([piece.remove for piece in pieces], connections)
+        spans = connections.equal_parts(file.size, min(connections.count, _MOST_COMPONENTS))
+        pieces = {_new_piece(self._key): span for span in spans}
+        connections.run([partial(self._send, key, file, span) for key, span in pieces.items()])
+        self._compose(self._key, list(pieces))
+        connections.run([partial(self.delete, key) for key in pieces])
 
-    def _send(self, part: Part) -> Resource:
-        md5 = in_base64(part.digest("md5"))
-        span = f"0-{part.size - 1}" if part.size else "*"
-        headers = {
-            "Content-Length": str(part.size),
-            "Content-Range": f"bytes {span}/{part.size}",
-            "X-Goog-Hash": f"md5={md5}",  # With this, the service makes no object of damaged bytes.
-        }
+    def _send(self, key: str, file: File, span: range) -> None:
+        with self._blob(key, chunk_size=_CHUNK_BYTES) as blob, FileReader(file, 0, span) as body:
+            blob.upload_from_file(body)  # Given its size, the client would read up to 8 MiB at once.
+        progress.watcher.uploaded(len(span))
 
-        async def request(body: FileReader) -> Resource:
-            url = self._url(self._objects, "upload/", uploadType="resumable")
-            # Some servers that speak this protocol check only this MD5, and ignore the header's.
-            described = {"name": self._key, "contentType": _BINARY, "md5Hash": md5}
-            started = await self._ask("POST", url, described)
-            try:
-                made: Resource = (await self._ask("PUT", started.headers["Location"], body, **headers)).json()
-            except Refusal as refusal:
-                # The service has lost this upload, and the next attempt starts another.
-                refusal.may_pass |= refusal.status in (404, 410)
-                raise
-            if (_size(made), made["md5Hash"]) != (part.size, md5):
-                await self.delete()
-                raise Corrupted
-            return made
+    def join(self, parts: Sequence[File], connections: Connections) -> None:
+        keys = [part.location.split("/", 3)[3] for part in parts]
+        while len(keys) > _MOST_COMPONENTS:
+            self._compose(joined := _new_piece(parts[0].location.split("/", 3)[3]), keys[:_MOST_COMPONENTS])
+            keys[:_MOST_COMPONENTS] = [joined]
+        self._compose(self._key, keys)
 
-        return part.send(self.location, request)
+    def _compose(self, key: str, components: Sequence[str]) -> None:
+        with self._blob(key) as blob:
+            blob.content_type = "application/octet-stream"
+            blob.compose([blob.bucket.blob(each) for each in components], retry=DEFAULT_RETRY)
 
-    def join(self, parts: Sequence[str], connections: Connections) -> None:
-        sources = [GcsObject(part) for part in parts]
-        left = in_parallel([partial(call, one.location, one._describe) for one in sources], connections)
-        if len(sources) == 1:
-            self._checked(self._copy(sources[0]), left)
-            return
-        while len(left) > _MOST_COMPONENTS:
-            left[:_MOST_COMPONENTS] = [sources[0]._new_piece()._compose(left[:_MOST_COMPONENTS])]
-        self._compose(left)
 
-    def _have_service_work(self, url: str, body: Resource) -> Resource:
-        request = partial(self._ask, "POST", url, body)
-        return dict(call(self.location, request, silence=retries.COPY_SILENCE_SECONDS).json())
-
-    def _copy(self, source: GcsObject) -> Resource:
-        going_on: dict[str, str] = {}
-        while True:
-            reply = self._have_service_work(
-                self._url(f"{source._path}/rewriteTo/{self._path}", **going_on), {}
-            )
-            if reply["done"]:
-                return dict(reply["resource"])
-            going_on = {"rewriteToken": reply["rewriteToken"]}
-
-    def _compose(self, components: Sequence[Resource]) -> Resource:
-        names = [{"name": component["name"]} for component in components]
-        body = {"sourceObjects": names, "destination": {"contentType": _BINARY}}
-        return self._checked(self._have_service_work(self._url(f"{self._path}/compose"), body), components)
-
-    def _checked(self, made: Resource, components: Sequence[Resource]) -> Resource:
-        expected = sum(_size(each) for each in components), reduce(_crc32c_after, components, 0)
-        if (_size(made), _crc32c_after(0, made)) != expected:
-            raise self._remove_as_damaged()
-        return made
+def _new_piece(key: str) -> str:
+    """Random, as an executor may run two copies of a task. The journal removes those that are left."""
+    return f"{key}.{os.urandom(8).hex()}"

@@ -1,59 +1,33 @@
-"""Reading from the Hugging Face Hub.
-
-huggingface_hub gives the endpoint and the token. Its client is not used: that has no time-out, and can be
-set up only for the whole process.
-"""
+"""Reading from the Hugging Face Hub. huggingface_hub says where a file is, and its ranges are plain HTTP."""
 
 from __future__ import annotations
 
-import asyncio
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
-from huggingface_hub import constants, get_token
-from yarl import URL
+import requests
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.utils import build_hf_headers
 
-from streamconv.basics.errors import SourceChangedError, StorageError, UsageError
-from streamconv.basics.version import __version__
-from streamconv.storage.remote.failures import Refusal
-from streamconv.storage.remote.objects import Stat
+from streamconv.basics.errors import NotFoundError, SourceChangedError, StorageError, UsageError
+from streamconv.basics.workers import abandonable
+from streamconv.storage.remote.objects import Stat, Write
 from streamconv.storage.remote.retries import call
-from streamconv.storage.remote.web import Address, HttpObject, Reply, exchange
+from streamconv.storage.remote.web import WebObject
 
-MAIN = "main"
+T = TypeVar("T")
 
+# huggingface_hub has no time-out, except for a whole process. The Hub may work on a commit for a minute.
+ANSWER_SECONDS = 120.0
 _URL = re.compile(
     r"hf://(?:(model|dataset|space)s/)?(\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?"
 )
 _OTHER_KINDS = ("buckets", "collections", "kernels", "papers", "models", "datasets", "spaces")
-
-
-def hub_token() -> str | None:
-    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
-
-
-def hub_url(link: str) -> URL:
-    """`link` is a path on the Hub, or a URL that the Hub gave. A mirror passes those on as they are."""
-    path = link.removeprefix("https://huggingface.co")
-    return URL(constants.ENDPOINT.rstrip("/") + path if path.startswith("/") else link, encoded=True)
-
-
-async def _hub_address(link: str) -> Address:
-    url, headers = hub_url(link), {"User-Agent": f"streamconv/{__version__}"}
-    token = await asyncio.to_thread(hub_token)  # It may be renewed.
-    if token and url.origin() == hub_url("/").origin():
-        headers["Authorization"] = f"Bearer {token}"
-    return url, headers
-
-
-async def ask_hub(
-    method: str, link: str, body: object = None, headers: Mapping[str, str] | None = None
-) -> Reply:
-    return await exchange(method, await _hub_address(link), body, headers)
 
 
 class HubPath(NamedTuple):
@@ -73,82 +47,65 @@ class HubPath(NamedTuple):
         return cls(match[1] or "model", match[2], match[3] and unquote(match[3]), (match[4] or "").strip("/"))
 
     @property
-    def _name(self) -> str:
-        return self.repository if self.kind == "model" else f"{self.kind}s/{self.repository}"
-
-    @property
-    def _quoted_revision(self) -> str:
-        return quote(self.revision or MAIN, safe="")
-
-    @property
     def url(self) -> str:
-        revision = f"@{self._quoted_revision}" if self.revision else ""
-        return f"hf://{self._name}{revision}/{self.path}".rstrip("/")
+        kind = "" if self.kind == "model" else f"{self.kind}s/"
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"hf://{kind}{self.repository}{revision}/{self.path}".rstrip("/")
 
     @property
-    def download_link(self) -> str:
-        return f"/{self._name}/resolve/{self._quoted_revision}/{quote(self.path)}"
+    def named(self) -> dict[str, Any]:
+        """The arguments by which huggingface_hub knows this revision."""
+        return {"repo_id": self.repository, "repo_type": self.kind, "revision": self.revision}
 
-    def api_link(self, action: str) -> str:
-        return f"/api/{self.kind}s/{self.repository}/{action}/{self._quoted_revision}"
-
-    def describe(self) -> dict[str, Any]:
-        return dict(call(self.url, partial(ask_hub, "GET", self.api_link("revision"))).json())
-
-    def commit(self) -> str:
-        """The one that the revision names now."""
-        return str(self.describe()["sha"])
-
-    def listed(self, action: str) -> Iterator[dict[str, Any]]:
-        """Every entry of a listing, page by page."""
-        link: str | None = f"{self.api_link(action)}/{quote(self.path, safe='')}".rstrip("/")
-        while link:
-            page = call(self.url, partial(ask_hub, "GET", link))
-            yield from page.json()
-            link = page.next_page
+    def ask(self, request: Callable[..., T], **options: object) -> T:
+        """Call a method of HfApi about this revision."""
+        return call(self.url, partial(abandonable, partial(request, **self.named | options), ANSWER_SECONDS))
 
 
-class HubObject(HttpObject):
+def _with_token(request: Any) -> Any:
+    request.headers.update(build_hf_headers())
+    return request
+
+
+class HubObject(WebObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self._path = HubPath.parse(location)
         self._stat: Stat | None = None
+        self._signed_url: str | None = None  # The Hub limits requests to itself, so its CDN's URL is reused.
 
-    async def _address(self, pinned: Stat | None) -> Address:
-        return await _hub_address(self._path.download_link)
+    def _on_the_hub(self) -> str:
+        return hf_hub_url(**self._path.named, filename=self._path.path)
 
-    async def stat(self) -> Stat:
-        """Asks once. From then on the address names a commit, so later pushes change nothing."""
+    def stat(self) -> Stat:
+        """From the first answer on the address names a commit, so later pushes change nothing."""
         if not self._path.path:
-            raise Refusal(404, {}, "")  # The repository itself is no file.
-        if not self._stat:
-            reply = await self._resolve("HEAD", None)
-            headers = reply.headers
-            size = headers.get("X-Linked-Size") or (reply.status == 200 and headers.get("Content-Length"))
-            etag = headers.get("X-Linked-Etag", headers.get("ETag", "")).removeprefix("W/").strip('"')
-            if not (size and etag):
-                raise StorageError(
-                    f"the server for {self.location} does not answer as the Hugging Face Hub does; "
-                    "check HF_ENDPOINT"
-                )
-            self._path = self._path._replace(revision=headers.get("X-Repo-Commit", self._path.revision))
-            if reply.status == 200:  # The Hub serves this file itself, and must be asked for that commit.
-                self._target = None
-            # A mirror may have ETags of its own, and we cannot compute a Xet hash.
-            is_checksum = len(etag) in (40, 64) and etag != headers.get("X-Xet-Hash")
-            self._stat = Stat(int(size), etag, ("hub", etag) if is_checksum else None)
-        return self._stat
+            raise NotFoundError(f"{self.location} is a repository, where a file is needed")
+        if self._stat:
+            return self._stat
+        found = get_hf_file_metadata(self._on_the_hub())
+        if found.size is None or not found.etag:
+            raise StorageError(f"{self.location} is not served as the Hub would; check HF_ENDPOINT")
+        self._path = self._path._replace(revision=found.commit_hash or self._path.revision)
+        self._signed_url = None if found.location.startswith(f"{constants.ENDPOINT}/") else found.location
+        self._stat = stat = Stat(found.size, found.etag)
+        return stat
 
-    async def _get_range(self, start: int, end: int, pinned: Stat | None) -> object:
-        if await self.stat() != pinned:  # An executor's worker opens the file again.
+    def download(self, span: range, pinned: Stat, write: Write) -> None:
+        if self.stat() != pinned:  # An executor's worker opens the file again.
             raise SourceChangedError.of(self.location)
-        return await super()._get_range(start, end, pinned)
+        if signed_url := self._signed_url:
+            with suppress(requests.HTTPError), self._get(signed_url, span) as reply:
+                return self._receive(reply, span, pinned, write)
+            self._stat = None  # The signature may have expired, so the next request asks for another.
+        with self._get(self._on_the_hub(), span, _with_token) as reply:
+            return self._receive(reply, span, pinned, write)
 
     def entries(self) -> dict[str, int | None]:
-        return {
-            entry["path"].rpartition("/")[2]: entry["size"] if entry["type"] == "file" else None
-            for entry in self._path.listed("tree")
-        }
+        tree = HfApi().list_repo_tree(**self._path.named, path_in_repo=self._path.path or None)
+        listed = abandonable(lambda: list(tree), ANSWER_SECONDS)
+        return {entry.path.rpartition("/")[2]: getattr(entry, "size", None) for entry in listed}
 
     def frozen(self) -> str:
-        return self._path.url if self._stat else self._path._replace(revision=self._path.commit()).url
+        commit = self._path.revision if self._stat else self._path.ask(HfApi().repo_info).sha
+        return self._path._replace(revision=commit).url

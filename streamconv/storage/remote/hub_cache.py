@@ -11,7 +11,6 @@ as transformers takes them.
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,31 +21,22 @@ from streamconv.basics.arrays import Array
 from streamconv.basics.errors import NotFoundError, StorageError
 from streamconv.storage.interfaces import File
 from streamconv.storage.local_file import LocalFile
-from streamconv.storage.remote.file import RemoteFile, has_checksum
+from streamconv.storage.remote.file import RemoteFile
 from streamconv.storage.remote.hub import HubObject, HubPath
-from streamconv.storage.remote.objects import RemoteObject, Stat
+from streamconv.storage.remote.objects import RemoteObject, Stat, Write
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-def _cached_copy(path: HubPath) -> LocalFile | None:
-    if not _COMMIT.fullmatch(
-        path.revision or ""
-    ):  # A mirror did not name it, and a cached branch may be old.
-        return None
-    with suppress(OSError, ValueError, StorageError):  # It cannot be read, or the name is not one to cache.
-        found = huggingface_hub.try_to_load_from_cache(
-            path.repository, path.path, revision=path.revision, repo_type=path.kind
-        )
-        if isinstance(found, str):
-            return LocalFile(found)
-    return None
-
-
 def from_cache_if_there(remote: RemoteFile) -> File:
-    """A copy of another size has been cut short or edited."""
-    copy = _cached_copy(HubPath.parse(remote.frozen))
-    return _CachedFile(remote, copy) if copy and copy.size == remote.size else remote
+    path = HubPath.parse(remote.frozen)
+    if _COMMIT.fullmatch(path.revision or ""):  # A mirror may not name it, and a cached branch may be stale.
+        with suppress(OSError, ValueError, StorageError):  # It cannot be read, or has no name to cache.
+            found = huggingface_hub.try_to_load_from_cache(**path.named, filename=path.path)
+            # A copy of another size has been cut short or edited.
+            if isinstance(found, str) and (copy := LocalFile(found)).size == remote.size:
+                return _CachedFile(remote, copy)
+    return remote
 
 
 class _CachedFile(File):
@@ -63,12 +53,6 @@ class _CachedFile(File):
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
         return self._copy.read_span(offset, length, buffer)
 
-    def read_whole(self, limit: int, kind: str) -> bytes:
-        content = super().read_whole(limit, kind)
-        return (
-            content if has_checksum(content, self._remote.checksum) else self._remote.read_whole(limit, kind)
-        )
-
     def current_version(self) -> str:
         return f"{self._remote.version} {self._copy.current_version()}"
 
@@ -77,14 +61,9 @@ class _OfflineObject(RemoteObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         path = HubPath.parse(location)
-        repository: dict[str, Any] = {
-            "repo_id": path.repository,
-            "repo_type": path.kind,
-            "revision": path.revision,
-        }
         try:  # Ignoring every file, it only finds the folder.
             snapshot = Path(
-                huggingface_hub.snapshot_download(**repository, local_files_only=True, ignore_patterns="*")
+                huggingface_hub.snapshot_download(**path.named, local_files_only=True, ignore_patterns="*")
             )
         except (OSError, ValueError):
             raise self._not_cached() from None
@@ -92,7 +71,7 @@ class _OfflineObject(RemoteObject):
         files = (file for file in snapshot.rglob("*") if file.is_file())
         self._sizes = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
         with suppress(Exception):  # Only newer releases keep a listing, and have this call and its error.
-            listing = huggingface_hub.get_cached_repo_tree(**repository)
+            listing = huggingface_hub.get_cached_repo_tree(**path.named)
             self._sizes = {file.path: file.size for file in listing}
 
     def _not_cached(self) -> StorageError:
@@ -101,12 +80,12 @@ class _OfflineObject(RemoteObject):
             "TRANSFORMERS_OFFLINE forbids going to the Hub. Unset that variable, or run `hf download` first"
         )
 
-    async def stat(self) -> Stat:
+    def stat(self) -> Stat:
         if self._path.path not in self._sizes:
             raise NotFoundError(f"{self.location} is not in the Hub's local cache, and HF_HUB_OFFLINE is set")
         return Stat(self._sizes[self._path.path], self._path.revision)
 
-    def stream(self, start: int, end: int, pinned: Stat) -> AsyncGenerator[bytes, None]:
+    def download(self, span: range, pinned: Stat, write: Write) -> None:
         """Only a file without a cached copy is read from here."""
         raise self._not_cached()
 

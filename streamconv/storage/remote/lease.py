@@ -6,115 +6,90 @@ same. No clocks are compared.
 
 from __future__ import annotations
 
-import asyncio
-import itertools
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-from streamconv.basics.errors import NotFoundError, StorageError
-from streamconv.basics.workers import Workers, raise_if_stopping
-from streamconv.storage.remote.failures import status_of
+from streamconv.basics.errors import NotFoundError
+from streamconv.basics.workers import Workers, abandonable, pause, raise_if_stopping
+from streamconv.storage.interfaces import lock_is_lost, lock_is_taken
 from streamconv.storage.remote.objects import BucketObject
-from streamconv.storage.remote.retries import call, side_by_side, try_briefly
+from streamconv.storage.remote.retries import Failure
 
 RENEW_SECONDS = 3.0  # GCS allows one write a second to an object.
 STALE_SECONDS = 20.0
 LONGEST_RENEWAL_SECONDS = 8.0  # After one that stalls, there is time for another before the lock is stale.
-SETTLE_SECONDS = 1.0
-_POLL_SECONDS = 0.25
-_ALREADY_EXISTS = (409, 412)
-_NO_CONDITIONAL_WRITES = 501
+_POLL_SECONDS, _SETTLE_SECONDS, _TIDY_SECONDS = 0.25, 1.0, 1.0
+_ALREADY_EXISTS, _NO_CONDITIONAL_WRITES = 412, 501
 
 
-class _Lease:
+class Lease:
     def __init__(self, lock: BucketObject, folder_name: str) -> None:
         self._lock, self._folder_name = lock, folder_name
-        self._token = uuid.uuid4().hex.encode()
+        self._token, self._workers = uuid.uuid4().hex.encode(), Workers()
 
-    def _read(self) -> bytes | None:
-        try:
-            return call(self._lock.location, self._lock.get)
-        except NotFoundError:
-            return None
-
-    def _is_ours(self) -> bool:
-        return (self._read() or b"").startswith(self._token)
-
-    async def _create(self) -> bool:
-        """Whether the service says that we made it. If not, an attempt whose reply was lost may have."""
-        try:
-            await self._lock.put(self._token, only_if_absent=True)
-            return True
-        except Exception as error:
-            if status_of(error) == _NO_CONDITIONAL_WRITES:
-                # Of two commands that start together, only the later writer then finds its own token.
-                await self._lock.put(self._token)
-                await asyncio.sleep(SETTLE_SECONDS)
-            elif status_of(error) not in _ALREADY_EXISTS:
-                raise
-        return False
-
-    def acquire(self) -> None:
-        busy = StorageError(
-            f"another streamconv command is writing to {self._folder_name}; wait for it or stop it",
-            retry=True,
-        )
+    def __enter__(self) -> Lease:
         first = current = self._read()
         deadline = time.monotonic() + STALE_SECONDS
         while current is not None:
             if current != first:
-                raise busy
+                raise lock_is_taken(self._folder_name)
             if time.monotonic() > deadline:
-                self._lock.remove()
+                with suppress(NotFoundError):
+                    self._lock.retried(self._lock.delete)
                 break
-            time.sleep(_POLL_SECONDS)
+            pause(_POLL_SECONDS)
             current = self._read()
-        if not (call(self._folder_name, self._create) or self._is_ours()):
-            raise busy
+        self._lock.retried(self._create)
+        if not self._is_ours():
+            raise lock_is_taken(self._folder_name)
+        self._workers.pool(1).submit(self._renew_until_stopped)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._workers.__exit__(None, None, None)
+        with suppress(Exception):  # A lock that stays will lapse.
+            if error:  # Tidying up must not keep the user waiting.
+                abandonable(self._release, _TIDY_SECONDS)
+            else:
+                self._lock.retried(self._release)
 
     def check(self) -> None:
         if not self._is_ours():
-            raise StorageError(
-                f"the lock on {self._folder_name} was removed, or taken by another streamconv command. "
-                "Run this command again once no other is writing there",
-                retry=True,
-            )
+            raise lock_is_lost(self._folder_name)
 
-    def renew_until_stopped(self) -> None:
-        for beat in itertools.count():
-            deadline = time.monotonic() + RENEW_SECONDS
-            while time.monotonic() < deadline:
-                raise_if_stopping()
-                time.sleep(0.05)
-            side_by_side([self._renew(beat)])
+    def _read(self) -> bytes | None:
+        with suppress(NotFoundError):
+            return self._lock.retried(self._lock.get)
+        return None
 
-    async def _renew(self, beat: int) -> None:
-        """One attempt. A write that was retried by itself could replace a newcomer's lock minutes later."""
+    def _is_ours(self) -> bool:
+        return (self._read() or b"").startswith(self._token)
 
-        async def attempt() -> None:
-            if (await self._lock.get()).startswith(self._token):
-                await self._lock.put(b"%s %d" % (self._token, beat))
+    def _create(self) -> None:
+        try:
+            self._lock.put(self._token, only_if_absent=True)
+        except Exception as error:
+            status = Failure(error).status
+            if status == _NO_CONDITIONAL_WRITES:
+                # Of two commands that start together, only the later writer then finds its own token.
+                self._lock.put(self._token)
+                pause(_SETTLE_SECONDS)
+            elif status != _ALREADY_EXISTS:  # It may be ours, from an attempt whose reply was lost.
+                raise
 
-        with suppress(Exception):  # If this goes on, the lease lapses, and `check` tells.
-            await asyncio.wait_for(attempt(), LONGEST_RENEWAL_SECONDS)
+    def _renew_until_stopped(self) -> None:
+        """Each renewal is one attempt, since a retry could replace a newcomer's lock minutes later."""
+        while True:
+            pause(RENEW_SECONDS)
+            with suppress(Exception):  # If this goes on, the lease lapses, and `check` tells.
+                abandonable(self._renew, LONGEST_RENEWAL_SECONDS)
 
-    async def release(self) -> None:
-        if (await self._lock.get()).startswith(self._token):
-            await self._lock.delete()
+    def _renew(self) -> None:
+        if self._lock.get().startswith(self._token):
+            raise_if_stopping()
+            self._lock.put(self._token + uuid.uuid4().hex.encode())
 
-
-@contextmanager
-def hold_lease(lock: BucketObject, folder_name: str) -> Iterator[Callable[[], None]]:
-    lease = _Lease(lock, folder_name)
-    lease.acquire()
-    try:
-        with Workers() as workers:
-            workers.pool(1).submit(lease.renew_until_stopped)
-            yield lease.check
-    except BaseException:
-        try_briefly(lease.release())
-        raise
-    with suppress(StorageError):
-        call(lock.location, lease.release)
+    def _release(self) -> None:
+        if self._lock.get().startswith(self._token):
+            self._lock.delete()

@@ -1,57 +1,55 @@
-"""What each kind of URL must offer. web.py, s3.py, gcs.py and hub.py each serve one.
-
-fsspec's own readers hold whole replies in memory, read ahead, and accept a server that ignores Range. The
-libraries' writers check little, and can wait for ever. So they give the sessions, credentials and addresses,
-and the requests are made here.
-
-A coroutine here is one attempt at a request, which its caller retries. A plain method does its own retrying.
-"""
+"""What each kind of URL must offer. A method is one attempt, and raises the client's own errors."""
 
 from __future__ import annotations
 
+import os
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from streamconv.basics.errors import NotFoundError, SourceChangedError, StorageError, StreamconvError
-from streamconv.storage.connections import Connections
+from streamconv.basics.errors import SourceChangedError, StorageError, UsageError
+from streamconv.storage.connections import CONNECTION_MEMORY, Connections
 from streamconv.storage.interfaces import File
-from streamconv.storage.locations import scheme_of
-from streamconv.storage.remote.failures import explain
+from streamconv.storage.locations import refuse_hub_page, scheme_of
 from streamconv.storage.remote.retries import call
 
-CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+T = TypeVar("T")
+Write = Callable[[bytes], None]
 
+CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+# Scheme: the extra that serves it, our module for it, and what in that module makes an object.
 _KINDS = {
-    "http": ("web", "WebObject"),
-    "https": ("web", "WebObject"),
-    "s3": ("s3", "S3Object"),
-    "gs": ("gcs", "GcsObject"),
-    "hf": ("hub_cache", "hub_object"),
+    "http": ("http", "web", "WebObject"),
+    "https": ("http", "web", "WebObject"),
+    "s3": ("s3", "s3", "S3Object"),
+    "gs": ("gcs", "gcs", "GcsObject"),
+    "hf": ("hub", "hub_cache", "hub_object"),
 }
+_making_a_client = threading.Lock()
 
 
 class Stat(NamedTuple):
     size: int
     version: str | None
-    checksum: tuple[str, str] | None = None  # Its kind, and its value in hexadecimal.
-    gzipped: bool = False  # The size and the checksum are then those of the compressed bytes.
     modified: float | None = None
 
 
 class RemoteObject(ABC):
+    is_anonymous = False
+
     def __init__(self, location: str) -> None:
         self.location = location
 
     @abstractmethod
-    async def stat(self) -> Stat: ...
+    def stat(self) -> Stat: ...
 
     @abstractmethod
-    def stream(self, start: int, end: int, pinned: Stat) -> AsyncGenerator[bytes, None]:
-        """Bytes from `start` on, of the pinned version. They may stop before `end`, or run past it."""
+    def download(self, span: range, pinned: Stat, write: Write) -> None:
+        """Bytes of the pinned version, and of no other. They may stop before the end of `span`."""
 
     @abstractmethod
     def entries(self) -> dict[str, int | None]:
@@ -61,67 +59,89 @@ class RemoteObject(ABC):
         """An address at which this file or folder stays as it is now, if the service has one."""
         return self.location
 
+    def retried(self, method: Callable[..., T], *arguments: object) -> T:
+        return call(self.location, lambda: method(*arguments), self.is_anonymous)
+
+    def _refuse_encoded(self, encoding: str | None) -> None:
+        if encoding in ("gzip", "deflate", "br", "zstd"):
+            raise StorageError(
+                f"{self.location} is served with {encoding} encoding, so it cannot be read in parts. Store "
+                "or serve it without compression, or download it"
+            )
+
+    def _check_range(self, content_range: str | None, span: range, pinned: Stat) -> None:
+        match = CONTENT_RANGE.fullmatch(content_range or "")
+        if match and int(match[2]) != pinned.size:
+            raise SourceChangedError.of(self.location)
+        if (int(match[1]) if match else 0) != span.start:
+            raise self._ignores_range()
+
     def _ignores_range(self) -> StorageError:
         return StorageError(
             f"the server of {self.location} ignores Range requests, so the file cannot be read in parts. "
             "Serve it from one that supports them, such as nginx or a bucket, or download it"
         )
 
-    def _check_range(self, content_range: str | None, start: int, pinned: Stat) -> None:
-        match = CONTENT_RANGE.fullmatch(content_range or "")
-        if match and int(match[2]) != pinned.size:
-            raise SourceChangedError.of(self.location)
-        if (int(match[1]) if match else 0) != start:
-            raise self._ignores_range()
-
 
 class BucketObject(RemoteObject):
-    @abstractmethod
-    async def get(self) -> bytes:
-        """Read a few bytes in one request, whatever their version."""
+    upload_memory = CONNECTION_MEMORY  # For each connection.
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._bucket, _, self._key = location.partition("://")[2].partition("/")
+        self._prefix = f"{self._key.rstrip('/')}/".lstrip("/")
 
     @abstractmethod
-    async def put(self, content: bytes, only_if_absent: bool = False) -> None:
-        """Write a few bytes in one request."""
+    def get(self) -> bytes:
+        """A few bytes, whatever their version. The client does not retry this, nor `put` and `delete`."""
 
     @abstractmethod
-    async def delete(self) -> None: ...
+    def put(self, content: bytes, only_if_absent: bool = False) -> None: ...
+
+    @abstractmethod
+    def delete(self) -> None: ...
 
     @abstractmethod
     def upload(self, file: File, connections: Connections) -> None:
-        """The object appears whole, and only if the service received the file's bytes."""
+        """The object appears whole, with every byte under a checksum on its way."""
 
     @abstractmethod
-    def join(self, parts: Sequence[str], connections: Connections) -> None:
+    def join(self, parts: Sequence[File], connections: Connections) -> None:
         """Become these objects of the same bucket, end to end."""
 
     def abort_uploads(self, is_ours: Callable[[str], bool]) -> None:
         """With this address as a folder. `is_ours` is given paths within it."""
 
-    def remove(self) -> None:
-        with suppress(NotFoundError):  # A retry may find that its first attempt worked.
-            call(self.location, self.delete)
-
-    def _remove_as_damaged(self) -> StorageError:
-        self.remove()
-        return StorageError(
-            f"{self.location} came out with another size or checksum than what was sent, so it was removed. "
-            "Run the same command again",
-            retry=True,
-        )
+    def _by_name(self, sizes: dict[str, int | None]) -> dict[str, int | None]:
+        """From the keys in a listing. Consoles mark a folder with an object that has the folder's own key."""
+        sizes.pop(self._prefix, None)
+        return {key.removeprefix(self._prefix).rstrip("/"): size for key, size in sizes.items()}
 
 
-def entries_under(prefix: str, sizes: Mapping[str, int | None]) -> dict[str, int | None]:
-    """Turn the keys in a bucket's listing into names. Consoles mark a folder with an object at `prefix`."""
-    return {key.removeprefix(prefix).rstrip("/"): size for key, size in sizes.items() if key != prefix}
+def shared_client(location: str, make: Callable[[], Any]) -> Any:
+    """A client is slow to make and keeps its connections, so it serves until its settings may differ."""
+    with _making_a_client:
+        known = _clients(os.getpid(), frozenset(os.environ.items()))
+        if make not in known:
+            known[make] = call(location, make)
+        return known[make]
 
 
-def remote_object(location: str) -> RemoteObject:
-    module, name = _KINDS[str(scheme_of(location))]
-    try:  # Each module needs its own extra, so only one is imported.
-        found: RemoteObject = getattr(import_module(f"{__package__}.{module}"), name)(location)
-    except StreamconvError:
-        raise
-    except Exception as error:  # Credentials are read here, and each library has its own errors for them.
-        raise explain(error, location) from None
-    return found
+@lru_cache(1)
+def _clients(process: int, environment: object) -> dict[object, Any]:
+    return {}
+
+
+def remote_object(location: str) -> Any:
+    refuse_hub_page(location)
+    if (scheme := str(scheme_of(location))) not in _KINDS:
+        raise UsageError(f"{location}: {scheme}:// is not supported; use a path, https, gs, s3 or hf")
+    extra, module, name = _KINDS[scheme]
+    try:
+        make = getattr(import_module(f"{__package__}.{module}"), name)
+    except ImportError:
+        raise UsageError(
+            f"{scheme}:// needs the extra streamconv[{extra}]. In a clone of streamconv, run: "
+            f"pip install '.[{extra}]'"
+        ) from None
+    return make(location)

@@ -1,150 +1,132 @@
-"""Running requests on fsspec's event loop, with retries, until they succeed, fail or are stopped.
+"""What a failed request leads to, whichever client made it: another attempt, or one message.
 
-Every request goes through `with_retries`, which also gives up on one that has fallen silent. The
-libraries' own time-outs would not do: they start only once a request has been sent in full, so they never
-notice an upload that stalls.
+The clients retry too, but give up too soon for a job of hours.
 """
 
 from __future__ import annotations
 
-import asyncio
-import random
+import re
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from fsspec.asyn import get_loop
-
 from streamconv.basics import progress
-from streamconv.basics.errors import StreamconvError
-from streamconv.basics.memory import return_freed_memory
-from streamconv.basics.workers import Workers, raise_if_stopping
-from streamconv.storage.connections import Connections
-from streamconv.storage.remote.failures import Refusal, explain, in_brief, is_transient, pause_asked_for
+from streamconv.basics.errors import NotFoundError, StorageError, StreamconvError
+from streamconv.basics.workers import abandonable, pause
 
 T = TypeVar("T")
 
-# How long a request may go without a byte sent or received.
-SILENCE_SECONDS = 30.0
-# The same for one that has the service copy or join gigabytes, during which it may say nothing.
-COPY_SILENCE_SECONDS = 900.0
-# Failures in a row, with nothing received in between. The pauses outlast the two minutes for which
-# google-cloud-storage goes on.
-MOST_ATTEMPTS = 11
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
-# Attempts that end in silence are long, so the count alone would allow too long a wait.
-PATIENCE_SECONDS = 180.0
-LONGEST_ASKED_PAUSE = 600.0  # The Hub counts requests in windows of five minutes.
-_TIDY_SECONDS = 2.0
-_TRIM_SECONDS = 0.1
+FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_LONGEST_ASKED_PAUSE = 600.0  # The Hub counts requests in windows of five minutes.
+# We give up after this many failures in a row, or once they have lasted this long.
+MOST_ATTEMPTS, PATIENCE_SECONDS = 11, 180.0
+
+_LOG_IN = "the credentials or the signature for {name} have expired. Log in or sign the URL again"
+_GAVE_UP = "{name} keeps failing ({cause}), so streamconv gave up. Run the same command again later"
+_UNTRUSTED = (
+    "a certificate on the way to {name} is not trusted. If your network has its own certificate authority, "
+    "name a bundle that includes it in REQUESTS_CA_BUNDLE, and for the Hub in SSL_CERT_FILE too"
+)
+_PROXY = "the proxy on the way to {name} needs a valid login (HTTP 407). Put it into the URL in HTTPS_PROXY"
+
+# The first pattern that is found in a failure's description gives its message. Only `_GAVE_UP` is retried.
+_MESSAGES = {
+    r"CERTIFICATE_VERIFY_FAILED": _UNTRUSTED,
+    r"^HTTP 407|ProxyError.*\b407\b": _PROXY,
+    r"RefreshError.*(invalid_grant|\w+_client|Reauthentication|necessary fields)": _LOG_IN,
+    r"SSOToken|TokenRetrievalError": _LOG_IN,
+    r"^HTTP 4.*(?i:ExpiredToken|(request|token|signature) (has |is )?expired)": _LOG_IN,
+    # S3 and GCS answer with a 400, a 404 or even a 200 in some cases in which another attempt may work.
+    r"^HTTP \d+ (RequestTimeout|IncompleteBody|Throttling|BadDigest|NoSuchUpload|InternalError)": _GAVE_UP,
+    r"^HTTP 400 .*match calculated|^HTTP (408|409|410|429|5(?!01|07))": _GAVE_UP,
+    r"^HTTP 401": "{name} needs valid credentials ({cause})",
+    r"^HTTP 403": "access to {name} is forbidden ({cause})",
+    r"^HTTP 404": "{name} does not exist ({cause})",
+    r"^HTTP|TooManyRedirects": "the request for {name} failed ({cause})",
+    r"Connection\w*Error|Timeout|TransportError|ProtocolError|SSLError|HTTPClientError": _GAVE_UP,
+    r"RetryError|RefreshError|CredentialRetrievalError|DataCorruption|IncompleteRead": _GAVE_UP,
+    r"client has been closed": _GAVE_UP,  # huggingface_hub does that when another thread cannot connect.
+    r"": "the request for {name} failed ({cause})",
+}
+# Access tokens of the Hub and of Google, AWS key ids, queries, and any value that is labelled as a secret.
+_SECRET = re.compile(
+    r"\bhf_[A-Za-z0-9_.-]{16,}|\bya29\.\S+|\bA[KS]IA[A-Z0-9]{12,}|(?<=Bearer )\S+|\?\S+=\S+"
+    r"|(?i:[\w-]*(?:signature|sig|token|credential|password|secret))=[^\s&]+"
+)
+_LONGEST_REASON = 400
+_PAUSE = re.compile(r"^\d+$|(?<=r=0;t=)\d+")
 
 
-def _results(futures: Sequence[Future[T]]) -> list[T]:
-    """Raises at the first failure, or as soon as this thread is told to stop."""
-    waiting = set(futures)
-    while waiting:
-        done, waiting = wait(waiting, timeout=0.1, return_when=FIRST_EXCEPTION)
-        for future in done:
-            future.result()
-        if waiting:
-            raise_if_stopping()
-    return [future.result() for future in futures]
-
-
-def side_by_side(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Start the requests together, and wait for them from any thread. If one fails, all are cancelled."""
-    futures = [asyncio.run_coroutine_threadsafe(request, get_loop()) for request in requests]
-    try:
-        return _results(futures)
-    finally:
-        for future in futures:
-            future.cancel()
-        # Socket reads of every size leave gaps in the heap, which add up to tens of MiB in a long transfer.
-        return_freed_memory(at_most_every=_TRIM_SECONDS)
-
-
-def in_parallel(tasks: Iterable[Callable[[], T]], connections: Connections) -> list[T]:
-    """For tasks that each make several requests, or read the disk. The results are in the tasks' order."""
-
-    def with_a_connection(task: Callable[[], T]) -> T:
-        with connections.take_one():
-            return task()
-
-    with Workers() as workers:
-        pool = workers.pool(connections.count)
-        return _results([pool.submit(with_a_connection, task) for task in tasks])
-
-
-def try_briefly(request: Coroutine[Any, Any, object]) -> None:
-    """For tidying up after a failure or Ctrl-C, which must neither hide that nor keep the user waiting."""
-    future = asyncio.run_coroutine_threadsafe(request, get_loop())
-    with suppress(Exception):
-        future.result(_TIDY_SECONDS)
-    future.cancel()
-
-
-async def _unless_silent(request: Awaitable[T], moved: Callable[[], int], seconds: float) -> T:
-    task = asyncio.ensure_future(request)
-    seen, since = moved(), time.monotonic()
-    try:
-        while not task.done():
-            if moved() != seen:
-                seen, since = moved(), time.monotonic()
-            elif time.monotonic() - since > seconds:
-                raise TimeoutError(0, f"no answer for {seconds:g} seconds")
-            await asyncio.wait([task], timeout=seconds / 10)
-        return task.result()
-    finally:
-        task.cancel()
-
-
-def _nothing_moved() -> int:
-    return 0
-
-
-async def with_retries(
-    name: str,
-    attempt: Callable[[], Awaitable[T]],
-    moved: Callable[[], int] = _nothing_moved,
-    silence: float | None = None,
-) -> T:
-    """`moved` says how many bytes have been moved. A request without it has `silence` seconds in all.
-
-    When an attempt fails, but got further than all earlier ones, the count of failures starts anew. So a long
-    transfer survives any number of dropped connections, as long as it advances.
-    """
-    failures, failing_since, reached = 0, 0.0, moved()
+def call(name: str, attempt: Callable[[], T], is_anonymous: bool = False) -> T:
+    """Ctrl-C does not wait for `attempt`, and a client's error comes out as one of ours."""
+    failures, deadline = 0, 0.0
     while True:
         try:
-            return await _unless_silent(attempt(), moved, silence or SILENCE_SECONDS)
-        except StreamconvError:
+            return abandonable(attempt)
+        except (StreamconvError, CancelledError, MemoryError):
             raise
         except Exception as error:
-            if not is_transient(error):
-                raise explain(error, name) from None
-            if moved() > reached:
-                failures, reached = 0, moved()
-                if not isinstance(error, Refusal):
-                    continue
-            if not failures:
-                failing_since = time.monotonic()
-            failures += 1
-            if failures >= MOST_ATTEMPTS or time.monotonic() - failing_since >= PATIENCE_SECONDS:
-                raise explain(error, name) from None
-            progress.watcher.retrying(name, in_brief(error))
-            pause = FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1)
-            asked = min(pause_asked_for(error), LONGEST_ASKED_PAUSE)
-        failing_since += asked  # Waiting as told does not use up our patience.
-        await asyncio.sleep(max(min(pause, LONGEST_PAUSE), asked))
+            failure = Failure(error)
+        failures, deadline = failures + 1, deadline or time.monotonic() + PATIENCE_SECONDS
+        if not failure.may_pass or failures >= MOST_ATTEMPTS or time.monotonic() >= deadline:
+            raise failure.explained(name, is_anonymous)
+        progress.watcher.retrying(name, failure.cause)
+        asked = min(failure.pause_asked_for, _LONGEST_ASKED_PAUSE)
+        pause(max(min(FIRST_PAUSE * 2 ** (failures - 1), _LONGEST_PAUSE), asked))
+        deadline += asked
 
 
-def call(
-    name: str,
-    attempt: Callable[[], Awaitable[T]],
-    moved: Callable[[], int] = _nothing_moved,
-    silence: float | None = None,
-) -> T:
-    """`with_retries`, from any thread but the event loop's."""
-    return side_by_side([with_retries(name, attempt, moved, silence)])[0]
+class Failure:
+    def __init__(self, error: BaseException) -> None:
+        self.status, self._reason, self.pause_asked_for = 0, "", 0.0
+        causes = [error]  # Each library wraps the error of the one below it.
+        while (inner := _cause_of(causes[-1])) and inner not in causes:
+            causes.append(inner)
+        for cause in causes:
+            if not self.status:
+                self._read_reply(getattr(cause, "response", None))
+        if "Anonymous credentials cannot be refreshed" in str(error):  # Google's client, after a 401.
+            self.status = 401
+        self.cause = f"HTTP {self.status}" if self.status else type(error).__name__
+        kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
+        described = f"{self.cause} {self._reason}" if self.status else f"{kinds} {list(map(str, causes))}"
+        self._message = next(text for pattern, text in _MESSAGES.items() if re.search(pattern, described))
+        self.may_pass = self._message == _GAVE_UP
+        if not self.status and (not self.may_pass or type(error) in (ConnectionError, TimeoutError)):
+            self.cause = _printable(str(error)) or self.cause  # Our own words, or a setting that is wrong.
+
+    def _read_reply(self, reply: Any) -> None:
+        if isinstance(reply, dict) and "Error" in reply:  # From boto3, which makes up a code for a HEAD.
+            self.status, said = reply["ResponseMetadata"]["HTTPStatusCode"], reply["Error"]
+            if said.get("Code") and not said["Code"].isdecimal():
+                self._reason = f"{said['Code']}: {said.get('Message')}"
+        elif getattr(reply, "status_code", 0) >= 400:
+            self.status, headers = reply.status_code, reply.headers
+            asked = _PAUSE.search(headers.get("Retry-After", headers.get("RateLimit", "")))
+            self.pause_asked_for = float(asked[0]) if asked else 0.0
+            # The Hub gives its reason in a header, GCS in JSON, and a bucket behind a signed URL in XML.
+            in_xml = ": ".join(re.findall(r"<(?:Code|Message)>([^<]*)", reply.text))
+            self._reason = headers.get("X-Error-Message", in_xml)
+            with suppress(ValueError, LookupError, TypeError):
+                self._reason = str(reply.json()["error"]["message"])
+            if token := reply.request.headers.get("Authorization", "").rpartition(" ")[2]:
+                self._reason = self._reason.replace(token, "[hidden]")
+
+    def explained(self, name: str, is_anonymous: bool = False) -> StorageError:
+        kind = NotFoundError if self.status == 404 and not self.may_pass else StorageError
+        error = kind(self._message.format(name=name, cause=self.cause), retry=self.may_pass)
+        if is_anonymous and self.status in (401, 403):
+            error.add("No credentials were found, so the request was made anonymously")
+        if self._reason:
+            error.add(f'The service says: "{_printable(self._reason)}"')
+        return error
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    return error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _printable(text: str) -> str:
+    return _SECRET.sub("[hidden]", " ".join(text.split()))[:_LONGEST_REASON]

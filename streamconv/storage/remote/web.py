@@ -1,212 +1,76 @@
-"""Requests and ranges over plain HTTP, which GCS and the Hub use too."""
+"""Ranges over plain HTTP, through requests. The Hub's files are fetched in this way too."""
 
 from __future__ import annotations
 
-import json
-import re
-from abc import abstractmethod
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any, NamedTuple
-from urllib.parse import quote_plus
+from typing import Any
 
-import aiohttp
-from fsspec.implementations.http import HTTPFileSystem
-from yarl import URL
+import requests
 
-from streamconv.basics.errors import InputError, SourceChangedError, StorageError
-from streamconv.basics.sizes import KIB, MIB
-from streamconv.storage.remote.certificates import ca_bundle, tls_context
-from streamconv.storage.remote.failures import Refusal, reason_in
-from streamconv.storage.remote.objects import CONTENT_RANGE, RemoteObject, Stat
+from streamconv.basics.errors import InputError, SourceChangedError
+from streamconv.storage.connections import MOST_KEPT_OPEN, PIECE_BYTES
+from streamconv.storage.remote.objects import CONTENT_RANGE, RemoteObject, Stat, Write, shared_client
 
-# A reply of no stated length is counted up to here, which is enough for any file that is read whole.
-_LONGEST_UNSIZED = 64 * MIB
-_LONGEST_REFUSAL = 8 * KIB
-_SECRET_PARAMETER = re.compile("sig|token|credential|key|secret|upload_?id", re.IGNORECASE)
-_SUCCESSES = (200, 201, 204, 206)
-_REDIRECTS = (301, 302, 303, 307, 308)
-_MOST_REDIRECTS = 10
-
-Address = tuple[URL, dict[str, str]]  # With the headers that authorize a request to it.
+SILENCE_SECONDS = 30.0
 
 
-class Reply(NamedTuple):
-    host: str
-    headers: Mapping[str, str]
-    body: bytes
-    next_page: str | None
-
-    def json(self) -> Any:
-        try:
-            return json.loads(self.body)
-        except ValueError:
-            raise StorageError(
-                f"{self.host} did not answer in JSON, as the service would. Check the endpoint and the proxy"
-            ) from None
+def _new_session() -> Any:
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=MOST_KEPT_OPEN))
+    return session
 
 
-async def request(
-    method: str, address: Address, headers: Mapping[str, str], follow: bool, body: object = None
-) -> Any:
-    """The reply is open, and its body is not yet read."""
-    url, credentials = address
-    # aiohttp refuses to add a login from .netrc to a request that has a token. Its switch for .netrc
-    # also turns proxies off, so those are then looked up here.
-    has_token, proxy = any(name.lower() == "authorization" for name in credentials), None
-    if has_token:
-        with suppress(LookupError):
-            found, login = aiohttp.helpers.get_env_proxy_for_url(url)
-            proxy = found.with_user(login.login).with_password(login.password) if login else found
-    client = {
-        "timeout": aiohttp.ClientTimeout(total=None),  # with_retries keeps the time.
-        "trust_env": not has_token,
-        "auto_decompress": False,
-        "requote_redirect_url": False,  # That would break a signature.
-    }
-    session = await HTTPFileSystem(client_kwargs=client, encoded=True).set_session()
-    headers = {"Accept-Encoding": "identity", **credentials, **headers}
-    tls = tls_context(bundle) if (bundle := ca_bundle()) else True
-    reply = await session.request(
-        method, url, headers=headers, data=body, allow_redirects=follow, proxy=proxy, ssl=tls
-    )
-    if reply.status not in (*_SUCCESSES, *_REDIRECTS):
-        async with reply:
-            text = b""
-            while len(text) < _LONGEST_REFUSAL and (chunk := await reply.content.read(_LONGEST_REFUSAL)):
-                text += chunk
-        raise Refusal(reply.status, reply.headers, reason_in(reply.headers, text), _secrets_in(address))
-    return reply
+def _version(reply: Any) -> Any:
+    """A cache may weaken an ETag on the way, which says nothing about the content."""
+    return reply.headers.get("ETag", "").removeprefix("W/") or reply.headers.get("Last-Modified")
 
 
-def _secrets_in(address: Address) -> list[str]:
-    """What a refusal must not repeat to the user's logs."""
-    url, credentials = address
-    signed = [value for key, value in url.query.items() if _SECRET_PARAMETER.search(key)]
-    tokens = [
-        value.rpartition(" ")[2] for name, value in credentials.items() if name.lower() == "authorization"
-    ]
-    return [secret for secret in (*signed, *map(quote_plus, signed), *tokens, url.password) if secret]
+class WebObject(RemoteObject):
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._session = shared_client(location, _new_session)
 
-
-async def exchange(
-    method: str, address: Address, body: object = None, headers: Mapping[str, str] | None = None
-) -> Reply:
-    """A request whose reply is short. A body that is a dict is sent as JSON."""
-    if isinstance(body, dict):
-        body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
-    async with await request(method, address, headers or {}, follow=method != "PUT", body=body) as reply:
-        if reply.status in _REDIRECTS:
-            raise Refusal(reply.status, reply.headers, "")
-        content = await reply.read()
-        next_page = reply.links.get("next", {}).get("url")
-        return Reply(str(reply.url.host), reply.headers, content, next_page and str(next_page))
-
-
-class HttpObject(RemoteObject):
-    """An object that is fetched from a URL, whoever gives the URL."""
-
-    # Where its address redirects to. The Hub limits requests to itself, so its CDN's address is reused.
-    _target: Address | None = None
-
-    @abstractmethod
-    async def _address(self, pinned: Stat | None) -> Address: ...
-
-    def _check_version(self, reply: Any, pinned: Stat) -> None:
-        """For an address that does not itself name the version."""
-
-    async def _resolve(self, method: str, pinned: Stat | None) -> Any:
-        """Follow redirects until they leave the server, and return the last reply, closed.
-
-        No Range is sent, since a CDN's address would be signed for that range alone.
-        """
-        url, credentials = await self._address(pinned)
-        for _ in range(_MOST_REDIRECTS):
-            async with await request(method, (url, credentials), {}, follow=False) as reply:
-                following = url.join(URL(reply.headers.get("Location", ""), encoded=True))
-            if reply.status not in _REDIRECTS:
-                self._target = url, credentials
-                return reply
-            if following.origin() != url.origin():
-                self._target = following, {}
-                return reply
-            url = following
-        raise StorageError(f"{self.location} redirects more than {_MOST_REDIRECTS} times; check the URL")
-
-    async def _get(self, headers: Mapping[str, str], pinned: Stat | None) -> Any:
-        if self._target:
-            try:
-                return await request("GET", self._target, headers, follow=True)
-            except Refusal as refusal:
-                if refusal.status not in (400, 401, 403, 404, 410):
-                    raise
-                self._target = None  # Its signature may have expired.
-        else:
-            reply = await request("GET", await self._address(pinned), headers, follow=False)
-            if reply.status not in _REDIRECTS:
-                return reply
-            reply.close()
-        await self._resolve("GET", pinned)
-        return await request("GET", self._target or await self._address(pinned), headers, follow=True)
-
-    async def _get_range(self, start: int, end: int, pinned: Stat | None) -> Any:
-        reply = await self._get({"Range": f"bytes={start}-{end - 1}"}, pinned)
-        if reply.headers.get("Content-Encoding", "identity") != "identity":
-            reply.close()
-            raise StorageError(
-                f"{self.location} is served compressed, so it cannot be read in parts. Turn off the server's "
-                "compression for it, or download it"
-            )
+    def _get(self, url: str, span: range, login: Any = None) -> Any:
+        headers = {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+        reply = self._session.get(url, headers=headers, auth=login, stream=True, timeout=SILENCE_SECONDS)
+        reply.raise_for_status()
+        self._refuse_encoded(reply.headers.get("Content-Encoding"))
         return reply
 
-    async def stream(self, start: int, end: int, pinned: Stat) -> AsyncGenerator[bytes, None]:
-        # A client that takes gzip gets the stored bytes. Others get them unpacked, whatever their Range.
-        getting = self._get({"Accept-Encoding": "gzip"}, pinned) if pinned.gzipped else None
-        async with await (getting or self._get_range(start, end, pinned)) as reply:
-            self._check_version(reply, pinned)
-            content_range = reply.headers.get("Content-Range") if reply.status == 206 else None
-            self._check_range(content_range, start, pinned)
-            async for chunk in reply.content.iter_any():
-                yield chunk
-
-
-def _version(reply: Any) -> str | None:
-    """A cache may weaken an ETag on the way, which says nothing about the content."""
-    version: str | None = reply.headers.get("ETag", "").removeprefix("W/") or reply.headers.get(
-        "Last-Modified"
-    )
-    return version
-
-
-class WebObject(HttpObject):
-    async def _address(self, pinned: Stat | None) -> Address:
-        return URL(self.location, encoded=True), {}
-
-    def _check_version(self, reply: Any, pinned: Stat) -> None:
-        if _version(reply) != pinned.version:
-            raise SourceChangedError.of(self.location)
-
-    async def stat(self) -> Stat:
+    def stat(self) -> Stat:
         try:  # Not HEAD: a URL is signed for one method.
-            reply = await self._get_range(0, 1, None)
-        except Refusal as refusal:
-            if refusal.status == 416:
+            reply = self._get(self.location, range(1))
+        except requests.HTTPError as error:
+            if error.response is not None and error.response.status_code == 416:  # It is empty.
                 return Stat(0, None)
             raise
-        async with reply:
+        with reply:
             match = CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
-            if reply.status == 206 and not match:
+            if match:
+                reply.raw.drain_conn()
+            elif reply.status_code == 206 or "Content-Length" not in reply.headers:
                 raise self._ignores_range()
-            size = int(match[2]) if match else reply.content_length
-            if size is None:
-                size = 0
-                async for chunk in reply.content.iter_any():
-                    size += len(chunk)
-                    if size > _LONGEST_UNSIZED:
-                        raise self._ignores_range()
-            date = parsedate_tz(reply.headers.get("Last-Modified"))
-            return Stat(size, _version(reply), modified=float(mktime_tz(date)) if date else None)
+        # A server may ignore Range for a small file, or send a login page, which is named once it is read.
+        size = int(match[2] if match else reply.headers["Content-Length"])
+        date = parsedate_tz(reply.headers.get("Last-Modified"))
+        return Stat(size, _version(reply), modified=float(mktime_tz(date)) if date else None)
+
+    def download(self, span: range, pinned: Stat, write: Write) -> None:
+        with self._get(self.location, span) as reply:
+            if _version(reply) != pinned.version:
+                raise SourceChangedError.of(self.location)
+            self._receive(reply, span, pinned, write)
+
+    def _receive(self, reply: Any, span: range, pinned: Stat, write: Write) -> None:
+        self._check_range(
+            reply.headers.get("Content-Range") if reply.status_code == 206 else "", span, pinned
+        )
+        left = len(span)
+        for piece in reply.iter_content(PIECE_BYTES):
+            write(piece[:left])
+            if (left := left - len(piece)) < 0:
+                break
 
     def entries(self) -> dict[str, int | None]:
         raise InputError(f"{self.location} is a web folder, which cannot be listed; give the file's own URL")

@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from tests.support import CASES, DATA, ROOT, TOOLS, contents, servers
-from tests.support.buckets import DIRECTORY_BUCKET, mock_gcs, mock_s3
+from tests.support.buckets import DIRECTORY_BUCKET, mock_s3
 from tests.support.checkpoints import FLAGS, random_params, save
 from tests.support.faulty_server import faulty_server
+from tests.support.gcs import mock_gcs
 from tests.support.hub import hub_environment, mock_hub
 from tests.support.versions import EXTRAS, lowest_versions
 

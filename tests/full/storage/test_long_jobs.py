@@ -1,18 +1,19 @@
-"""What a job of many hours meets on GCS: the token service's outages, stray refusals, and lost uploads."""
+"""Credentials: none at all, dead ones, and a service for them that is away during a long job."""
 
-import itertools
+import json
+from datetime import datetime
 
 import pytest
 
 import streamconv
-from streamconv.storage import open_file, open_writable_folder
+from streamconv.storage import open_file
 from streamconv.storage.remote import retries
 from tests.support import DATA, servers
-from tests.support.buckets import client_settings, mock_gcs, mock_google_login
-from tests.support.faulty_server import first
+from tests.support.buckets import client_settings, mock_s3
+from tests.support.faulty_server import faulty_server, first
+from tests.support.gcs import mock_gcs, mock_google_login
 
 OUTPUT = "gs://bucket/hf"
-REJECTED = (401, "", "Invalid Credentials")
 
 
 @pytest.fixture
@@ -25,7 +26,21 @@ def gcs(monkeypatch):
 
 @pytest.fixture
 def tokens(gcs):
-    with mock_google_login() as server:
+    with mock_google_login(gcs) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_without_keys(monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.0001)
+    with (
+        mock_s3() as server,
+        client_settings(servers.s3_environment(server.url)),
+        monkeypatch.context() as patch,
+    ):
+        patch.delenv("AWS_ACCESS_KEY_ID")
+        patch.delenv("AWS_SECRET_ACCESS_KEY")
+        server.files["bucket/file"] = b"content"
         yield server
 
 
@@ -33,28 +48,11 @@ def is_any(_):
     return True
 
 
-def test_the_pauses_outlast_those_of_googles_client(gcs, cli, monkeypatch):
-    from google.cloud.storage.retry import DEFAULT_RETRY
-
-    pauses = []
-
-    async def note_pause(seconds):
-        pauses.append(seconds)
-
-    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.5)
-    monkeypatch.setattr(retries.random, "uniform", min)
-    monkeypatch.setattr(retries.asyncio, "sleep", note_pause)
-    gcs.fault = lambda _: 503
-    cli("inspect", "gs://bucket/file").refused("keeps failing (HTTP 503)")
-    assert sum(pauses) > DEFAULT_RETRY.timeout
-
-
 # google-auth itself tries three times at a 503, and once at a 502.
 @pytest.mark.parametrize(("count", "fault"), [(4, (503, "backend")), (5, (502, "gateway"))])
 def test_an_outage_of_the_token_service_in_the_middle_of_a_job(gcs, tokens, count, fault):
     def token_expires(_):
-        gcs.rejected_tokens.add("token-1")
-        tokens.fault = first(count, is_any, fault)
+        tokens.login.expiry, tokens.fault = datetime(2000, 1, 1), first(count, is_any, fault)
 
     streamconv.convert(DATA / "gqa", OUTPUT, on_start=token_expires)
     streamconv.verify(DATA / "gqa", OUTPUT)
@@ -64,8 +62,8 @@ def test_an_outage_of_the_token_service_in_the_middle_of_a_job(gcs, tokens, coun
 def test_a_lasting_outage_is_not_called_an_expired_login(gcs, tokens, cli):
     tokens.fault = lambda _: (502, "gateway")
     outcome = cli("inspect", "gs://bucket/file", "--json")
-    outcome.refused("keeps failing", "token service")
-    assert '"retry": true' in outcome.out
+    outcome.refused("keeps failing")
+    assert ('"retry": true' in outcome.out, gcs.requests) == (True, [])
 
 
 @pytest.mark.parametrize("fault", [(400, "invalid_grant"), (401, "invalid_client")])
@@ -75,49 +73,41 @@ def test_a_revoked_login_is_named_at_once(gcs, tokens, cli, fault):
     assert len(tokens.requests) <= 2
 
 
-def test_every_request_may_get_a_lone_401(gcs, tokens):
-    seen = set()
+def test_without_credentials_gcs_is_read_anonymously_but_not_with_unreadable_ones(
+    gcs, cli, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.delenv("STORAGE_EMULATOR_HOST")
+        patch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+        patch.setenv("API_ENDPOINT_OVERRIDE", gcs.url)
+        patch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+        assert open_file("gs://bucket/file").read(0, 7) == b"content"
+        gcs.fault = lambda _: 401
+        cli("inspect", "gs://bucket/file").refused("HTTP 401", "anonymously")
+        gcs.requests.clear()
+        patch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "absent.json"))
+        cli("inspect", "gs://bucket/file").refused("absent.json")
+        assert gcs.requests == []
 
-    def once_for_each(request):
-        kind = request.method, request.path.partition("&upload_id")[0]
-        is_new = kind not in seen
-        seen.add(kind)
-        return is_new and REJECTED
 
-    gcs.fault = once_for_each
+def test_without_credentials_s3_is_read_anonymously(s3_without_keys, cli):
+    assert open_file("s3://bucket/file").read(0, 7) == b"content"
+    assert "Authorization" not in repr(s3_without_keys.requests)
+    s3_without_keys.fault = lambda _: (403, "AccessDenied", "Access Denied")
+    cli("inspect", "s3://bucket/file").refused("HTTP 403", "anonymously", "AccessDenied")
+
+
+def test_a_containers_credentials_that_are_away_are_waited_for(s3_without_keys, monkeypatch):
+    keys = {"AccessKeyId": "role", "SecretAccessKey": "s", "Token": "t", "Expiration": "2100-01-01T00:00:00Z"}
+    with faulty_server({"keys": json.dumps(keys).encode()}) as agent:
+        agent.fault = first(4, is_any, 503)  # botocore gives up at the third.
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{agent.url}/keys")
+        assert open_file("s3://bucket/file").size == 7
+    assert all("Credential=role/" in request.headers["Authorization"] for request in s3_without_keys.requests)
+
+
+def test_an_upload_that_the_service_has_lost_starts_again(gcs):
+    gcs.fault = first(1, lambda request: request.method == "PUT", 410)
     streamconv.convert(DATA / "gqa", OUTPUT)
     streamconv.verify(DATA / "gqa", OUTPUT)
-    assert {method for method, _ in seen} == {"GET", "POST", "PUT", "DELETE"}
-
-
-def test_a_token_is_kept_until_the_service_rejects_it(gcs, tokens):
-    file = open_file("gs://bucket/file")
-    assert (file.read_whole(100, "text"), len(tokens.requests)) == (b"content", 1)
-    gcs.rejected_tokens.add("token-1")
-    assert (file.read_whole(100, "text"), len(tokens.requests)) == (b"content", 2)
-
-
-def test_a_lasting_401_asks_for_credentials(gcs, tokens, cli):
-    gcs.fault = lambda _: REJECTED
-    cli("inspect", "gs://bucket/file").refused("needs valid credentials")
-
-
-def test_without_a_login_a_401_is_final(gcs):
-    gcs.fault = lambda _: REJECTED
-    with pytest.raises(streamconv.StorageError, match="needs valid credentials"):
-        open_file("gs://bucket/file")
-    assert len(gcs.requests) == 1
-
-
-@pytest.mark.parametrize("status", [404, 410])
-def test_an_upload_that_the_service_has_lost_starts_again(gcs, status):
-    lost, count = set(), itertools.count()
-
-    def lose_two(request):
-        if request.method == "PUT" and next(count) < 2:
-            lost.add(request.path)
-        return request.path in lost and status
-
-    gcs.fault = lose_two
-    open_writable_folder("gs://bucket/x").write("file", b"new")
-    assert (gcs.files["bucket/x/file"], len(lost)) == (b"new", 2)
+    assert sum(request.method == "PUT" for request in gcs.requests) == 4 + 1

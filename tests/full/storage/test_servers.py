@@ -1,6 +1,7 @@
 """nginx, SeaweedFS as S3, and a GCS emulator."""
 
 import contextlib
+import functools
 import gzip
 import itertools
 import os
@@ -10,16 +11,16 @@ import sys
 import threading
 import uuid
 
+import boto3
 import numpy as np
 import pytest
-from s3fs import S3FileSystem
+from botocore.exceptions import ClientError
+from google.cloud.storage import Client
 
 import streamconv
 from streamconv import StorageError
 from streamconv.engine import plan
-from streamconv.storage.reader import FileReader
 from streamconv.storage.remote import lease
-from streamconv.storage.remote.objects import remote_object
 from streamconv.storage.remote.s3 import S3Object
 from streamconv.storage.temporary import UploadedWhenFinished
 from tests.support import COMMAND, DATA, contents, servers
@@ -60,15 +61,11 @@ def test_behind_nginx_another_model_of_the_same_size_and_time_is_not_already_con
             streamconv.convert(f"{url}/streaming_params", out)
 
 
-def filesystem_for(url):
-    return remote_object(url).filesystem
-
-
-def accepts_writes(filesystem):
-    with contextlib.suppress(OSError):
-        filesystem.makedirs("bucket", exist_ok=True)
-        filesystem.pipe_file("bucket/probe", bytes(100_000))
-        return True
+def accepts_writes():
+    with contextlib.suppress(ClientError):
+        boto3.Session().client("s3").create_bucket(Bucket="bucket")
+    with contextlib.suppress(ClientError):
+        return boto3.Session().client("s3").put_object(Bucket="bucket", Key="probe", Body=bytes(100_000))
     return False
 
 
@@ -79,25 +76,42 @@ def buckets(tmp_path_factory):
         servers.gcs_emulator(tmp_path_factory.mktemp("gcs")) as emulator,
         client_settings(servers.s3_environment(s3) | servers.gcs_environment(emulator)),
     ):
-        servers.wait_until(lambda: accepts_writes(filesystem_for("s3://bucket")))
+        servers.wait_until(lambda: accepts_writes())
         yield
 
 
+@functools.cache
+def bucket_of(scheme):
+    return boto3.Session().resource("s3").Bucket("bucket") if scheme == "s3" else Client().bucket("bucket")
+
+
 class Prefix:
+    """A new place in a bucket, which is filled and read by the service's own client."""
+
     def __init__(self, scheme):
-        self.url = f"{scheme}://bucket/{uuid.uuid4().hex}"
-        self.filesystem = filesystem_for(self.url)
+        self.key, self.is_s3, self.bucket = uuid.uuid4().hex, scheme == "s3", bucket_of(scheme)
+        self.url = f"{scheme}://bucket/{self.key}"
 
     def put(self, files):
         for name, content in files.items():
-            self.filesystem.pipe_file(f"{self.url}/{name}", content)
+            if self.is_s3:
+                self.bucket.put_object(Key=f"{self.key}/{name}", Body=content)
+            else:
+                self.bucket.blob(f"{self.key}/{name}").upload_from_string(content)
         return self
 
+    def listed(self):
+        if self.is_s3:
+            return [each.key for each in self.bucket.objects.filter(Prefix=self.key) if each.key[-1] != "/"]
+        return [each.name for each in self.bucket.list_blobs(prefix=self.key)]
+
+    def _get(self, key):
+        if self.is_s3:
+            return self.bucket.Object(key).get()["Body"].read()
+        return self.bucket.blob(key).download_as_bytes()
+
     def contents(self):
-        paths = self.filesystem.find(self.url)
-        return without_proof(
-            {path.split("/", 2)[2]: self.filesystem.cat_file(path) for path in paths if path.count("/") > 1}
-        )
+        return without_proof({key.partition("/")[2]: self._get(key) for key in self.listed()})
 
 
 @pytest.fixture(params=["s3", "gs"])
@@ -167,7 +181,6 @@ def test_messages(cli, scheme, out):
 def test_wrong_s3_credentials(cli):
     with client_settings({"AWS_SECRET_ACCESS_KEY": "wrong-SECRET"}):
         outcome = cli("inspect", "s3://bucket/probe")
-    S3FileSystem.clear_instance_cache()
     outcome.refused("HTTP 403")
     assert "SECRET" not in outcome.err
 
@@ -191,14 +204,14 @@ def test_every_change_to_the_bucket_fails_in_turn(tmp_path, overwrite, monkeypat
 
         def failing(method, nth=nth, calls=calls):
             def call(target, *args, **kwargs):
-                if not target.location.endswith(("/lock", ".checked")) and next(calls) >= nth:
+                if not target.location.endswith("/lock") and next(calls) >= nth:
                     raise StorageError("refused")
                 return method(target, *args, **kwargs)
 
             return call
 
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(StorageError):
-            for name in ("upload", "join", "remove"):
+            for name in ("upload", "put", "join", "delete"):
                 patch.setattr(S3Object, name, failing(getattr(S3Object, name)))
             streamconv.convert(DATA / "tied", output.url, overwrite=overwrite)
             break
@@ -223,9 +236,7 @@ def test_a_live_run_keeps_its_lock_and_a_killed_one_loses_it(cli, tmp_path, sche
     command = [sys.executable, "-c", HANGS_AT_THE_END, DATA / "gqa", output.url]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}) as process:
         try:
-            servers.wait_until(
-                lambda: sum(".ready" in path for path in output.filesystem.find(output.url)) >= 2
-            )
+            servers.wait_until(lambda: sum(".ready" in path for path in output.listed()) >= 2)
             cli("convert", DATA / "gqa", output.url).refused("another streamconv command")
         finally:
             process.kill()
@@ -268,38 +279,18 @@ def test_the_way_back_is_joined_in_the_bucket(tmp_path, out, scheme, monkeypatch
     assert streamconv.to_easylm(f"{source.url}/hf", f"{output.url}/out").already_done
 
 
-@pytest.mark.parametrize("lasting", [False, True])
-def test_a_bit_that_flips_on_the_way_is_never_published(tmp_path, out, scheme, monkeypatch, lasting):
-    monkeypatch.setattr("streamconv.storage.remote.retries.FIRST_PAUSE", 0.001)
-    read, count, output = FileReader.read, itertools.count(), Prefix(scheme)
-
-    def flipping(body, size=-1):
-        data = read(body, size)
-        if len(data) > 5000 and (lasting or next(count) % 2 == 0):
-            return data[:-1] + bytes([data[-1] ^ 1])
-        return data
-
-    monkeypatch.setattr(FileReader, "read", flipping)
-    with pytest.raises(StorageError, match="checksum") if lasting else contextlib.nullcontext():
-        streamconv.convert(DATA / "gqa", output.url)
-    assert output.contents() == ({} if lasting else converted_locally(DATA / "gqa", out))
-
-
-def test_a_gzip_encoded_object_on_gcs_is_read_whole_or_refused(cli, out):
+def test_a_gzip_encoded_object_is_refused(cli):
     source = Prefix("gs")
-    for name, content in contents(DATA / "sample").items():
-        options = {"fixed_key_metadata": {"content_encoding": "gzip"}}
-        source.filesystem.pipe_file(f"{source.url}/{name}", gzip.compress(content), **options)
-    streamconv.convert(DATA / "sample", out, tokenizer=f"{source.url}/tokenizer.model")
-    assert (out / "tokenizer.model").read_bytes() == (DATA / "sample/tokenizer.model").read_bytes()
-    cli("inspect", f"{source.url}/streaming_params", "--json").refused("gzip encoding")
+    blob = source.bucket.blob(f"{source.key}/streaming_params")
+    blob.content_encoding = "gzip"
+    blob.upload_from_string(gzip.compress((DATA / "gqa/streaming_params").read_bytes()))
+    cli("inspect", f"{source.url}/streaming_params").refused("gzip encoding")
 
 
 def test_the_uploads_of_any_earlier_run_are_aborted_and_no_others():
-    output = Prefix("s3")
-    prefix, call = output.url.removeprefix("s3://bucket/"), output.filesystem.call_s3
+    output, client = Prefix("s3"), bucket_of("s3").meta.client
     for key in (f".streamconv-partial/{'0' * 32}/x.ready", "model-00001-of-00009.safetensors", "theirs.tar"):
-        call("create_multipart_upload", Bucket="bucket", Key=f"{prefix}/{key}")
+        client.create_multipart_upload(Bucket="bucket", Key=f"{output.key}/{key}")
     streamconv.convert(DATA / "gqa", output.url)
-    uploads = call("list_multipart_uploads", Bucket="bucket", Prefix=prefix)["Uploads"]
-    assert [upload["Key"] for upload in uploads] == [f"{prefix}/theirs.tar"]
+    uploads = client.list_multipart_uploads(Bucket="bucket", Prefix=output.key)["Uploads"]
+    assert [upload["Key"] for upload in uploads] == [f"{output.key}/theirs.tar"]

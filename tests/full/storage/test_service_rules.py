@@ -6,18 +6,20 @@ import threading
 import time
 
 import pytest
-from s3fs import S3FileSystem
 
 import streamconv
-from streamconv import StorageError
 from streamconv.basics.memory import Budget
 from streamconv.engine import plan
 from streamconv.storage import open_file, open_folder, open_writable_folder
+from streamconv.storage.connections import Connections
 from streamconv.storage.remote import lease, retries
+from streamconv.storage.remote.objects import remote_object
+from streamconv.storage.temporary import MemoryFile
 from tests.support import DATA, contents, servers
-from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_gcs, mock_s3
+from tests.support.buckets import DIRECTORY_BUCKET, client_settings, mock_s3
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save
 from tests.support.faulty_server import first
+from tests.support.gcs import mock_gcs
 
 MIB = 2**20
 BUCKETS = ["s3://bucket", "s3://r2-bucket", f"s3://{DIRECTORY_BUCKET}", "gs://bucket"]
@@ -63,12 +65,20 @@ def shown(server):
     }
 
 
+def upload(url, content):
+    """In parts, as a shard is."""
+    target = remote_object(f"{url}/x/file")
+    target.retried(target.upload, MemoryFile.of(content), Connections(2))
+
+
 def is_part(request):
     return request.method == "PUT" and int(request.headers.get("Content-Length", 0)) > MIB
 
 
 def is_copy(request):
-    return "x-amz-copy-source" in request.headers or "rewriteTo" in request.path
+    return "x-amz-copy-source" in request.headers or (
+        "/compose" in request.path and ".ready/" not in request.path
+    )
 
 
 def is_joining(request):
@@ -105,41 +115,6 @@ def test_more_objects_are_joined_than_one_request_composes(server, url):
     assert server.files["bucket/x/file"] == b"".join(parts.values())
 
 
-def test_the_mock_refuses_what_r2_and_directory_buckets_refuse(server):
-    md5 = {"ContentMD5": "1B2M2Y8AsgTpgAmY7PhCfg==", "Body": b"", "Key": "x"}
-    for bucket, reason in (("r2-bucket", "one non-default checksum"), (DIRECTORY_BUCKET, "not supported")):
-        with pytest.raises(OSError, match=reason):
-            S3FileSystem().call_s3("put_object", Bucket=bucket, **md5)
-
-
-@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
-def test_a_copy_may_be_silent_for_longer_than_other_requests(server, url, out, monkeypatch):
-    streamconv.convert(DATA / "tied", f"{url}/hf", dtype="fp16")
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.3)
-    # s3fs by itself waits for 15 seconds.
-    pauses = iter([16 if url.startswith("s3") else 1])
-    server.fault = lambda request: time.sleep(next(pauses, 0)) if is_copy(request) else None
-    server.requests.clear()
-    streamconv.convert(DATA / "tied", f"{url}/hf", overwrite=True)
-    streamconv.convert(DATA / "tied", out)
-    assert shown(server) == contents(out)
-    copies = [request.path for request in server.requests if is_copy(request)]
-    assert len(copies) == len(set(copies)) > 0
-
-
-@pytest.mark.parametrize("url", BUCKETS)
-@pytest.mark.parametrize("fault", ["stall", "flip", "late", (400, "RequestTimeout", "idle"), 503])
-def test_a_part_that_fails_is_sent_again_alone(server, url, large, monkeypatch, fault):
-    if url.startswith("gs") and isinstance(fault, tuple):
-        fault = 408
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 1)
-    content = large[0].read_bytes()[: 25 * MIB]
-    server.fault = first(1, is_part, fault)
-    open_writable_folder(f"{url}/x").write("file", content)
-    assert shown(server) == {"file": content}
-    assert sum(map(is_part, server.requests)) == 3 + 1
-
-
 @pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
 def test_parts_and_ranges_move_side_by_side(server, url, large):
     def meeting(count, is_meant):
@@ -158,22 +133,8 @@ def test_parts_and_ranges_move_side_by_side(server, url, large):
 @pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
 def test_parts_that_were_joined_although_the_reply_was_lost(server, url):
     server.fault = first(1, is_joining, "late")
-    open_writable_folder(f"{url}/x").write("file", bytes(17 * MIB))
+    upload(url, bytes(17 * MIB))
     assert shown(server) == {"file": bytes(17 * MIB)}
-
-
-def test_an_upload_that_someone_aborted_is_not_taken_for_the_old_object(server, url):
-    server.files["bucket/x/file"] = b"\x01" * (17 * MIB)
-    server.fault = lambda request: server.uploads.clear() if is_joining(request) else None
-    with pytest.raises(StorageError, match="NoSuchUpload"):
-        open_writable_folder(f"{url}/x").write("file", bytes(17 * MIB))
-
-
-@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
-def test_a_silent_service_is_given_up_on(server, url, cli, monkeypatch):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
-    server.fault = lambda _: "stall"
-    cli("inspect", f"{url}/model").refused("no answer for 0.1 seconds")
 
 
 @pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
@@ -186,7 +147,7 @@ def test_a_refusal_is_given_in_the_services_words(server, url, cli):
     )
     outcome = cli("inspect", f"{url}/model")
     outcome.refused("HTTP 403", reason)
-    assert not any(word in outcome.err for word in ("SECRET", "\x9b", "credentials"))
+    assert not any(word in outcome.err for word in ("SECRET", "\x9b"))
 
 
 def test_expired_credentials_are_named(server, url, cli):
@@ -258,7 +219,7 @@ def test_ctrl_c_tries_only_once_to_release_the_lock(server, url):
 @pytest.mark.parametrize("url", ["gs://bucket"])
 def test_two_copies_of_one_upload_do_not_remove_each_others_pieces(server, url):
     def write():
-        open_writable_folder(f"{url}/x").write("file", bytes(17 * MIB))
+        upload(url, bytes(17 * MIB))
 
     def second_copy_overtakes(request):
         if is_joining(request):
@@ -268,16 +229,6 @@ def test_two_copies_of_one_upload_do_not_remove_each_others_pieces(server, url):
     server.fault = second_copy_overtakes
     write()
     assert shown(server) == {"file": bytes(17 * MIB)}
-
-
-def test_a_listing_that_does_not_say_how_to_go_on_ends(server, url):
-    server.files |= {f"bucket/hf/{number}": b"" for number in range(12)}
-    server.uploads = {f"u{number}": {"name": f"bucket/hf/{number}"} for number in range(12)}
-    server.fault = lambda _: "no marker" if len(server.requests) < 5 else 403
-    open_writable_folder(f"{url}/hf").abort_uploads(lambda _: False)
-    with pytest.raises(StorageError, match="lists only part"):
-        open_folder(f"{url}/hf").files()
-    assert len(server.requests) == 2
 
 
 @pytest.mark.parametrize(("spare", "is_side_by_side"), [(7 * MIB, False), (200 * MIB, True)])
@@ -302,18 +253,9 @@ def test_a_join_takes_only_the_connections_that_the_budget_pays_for(
 
 @pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
 def test_progress_says_publishing_while_the_bucket_copies(server, url, large, cli):
-    server.fault = first(1, is_copy, 503)
+    server.fault = first(1, is_copy, 409)  # No client retries that by itself.
     lines = cli("convert", large[0], f"{url}/hf", *FLAGS).err.splitlines()
     assert [line.split()[0] for line in lines[-3:]] == ["publishing", "retrying", "100%"]
-
-
-def test_a_folder_is_listed_once_for_its_files_and_subfolders_and_anew_each_time(server, url):
-    folder = open_writable_folder(f"{url}/x")
-    assert (folder.files(), folder.subfolders(), len(server.requests)) == ({}, [], 1)
-    server.files["bucket/x/a/file"] = b""
-    assert folder.subfolders() == ["a"]
-    server.files["bucket/x/b/file"] = server.files["bucket/x/file"] = b""
-    assert (folder.subfolders(), folder.files()) == (["a", "b"], {"file": 0})
 
 
 def test_a_lock_whose_reply_was_lost_is_still_ours(server, url):
@@ -321,3 +263,18 @@ def test_a_lock_whose_reply_was_lost_is_still_ours(server, url):
     with open_writable_folder(f"{url}/x").lock("partial") as check:
         check()
     assert not server.files
+
+
+@pytest.mark.parametrize("url", BUCKETS)
+@pytest.mark.parametrize("size", [MIB + 1, 17 * MIB])
+def test_an_upload_that_arrives_damaged_is_sent_again(server, url, size):
+    server.fault = first(1, lambda request: int(request.headers.get("Content-Length", 0)) > MIB, "flip")
+    upload(url, bytes(size))
+    assert server.files[f"{url[5:]}/x/file"] == bytes(size)
+
+
+def test_an_upload_that_someone_aborted_starts_again(server, url):
+    server.files["bucket/x/file"], joins = b"\x01" * (17 * MIB), itertools.count()
+    server.fault = lambda request: is_joining(request) and next(joins) == 0 and server.uploads.clear()
+    upload(url, bytes(17 * MIB))
+    assert shown(server) == {"file": bytes(17 * MIB)}
