@@ -93,7 +93,8 @@ class Description:
             if tokenizer := conversion.tokenizer:
                 self.notes.append(
                     f"transformers 4.41, which the trainers use, would not read {tokenizer.name}'s tokenizer "
-                    f"rightly. One that it does is written to {safe_text(folder_beside(conversion.target.location))}"
+                    "rightly. One that it does is written to "
+                    + safe_text(folder_beside(conversion.target.location))
                 )
             self.notes += advice_if_untrainable(model, self.trainers)
         else:

@@ -99,7 +99,7 @@ def test_swapped_arguments(cli, run_folder, out):
     before = contents(run_folder), contents(out)
     cli("convert", out, run_folder, "--overwrite").refused("holds the training run", "swapped")
     cli("convert", out, run_folder / "streaming_params", "--overwrite").refused("is a file")
-    cli("convert", out, f"{out}/../out", "--overwrite", "--dtype=fp16").refused("the same folder")
+    cli("convert", out, f"{out}/../out", "--overwrite", "--dtype=fp16").refused("are the same")
     cli("to-easylm", run_folder, run_folder / "streaming_params", "--overwrite").refused("destroy the input")
     assert (contents(run_folder), contents(out)) == before
 
