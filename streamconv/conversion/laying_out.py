@@ -20,7 +20,7 @@ from streamconv.sources.checkpoint_file import json_beside
 from streamconv.sources.inputs import Inputs
 from streamconv.storage import File, locations
 from streamconv.tokenizer import Tokenizer, folder_beside
-from streamconv.weights import peft
+from streamconv.weights.peft_config import peft_config
 from streamconv.weights.recipe import Recipe
 
 
@@ -88,9 +88,7 @@ def lay_out(
     elif target.format is Format.ADAPTER:
         plan = plan_adapter(recipe_with_alpha, model, dtype)
         documents = {
-            hf_folder.ADAPTER_CONFIG: peft.peft_config(
-                recipe_with_alpha, model, _name_for_peft(inputs, target)
-            )
+            hf_folder.ADAPTER_CONFIG: peft_config(recipe_with_alpha, model, _name_for_peft(inputs, target))
         }
     else:
         plan = plan_folder(recipe_with_alpha, model, dtype)

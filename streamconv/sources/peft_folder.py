@@ -16,6 +16,7 @@ from streamconv.sources.siblings import about_sibling
 from streamconv.sources.source import Source
 from streamconv.storage import Folder, locations
 from streamconv.weights import peft
+from streamconv.weights.peft_config import PeftConfig
 from streamconv.weights.recipe import Adapter
 
 
@@ -23,7 +24,7 @@ def read_peft_folder(
     folder: Folder, names: Collection[str], options: CheckedOptions, budget: Budget
 ) -> Source:
     document = folder.open(hf_folder.ADAPTER_CONFIG)
-    adapter_config = peft.PeftConfig(document.name, read_object(document, budget))
+    adapter_config = PeftConfig(document.name, read_object(document, budget))
     name = next(name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names)
     file, config = folder.open(name), None
     arrays = read_tensors(file, name, budget)
