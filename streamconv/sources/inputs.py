@@ -61,7 +61,9 @@ class Inputs:
         questions = [key for each in self.describing for key in each.unread_keys(recipe.weights.family)]
         accounted_for += (locations.canonical(file.location) for each in models for file in each.files)
         questions += (question for each in models for question in each.questions)
-        return [question for question in questions if question.found not in accounted_for]
+        return [
+            question for question in (*questions, *recipe.questions) if question.found not in accounted_for
+        ]
 
     @cached_property
     def tokenizer_holder(self) -> Source | None:
@@ -81,8 +83,8 @@ class Inputs:
             )
             if file:
                 found.append(Generation(file.name, option, read_object(file, self.budget), file.location))
-            if model.config in self.model_configs and (not file or found[-1].follows_config):
-                assert model.config is not None
+            stands_in = (model.folder or model is self.config) and (not file or found[-1].follows_config)
+            if stands_in and model.config and not model.config.is_trainer_config:
                 found.append(Generation(model.config.name, option, generation_keys(model.config.document)))
         return found
 
