@@ -181,7 +181,7 @@ def _notes_on_source(conversion: Conversion) -> Iterator[str]:
             "them. If training added tokens, repeat the command with their --tokenizer and --overwrite"
         )
     if conversion.settings[TIED] in recipe.facts:
-        yield "the adapter changes the embedding or the head without the other, so they are no longer tied"
+        yield "the adapter makes the head differ from the embedding, so they are no longer tied"
     stored = {**recipe.weights.stored, **recipe.replacements}
     if any(stored[role, None].shape[0] < vocab for role in (EMBEDDING, LM_HEAD) if (role, None) in stored):
         yield f"the vocabulary grows to {vocab:,}. A new row that no file holds is the mean of the others"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from streamconv.basics.dtypes import DType
 from streamconv.basics.sizes import MIB
 from streamconv.engine.growth import grown
+from streamconv.engine.trained_rows import with_rows
 from streamconv.families.family import Model
 from streamconv.families.matching import EASYLM, HF, Naming, places
 from streamconv.families.rules import VOCAB, Rule
@@ -144,7 +145,10 @@ def _tensors(
             naming.transposes(rule),
             naming.interleaved_head(rule, model),
         )
-        tensors[rule, layer] = _with_every_token(tensor, rule, sizes.vocab)
+        tensor = _with_every_token(tensor, rule, sizes.vocab)
+        if trained := recipe.trained_rows.get((rule.role, layer)):
+            tensor = replace(tensor, terms=(with_rows(tensor.terms[0], trained),))
+        tensors[rule, layer] = tensor
     return tensors
 
 

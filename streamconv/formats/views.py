@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamconv.basics.arrays import READ_MARGIN, Array, allocate
-from streamconv.basics.dtypes import BY_LABEL, DType
+from streamconv.basics.dtypes import BY_LABEL, DType, to_float
 from streamconv.basics.sizes import KIB, MIB
 from streamconv.formats.assembled import AssembledFile, Piece
 from streamconv.storage import File
@@ -187,6 +187,18 @@ class Weight:
         """As transformers has it."""
         view = self.view
         return (view.columns, view.rows) if self.transposed else (view.rows, view.columns)
+
+    def _rows(self, rows: range) -> View:
+        return self.view.part(range(self.view.rows), rows) if self.transposed else self.view.part(rows)
+
+    def first_rows(self, count: int) -> Weight:
+        """At most this many of transformers' rows."""
+        return replace(self, view=self._rows(range(min(count, self.shape[0]))))
+
+    def values(self, rows: range) -> Array:
+        """A few of transformers' rows, as floats."""
+        found = to_float(self._rows(rows).read(), self.view.dtype)
+        return found.T if self.transposed else found
 
     def corner(self, rows: int, columns: int) -> Array:
         """The bits at the start of transformers' first rows, in the stored order of rows."""

@@ -27,6 +27,8 @@ class Question(NamedTuple):
 
     def is_answered(self, options: CheckedOptions) -> bool:
         given = getattr(options, self.option)
+        if self.option == "settings":
+            return self.answer.partition("=")[0] in given
         return is_among(self.answer, given) if isinstance(given, list) else bool(given)
 
 

@@ -42,7 +42,9 @@ def read_peft_folder(
         arrays=arrays,
         files=(file,),
         facts=lambda family: config.facts(family) if config else [],
-        unread_keys=lambda family: config.unread_keys(family) if config else [],
+        unread_keys=lambda family: (
+            adapter_config.unread_keys() + (config.unread_keys(family) if config else [])
+        ),
         adapter=Adapter(
             arrays.keys(), partial(peft.match_adapter, arrays, adapter_config, folder.name), hint
         ),

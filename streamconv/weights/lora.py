@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from streamconv.basics.arrays import Array
-from streamconv.basics.dtypes import BY_LABEL, to_float
+from streamconv.basics.dtypes import BY_LABEL
 from streamconv.basics.errors import IncompleteError, InputError, some_of
 from streamconv.families import Family
 from streamconv.families.matching import EASYLM, Weights, check_layer_count, places, view_of
@@ -72,8 +72,7 @@ class LowRank:
 
 
 def _on_a_grid(factor: Weight, rank_axis: int, bits: int) -> Array:
-    values = to_float(factor.view.read(), factor.view.dtype).astype(np.float64)
-    values = values.T if factor.transposed else values
+    values = factor.values(range(factor.shape[0])).astype(np.float64)
     with np.errstate(all="ignore"):
         largest = np.maximum(values.max(rank_axis, keepdims=True), -values.min(rank_axis, keepdims=True))
         unit = np.ldexp(1.0, np.frexp(largest)[1] - bits)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from streamconv.families.matching import EASYLM, Naming, Place, Weights
 from streamconv.formats.views import Weight
 from streamconv.settings.facts import Fact
+from streamconv.settings.questions import Question
 from streamconv.weights.rotary_pattern import RotaryPattern, read_rotary_pattern
 
 
@@ -22,6 +23,13 @@ class FactorPair(NamedTuple):
     alpha: float | None = None  # If it has its own, in place of the adapter's.
 
 
+class TrainedRows(NamedTuple):
+    """The rows of some tokens, which replace those of the embedding or the head."""
+
+    ids: tuple[int, ...]
+    rows: Weight
+
+
 @dataclass(frozen=True)
 class Recipe:
     weights: Weights  # SOURCE's. Under an adapter they are its base's.
@@ -30,8 +38,10 @@ class Recipe:
     # What an adapter brings.
     pairs: Mapping[Place, FactorPair] = field(default_factory=dict)
     replacements: Mapping[Place, Weight] = field(default_factory=dict)  # In place of those in `weights`.
+    trained_rows: Mapping[Place, TrainedRows] = field(default_factory=dict)
     adapter_naming: Naming | None = None
     facts: Sequence[Fact] = ()
+    questions: Sequence[Question] = ()
     alpha: float = 0.0  # Known once the settings are decided.
 
     @property

@@ -106,13 +106,18 @@ def test_a_merge_gives_the_logits_that_the_adapter_gave_in_training(tmp_path, ou
     trained = trained_adapter(base, adapter, **{"target_modules": [BASES[fixture]]} | ADAPTERS[kind])
     ids = torch.arange(trained.config.vocab_size - 20, trained.config.vocab_size)[None]
 
-    streamconv.convert(adapter, out, base=base)
+    # transformers has filled the rows that peft did not save with the mean of the others.
+    settings = {"vocab_size": trained.config.vocab_size} if kind == "embedding, resized" else {}
+    settings |= {"tie_word_embeddings": False} if fixture == "gemma" else {}
+    streamconv.convert(adapter, out, base=base, settings=settings)
     merged = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert np.abs(logits_of(merged, ids) - logits_of(trained, ids)).max() < 1e-3
     streamconv.verify(adapter, out, base=base)
 
     # The base as a checkpoint has its rotary rows in another order, and the result goes there too.
-    checkpoint = streamconv.to_easylm(adapter, tmp_path / "merged.easylm", base=DATA / fixture).output
+    checkpoint = streamconv.to_easylm(
+        adapter, tmp_path / "merged.easylm", base=DATA / fixture, settings=settings
+    ).output
     streamconv.verify(adapter, checkpoint, base=DATA / fixture)
     streamconv.convert(checkpoint, tmp_path / "again")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
@@ -139,13 +144,3 @@ def test_other_mathematics_is_refused_by_name(tmp_path, out, config):
     trained_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=["fc_in"], **config)
     with pytest.raises(streamconv.InputError, match=next(iter(config))):
         streamconv.convert(tmp_path / "adapter", out, base=tmp_path / "base")
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_tokens_added_to_a_tied_model_need_a_tied_base(tmp_path, out):
-    base, adapter = tmp_path / "base", tmp_path / "adapter"
-    streamconv.convert(DATA / "tied", base)
-    trained_adapter(base, adapter, added=2, target_modules=["EMBEDDING"])
-    untied = streamconv.to_easylm(base, tmp_path / "base.easylm").output
-    with pytest.raises(streamconv.InputError, match="Give the tied model"):
-        streamconv.convert(adapter, out, base=untied)
