@@ -10,7 +10,7 @@ from streamconv.settings.questions import Question
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 
-_MAY_HOLD_WEIGHTS = re.compile(r"(?i)[^.].*\.(safetensors|bin|pt|pth|ckpt|npz|msgpack)")
+_MAY_HOLD_WEIGHTS = re.compile(r"(?i)[^.].*\.(safetensors|bin|pt|pth|ckpt|msgpack)|(weights|adapter).*\.npz")
 _TRAINERS_STATE = re.compile(
     r"(?i)(training_args|optimizer|(lr_)?scheduler|scaler|sampler|(rng|random|recipe|trainer|dl)_state"
     r"|data_?loader|pytorch_model_fsdp|.*_(optim|model)_states).*"
