@@ -147,7 +147,7 @@ def build_parser() -> Parser:
         "--overwrite", action="store_true", help="replace OUTPUT and the files beside it if they differ"
     )
     to_easylm.add_argument(
-        "--trainer", metavar="NAME", help="print only its command, such as tulu or easylm-2024"
+        "--trainer", metavar="NAME", help="the trainer whose command is printed, such as tulu or easylm-2024"
     )
     to_easylm.add_options(IMPORT_FLAGS)
 

@@ -17,6 +17,7 @@ from streamconv import (
     VerifyResult,
 )
 from streamconv.basics.sizes import format_size
+from streamconv.conversion.trainers import flag_value
 
 _LAYOUTS = {
     "streaming": "EasyLM checkpoint",
@@ -116,38 +117,38 @@ def _checkpoint_lines(checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
 
 
 def _trainer_lines(trainers: Sequence[Trainer]) -> Iterator[str]:
-    for trainer in trainers:
-        if trainer.problem is None:
-            yield ""
-            yield f"For {trainer.name}, with your own flags for the data and the optimizer:"
-            for sentence in trainer.advice.split(". ") if trainer.advice else ():
-                yield f"  # {sentence}."
-            variables = [f"{name}={value}" for name, value in trainer.environment.items()]
-            start = " ".join([*variables, "python -m", trainer.command])
-            *lines, last = [start, *(f"    {shlex.quote(flag)}" for flag in trainer.flags)]
-            yield from (f"  {line} \\" for line in lines)
-            yield f"  {last}"
-    if any(trainer.problem for trainer in trainers):
+    """The command of one that runs the model rightly, and the names of the others."""
+    fitting = [trainer for trainer in trainers if trainer.problem is None]
+    fitting.sort(key=lambda trainer: trainer.name != "EasyLM 2024")  # Upstream is the likeliest to be used.
+    for trainer in fitting[:1]:
         yield ""
+        yield f"For {trainer.name}, with your own flags for the data and the optimizer:"
+        for sentence in trainer.advice.split(". ") if trainer.advice else ():
+            yield f"  # {sentence}."
+        variables = [f"{name}={value}" for name, value in trainer.environment.items()]
+        start = " ".join([*variables, "python -m", trainer.command])
+        *lines, last = [start, *(f"    {shlex.quote(flag)}" for flag in trainer.flags)]
+        yield from (f"  {line} \\" for line in lines)
+        yield f"  {last}"
+        yield ""
+    if fitting[1:]:
+        others = ", ".join(flag_value(trainer) for trainer in fitting[1:])
+        yield f"For another trainer's command, repeat `to-easylm` with --trainer and one of: {others}"
     for trainer in trainers:
         if trainer.problem:
             yield f"{trainer.name} would run this model wrongly: {trainer.problem}"
 
 
-def _cost(result: ConvertResult | ImportResult | VerifyResult) -> str:
-    return f"in {result.seconds:.1f} s, with {format_size(result.memory_allowed)} of memory allowed"
-
-
 def _conversion_lines(result: ConvertResult) -> Iterator[str]:
     if result.already_done:
-        yield f"{result.output} already holds this conversion, checked {_cost(result)}"
+        yield f"{result.output} already holds this conversion, checked in {result.seconds:.1f} s"
     else:
         kept = (
             f", {result.resumed_shards} of them kept from an earlier attempt" if result.resumed_shards else ""
         )
         yield (
             f"Wrote {result.output}: {format_size(result.output_bytes)} of {result.dtype} in "
-            f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, {_cost(result)}"
+            f"{result.shards} shard{'s' * (result.shards > 1)}{kept}, in {result.seconds:.1f} s"
         )
     if result.lacks_tokenizer:
         yield "The folder has no tokenizer. To add one, repeat the command with --tokenizer and --overwrite"
@@ -155,7 +156,7 @@ def _conversion_lines(result: ConvertResult) -> Iterator[str]:
 
 def _import_lines(result: ImportResult) -> Iterator[str]:
     if result.already_done:
-        yield f"{result.output} already holds this model, checked {_cost(result)}"
+        yield f"{result.output} already holds this model, checked in {result.seconds:.1f} s"
     else:
         size = f"{format_size(result.output_bytes)} of {result.dtype}"
         kept = (
@@ -163,12 +164,12 @@ def _import_lines(result: ImportResult) -> Iterator[str]:
             if result.resumed_bytes
             else ""
         )
-        yield f"Wrote {result.output} and {result.config}: {size}{kept}, {_cost(result)}"
+        yield f"Wrote {result.output} and {result.config}: {size}{kept}, in {result.seconds:.1f} s"
     yield from _trainer_lines(result.trainers)
 
 
 def _verification_lines(result: VerifyResult) -> Iterator[str]:
-    yield f"{result.output} matches {result.source}, checked {_cost(result)}"
+    yield f"{result.output} matches {result.source}, checked in {result.seconds:.1f} s"
     values = f"all {result.parameters:,} values in {result.tensors} tensors, as {result.dtype}"
     yield f"Compared: {'; '.join([values, *result.compared])}"
     if result.unchecked_settings:
@@ -182,13 +183,9 @@ def _verification_lines(result: VerifyResult) -> Iterator[str]:
 
 def _score_lines(result: ScoreResult) -> Iterator[str]:
     yield f"tokens      {result.tokens}"
-    yield f"memory      {format_size(result.memory_allowed)} allowed"
     yield from note_lines(result.notes)
     if result.reward is not None:
         yield f"reward      {result.reward:.4f}"
         return
     yield f"loss        {result.loss:.4f}"
     yield f"perplexity  {result.perplexity:.5g}"
-    yield "likeliest next tokens"
-    for token in result.next_tokens:
-        yield f"  {token.probability:7.2%}  {token.id:>6}  {token.piece or ''}".rstrip()

@@ -47,10 +47,16 @@ def run_command(words: Sequence[str]) -> int:
 
 
 def announcer(args: Namespace) -> Callable[[Description], None]:
+    said = set[str]()
+
     def announce(description: Description) -> None:
         # Lost work is worth a line even to someone who asked for quiet.
-        for line in note_lines(description.discarded) if args.quiet else lines_to_check(description):
-            say(line)
+        lines = note_lines(description.discarded) if args.quiet else list(lines_to_check(description))
+        for line in lines:
+            if line not in said:  # The steps of a run mostly have the same settings and notes.
+                say(line)
+        said.clear()
+        said.update(lines)
 
     return announce
 

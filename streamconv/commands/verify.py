@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Literal, overload
 
-from streamconv.basics.errors import InputError, MismatchError, os_errors_reported, some_of
+from streamconv.basics.errors import InputError, MismatchError, os_errors_reported
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.commands.steps import StepsResult, for_each_step
@@ -28,12 +28,12 @@ from streamconv.settings.options import (
     check_options,
     checked_location,
 )
-from streamconv.sources.finding import find_run, holds_a_model, open_source, without_prefix
+from streamconv.sources.finding import find_run, open_source, without_prefix
 from streamconv.sources.inputs import Inputs, open_inputs
 from streamconv.sources.runs import ALL, MILESTONES, Run, Step, checked_step
 from streamconv.sources.saves import TRAINER_NAME
 from streamconv.sources.source import refuse_changed
-from streamconv.storage import File, is_folder, locations, open_folder
+from streamconv.storage import File, locations
 from streamconv.storage.locations import Location
 from streamconv.verifying.pairing import pair_tensors
 from streamconv.verifying.settings import compare_settings, with_recorded_options
@@ -116,11 +116,7 @@ def _verify(
     on_progress: OnProgress | None,
 ) -> VerifyResult:
     started = monotonic()
-    try:
-        output = open_stored_output(without_prefix(location), budget)
-    except MismatchError:
-        _refuse_folder_of_steps(location)
-        raise
+    output = open_stored_output(without_prefix(location), budget)
     prefers_model = output.format is Format.CHECKPOINT
     if isinstance(given, str) and step is None and output.record:
         if TRAINER_NAME.fullmatch(str(output.record.source.get("name"))):
@@ -164,20 +160,6 @@ def _verify(
         unchecked_settings=unchecked,
         unchecked_files=[*coverage.left_out, *_doubts_about_source(conversion)],
     )
-
-
-def _refuse_folder_of_steps(location: str) -> None:
-    if (
-        locations.is_web(location)
-        or not is_folder(location)
-        or holds_a_model(folder := open_folder(location))
-    ):
-        return
-    if steps := sorted(name for name in folder.subfolders() if name.startswith("step-")):
-        raise InputError(
-            f"{location} holds a folder for each step ({some_of(steps)}). Pass --step all or --step "
-            "milestones, or give one of them as OUTPUT"
-        )
 
 
 def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:

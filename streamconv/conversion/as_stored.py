@@ -15,7 +15,7 @@ from streamconv.settings.options import CheckedOptions
 from streamconv.settings.questions import refuse_unanswered
 from streamconv.sources.combining import combine
 from streamconv.sources.inputs import open_inputs
-from streamconv.sources.model_folder import read_hf_folder
+from streamconv.sources.model_folder import holds_hf_model, read_hf_folder
 from streamconv.sources.source import Source
 from streamconv.storage import File, open_folder
 
@@ -41,7 +41,7 @@ def open_model(
         hf_folder.refuse_adapter(folder, names)
         source = read_hf_folder(folder, names, options, budget)
     except InputError as error:
-        if not any(map(hf_folder.is_weight_file, names)):
+        if not holds_hf_model(names) and not any(name.startswith("step-") for name in folder.subfolders()):
             error.add("`score` runs a Hugging Face folder, so convert the checkpoint first")
         raise
     model, weights = model_as_stored(source, options, budget)

@@ -118,6 +118,11 @@ def describe_trainers(model: Model, files: TrainerFiles) -> list[Trainer]:
     return trainers
 
 
+def flag_value(trainer: Trainer) -> str:
+    """Its name for --trainer."""
+    return trainer.name.removesuffix("'s fork").lower().replace(" ", "-")
+
+
 def only(name: str, trainers: Sequence[Trainer]) -> Trainer:
     """The trainer whose name starts like this, whatever the case and the punctuation."""
 
@@ -126,9 +131,7 @@ def only(name: str, trainers: Sequence[Trainer]) -> Trainer:
 
     meant = [trainer for trainer in trainers if letters(trainer.name).startswith(letters(name))]
     if len(meant) != 1:
-        known = ", ".join(
-            trainer.name.removesuffix("'s fork").lower().replace(" ", "-") for trainer in trainers
-        )
+        known = ", ".join(map(flag_value, trainers))
         raise UsageError(
             f"--trainer is {name[:80]!r}; for this model choose from: {known or 'none is known'}"
         )

@@ -29,6 +29,7 @@ _KNOWN_KINDS = {
         "That is an Orbax checkpoint. Restore it with Orbax, and save the parameters with "
         "flax.serialization.msgpack_serialize"
     ),
+    r"step-\d+": "Each of those holds one step's model. Give one of them, or to `verify` add --step all",
     r".*\.gguf": "GGUF is llama.cpp's format. Give the Hugging Face folder that it was made from",
 }
 _SMALL_FILE = re.compile(r".*\.(json|md|txt|jinja|py)")
@@ -37,7 +38,7 @@ _MATRICES = ("embed_tokens.weight", "wte.weight", "_proj.weight", "lm_head.weigh
 
 def no_model_in(folder: Folder) -> InputError:
     is_listed = not locations.is_web(folder.location)
-    subfolders = sorted(folder.subfolders()) if is_listed else []
+    subfolders = sorted(folder.subfolders(), key=lambda name: (len(name), name)) if is_listed else []
     files = sorted(hf_folder.file_names(folder), key=lambda name: (bool(_SMALL_FILE.fullmatch(name)), name))
     shown = [name for name in (*files, *(f"{name}/" for name in subfolders)) if not name.startswith(".")]
     error = InputError(

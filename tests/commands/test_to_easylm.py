@@ -39,7 +39,8 @@ def folder(tmp_path):
 def test_it_equals_upstreams_output_and_gives_its_flags(cli, out, source, fixture):
     outcome = cli("to-easylm", source, out)
     assert out.read_bytes() == (fixture / "model.easylm").read_bytes()
-    commands = [" ".join(line.split()) for line in outcome.out.replace("\\\n", "").splitlines()]
+    printed = outcome.out + cli("to-easylm", source, out, "--trainer=tulu").out
+    commands = [" ".join(line.split()) for line in printed.replace("\\\n", "").splitlines()]
     start = f"python -m EasyLM.models.llama.llama_train --load_checkpoint=params::{out}"
     assert " ".join([start, *expected(fixture.name)["trainer_flags"]]) in commands
     assert (

@@ -95,7 +95,7 @@ def test_where_no_trainer_can_run_a_model_the_advice_works(cli, folder, out):
     (note,) = streamconv.inspect(folder).notes
     assert "Tulu comes nearest" in note
     assert "import it with --set rope_scaling=null" in note
-    assert "For Tulu" in cli("to-easylm", folder, out, "--set", "rope_scaling=null").out
+    assert "For Tulu" in cli("to-easylm", folder, out, "--set", "rope_scaling=null", "--trainer=tulu").out
 
 
 def test_a_mistrals_window_passes_through_import_and_training(folder, tmp_path):
@@ -224,3 +224,10 @@ def test_a_budget_that_the_trainers_tokenizer_exceeds_is_refused(cli, tmp_path, 
     monkeypatch.setattr(Budget, "require", require)
     cli("to-easylm", folder, out).refused("too small", code=2)
     assert not out.exists()
+
+
+def test_one_command_is_printed_and_the_other_trainers_are_named(cli, out):
+    printed = cli("to-easylm", DATA / "sample", out).out
+    assert (printed.count("python -m"), "For EasyLM 2024," in printed) == (1, True)
+    assert "--trainer and one of: easylm-2023, lwm, tulu, antra-tess" in printed
+    assert len(streamconv.to_easylm(DATA / "sample", out).trainers) == 5

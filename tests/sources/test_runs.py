@@ -296,3 +296,15 @@ def test_verify_of_another_step_says_so(cli, run, out):
     streamconv.convert(run, out, step=5)
     for source in ([run, "--step", 10], [run, "--step", 3], [run / "streaming_params_10"]):
         cli("verify", source[0], out, *source[1:]).refused("made from step 5, and SOURCE is step")
+
+
+def test_the_steps_of_a_run_are_announced_once_and_named_by_score(cli, tmp_path, out):
+    told = cli("convert", launch(tmp_path / "run", "", 200, 1000), out, "--step=milestones").err
+    assert (told.count("source  "), told.count("generation will not stop"), told.count("rope_theta")) == (
+        2,
+        1,
+        1,
+    )
+    outcome = cli("score", out)
+    outcome.refused("has step-200/, step-1000/", "Give one of them")
+    assert "convert the checkpoint first" not in outcome.err
