@@ -118,7 +118,8 @@ class HubDestination(Destination):
         return plan_changes(self._folder, self.output, staying)
 
     def notes(self, missing: Sequence[Shard]) -> list[str]:
-        gigabytes = ((self._head.used_storage or 0) + sum(shard.size for shard in missing)) / 1e9
+        used = getattr(self._head, "used_storage", None) or 0  # Older releases of the client leave it out.
+        gigabytes = (used + sum(shard.size for shard in missing)) / 1e9
         if not (missing and self._head.private and gigabytes > _FREE_PRIVATE_GB):
             return []
         return [
