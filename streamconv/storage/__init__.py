@@ -61,8 +61,7 @@ def is_folder(location: str) -> bool:
         return os.path.isdir(location)
     if is_web(location):
         return location.partition("?")[0].endswith("/")
-    # A bucket itself is no file.
-    if not location.endswith("/") and location.count("/") > 2 and open_if_present(location):
+    if not location.endswith("/") and open_if_present(location):
         return False
     folder = RemoteFolder(location)
     return bool(folder.files() or folder.subfolders())

@@ -63,6 +63,7 @@ class GcsObject(BucketObject):
             self._idle.append(client)
 
     def stat(self) -> Stat:
+        self._refuse_bucket_as_file()
         with self._blob() as blob:
             blob.reload()
         self._refuse_encoded(blob.content_encoding)

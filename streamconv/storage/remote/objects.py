@@ -11,7 +11,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
-from streamconv.basics.errors import SourceChangedError, StorageError, UsageError
+from streamconv.basics.errors import NotFoundError, SourceChangedError, StorageError, UsageError
 from streamconv.storage.connections import CONNECTION_MEMORY, Connections
 from streamconv.storage.interfaces import File
 from streamconv.storage.locations import refuse_hub_page, scheme_of
@@ -90,6 +90,10 @@ class BucketObject(RemoteObject):
         super().__init__(location)
         self._bucket, _, self._key = location.partition("://")[2].partition("/")
         self._prefix = f"{self._key.rstrip('/')}/".lstrip("/")
+
+    def _refuse_bucket_as_file(self) -> None:
+        if not self._key:
+            raise NotFoundError(f"{self.location} is a bucket, where a file is needed")
 
     @abstractmethod
     def get(self) -> bytes:

@@ -61,6 +61,7 @@ class S3Object(BucketObject):
         self._under = {"Bucket": self._bucket, "Prefix": self._prefix}
 
     def stat(self) -> Stat:
+        self._refuse_bucket_as_file()
         try:
             head = self._client.head_object(**self._named)
         except ClientError as error:

@@ -278,3 +278,11 @@ def test_an_upload_that_someone_aborted_starts_again(server, url):
     server.fault = lambda request: is_joining(request) and next(joins) == 0 and server.uploads.clear()
     upload(url, bytes(17 * MIB))
     assert shown(server) == {"file": bytes(17 * MIB)}
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket"])
+def test_the_top_of_a_bucket_is_a_folder_and_no_file(server, url, cli):
+    streamconv.convert(DATA / "gqa", url)
+    assert (cli("verify", DATA / "gqa", url).code, "bucket/config.json" in server.files) == (0, True)
+    with pytest.raises(streamconv.StorageError, match="is a bucket"):
+        open_file(url)
