@@ -16,7 +16,7 @@ T = TypeVar("T")
 # A read is cut into ranges of a length between these two, of which this many are fetched side by side.
 RANGE_BYTES, LONGEST_RANGE, MOST_RANGES = 3 * MIB // 2, 3 * MIB, 8
 CONNECTION_MEMORY = 4 * MIB  # A client may hold a whole range, beside the buffers of TLS.
-PIECE_BYTES = 512 * KIB  # What passes between a client and us at a time, where we may choose.
+PIECE_BYTES = 256 * KIB  # What passes between a client and us at a time, where we may choose.
 UPLOADS_AT_ONCE = 2  # An upload sends nothing while it starts or finishes.
 MOST_CONNECTIONS = 32  # For all uploads together, and as many for reading ahead.
 MOST_KEPT_OPEN = 4 * MOST_CONNECTIONS

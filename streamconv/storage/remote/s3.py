@@ -53,6 +53,12 @@ def _version(reply: dict[str, Any]) -> str | None:
     return str(reply.get("ETag", "")).removeprefix("W/") or None
 
 
+class _Body(FileReader):
+    def read(self, size: int | None = -1) -> bytes:
+        """boto3 asks for 1 MiB and takes less. Each thread's heap would keep several pieces of that size."""
+        return super().read(size and min(size, PIECE_BYTES))
+
+
 class S3Object(BucketObject):
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -98,7 +104,7 @@ class S3Object(BucketObject):
         self._once.delete_object(**self._named)
 
     def _send_part(self, file: File, span: range, **part: object) -> Any:
-        with FileReader(file, PIECE_BYTES, span) as body:
+        with _Body(file, PIECE_BYTES, span) as body:
             reply = self._client.upload_part(**self._named, **self._checksum, **part, Body=body)
         progress.watcher.uploaded(len(span))
         return reply
