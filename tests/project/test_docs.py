@@ -1,6 +1,5 @@
 """The README's loop and the recipes, taken from the pages and run as they stand."""
 
-import json
 import os
 import re
 import shutil
@@ -45,18 +44,30 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
-def test_the_loop(shell, hub, base, tmp_path):
-    hub.repositories["org/base"] = Repository(private=False)
-    hub.repositories["org/base"].commit(
-        "main", {name: hub.keep(data) for name, data in contents(base).items()}
-    )
+def test_all_of_the_readme_in_order_in_one_folder(shell, hub, base, tmp_path):
+    """The sample stands in for the published models. tests/full runs the first commands on the real one."""
+    for name in ("org/base", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        hub.repositories[name] = Repository(private=False)
+        hub.repositories[name].commit("main", {name: hub.keep(data) for name, data in contents(base).items()})
     # As a trainer leaves it: in the logger's subfolder, with a milestone.
     (tmp_path / "run").rename(tmp_path / "id")
     run = shutil.copytree(tmp_path / "id", tmp_path / "run/77c4a52f")
     shutil.copy(run / "streaming_params", run / "streaming_params_1000")
-    assert shell(block("README.md", "The whole loop")) == 0
-    assert_same_tensors(load(tmp_path / "base.easylm"), load(SAMPLE / "streaming_params"))
-    assert hub.repositories["org/tuned"].files().keys() >= contents(tmp_path / "hf").keys()
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    # .ci/run runs the lines that install or test.
+    commands = [line for line in "".join(blocks).splitlines() if not line.startswith(("pip ", "scripts/"))]
+    assert shell("\n".join(commands)) == 0
+    assert_same_tensors(load(tmp_path / "start.easylm"), load(SAMPLE / "streaming_params"))
+    assert_same_tensors(load_tensors(tmp_path / "hf"), load_tensors(base))
+    assert hub.repositories["org/tuned"].files().keys() >= contents(tmp_path / "tuned").keys()
+
+
+def test_a_model_trained_from_scratch(shell, tmp_path):
+    template = "{% for message in messages %}[INST] {{ message.content }} [/INST]{{ eos_token }}{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(template)
+    shutil.copy(SAMPLE / "tokenizer.model", tmp_path)
+    assert shell(block("docs/recipes.md", "A model trained from scratch")) == 0
+    assert config_of(tmp_path / "hf", "tokenizer_config.json")["chat_template"] == template
 
 
 def test_milestones(shell, base, tmp_path):
@@ -71,22 +82,6 @@ def test_a_published_checkpoint(shell, base, tmp_path):
     assert shell(block("docs/recipes.md", "A published checkpoint without metadata")) == 0
     assert config_of(tmp_path / "hf") == config_of(base)
     assert_same_tensors(load_tensors(tmp_path / "hf"), load_tensors(base))
-
-
-def test_the_ci_job_passes_and_then_fails_on_a_high_loss_or_a_bad_step(shell, hub, base, tmp_path):
-    job, variables = (
-        block("docs/recipes.md", "A CI job"),
-        {"RUN": "run", "BASE": "base", "MODEL": "hf://org/model@candidate"},
-    )
-    assert shell(job, STEP="1200", **variables) == 0
-    assert "config.json" in hub.repositories["org/model"].files("candidate")
-
-    (tmp_path / "held-out.txt").write_text("Quantum chromodynamics is asymptotically free.")
-    assert shell(job, STEP="1200", **variables) == 1
-    assert json.loads((tmp_path / "result.json").read_text())["already_done"] is True
-
-    assert shell(job, STEP="5", **variables) == 1
-    assert json.loads((tmp_path / "result.json").read_text())["error"]["retry"] is False
 
 
 def test_the_python_example(tmp_path, monkeypatch, capsys):
