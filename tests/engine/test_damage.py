@@ -179,7 +179,6 @@ def test_checking_takes_at_most_one_more_read(tmp_path, out, monkeypatch, layout
 
 
 def test_from_a_url(cli, tmp_path, out):
-    pytest.importorskip("aiohttp")
     bin_folder(tmp_path / "sound", "shared")
     damage(bin_folder(tmp_path / "damaged", "shared") / BIN, TENSORS[VICTIM])
     with faulty_server(contents(tmp_path)) as server:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import gzip
+import io
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from streamconv.basics.arrays import Array, split_evenly
-from streamconv.basics.errors import SourceChangedError, safe_text
+from streamconv.basics.errors import InputError, SourceChangedError, safe_text
 from streamconv.basics.workers import side_by_side
 from streamconv.storage.connections import CONNECTION_MEMORY, LONGEST_RANGE, MOST_RANGES, RANGE_BYTES
 from streamconv.storage.interfaces import File
@@ -31,14 +37,29 @@ class RemoteFile(File):
         self._object: RemoteObject = remote_object(frozen or location)
         self._pinned: Stat = pinned or self._object.retried(self._object.stat)
         self.frozen = frozen or self._object.frozen()
-        self.size, self.version, self.modified = self._pinned
+        self.size, self.version, self.modified, self._is_gzipped = self._pinned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFile, (self.location, self._pinned, self.frozen)
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
+        if self._is_gzipped:
+            raise InputError(
+                f"{self.name} is stored with gzip encoding, so it cannot be read in parts. Upload it again "
+                "without compression"
+            )
         (self.read_ahead or self.fetch)(offset, buffer[:length])
         return buffer[:length]
+
+    def read_whole(self, limit: int, kind: str) -> bytes:
+        if not self._is_gzipped:
+            return super().read_whole(limit, kind)
+        self.refuse_over(limit, kind)
+        self.fetch(0, packed := np.empty(self.size, np.uint8))
+        with suppress(OSError, EOFError, zlib.error), gzip.open(io.BytesIO(packed.data)) as unpacked:
+            if len(content := unpacked.read(limit + 1)) <= limit:
+                return content
+        raise InputError(f"{self.name} has gzip encoding, and is damaged or unpacks to too much for {kind}")
 
     def read(self, offset: int, length: int) -> bytes:
         """A file's start is read several times, to tell its kind and then for its header, so it is kept."""

@@ -66,9 +66,13 @@ class GcsObject(BucketObject):
         self._refuse_bucket_as_file()
         with self._blob() as blob:
             blob.reload()
-        self._refuse_encoded(blob.content_encoding)
         # Not `updated`, which also changes with the object's labels.
-        return Stat(blob.size or 0, str(blob.generation), blob.time_created.timestamp())
+        return Stat(
+            blob.size or 0,
+            str(blob.generation),
+            blob.time_created.timestamp(),
+            blob.content_encoding == "gzip",
+        )
 
     def download(self, span: range, pinned: Stat, write: Write) -> None:
         """In a single shot, since the client's other way takes 8 KiB at a time and is slow."""

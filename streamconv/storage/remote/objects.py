@@ -36,6 +36,7 @@ class Stat(NamedTuple):
     size: int
     version: str | None
     modified: float | None = None
+    is_gzipped: bool = False  # As `gcloud storage cp -z json` stores small files.
 
 
 class RemoteObject(ABC):
@@ -61,13 +62,6 @@ class RemoteObject(ABC):
 
     def retried(self, method: Callable[..., T], *arguments: object) -> T:
         return call(self.location, lambda: method(*arguments), self.is_anonymous)
-
-    def _refuse_encoded(self, encoding: str | None) -> None:
-        if encoding in ("gzip", "deflate", "br", "zstd"):
-            raise StorageError(
-                f"{self.location} is served with {encoding} encoding, so it cannot be read in parts. Store "
-                "or serve it without compression, or download it"
-            )
 
     def _check_range(self, content_range: str | None, span: range, pinned: Stat) -> None:
         match = CONTENT_RANGE.fullmatch(content_range or "")

@@ -74,9 +74,8 @@ class S3Object(BucketObject):
             if error.response["Error"].get("Code") in ("400", "403"):  # Only the reply to a GET says why.
                 self._client.get_object(**self._named, Range="bytes=0-0")["Body"].close()
             raise
-        self._refuse_encoded(head.get("ContentEncoding"))
         modified = head["LastModified"].timestamp() if "LastModified" in head else None
-        return Stat(head["ContentLength"], _version(head), modified)
+        return Stat(head["ContentLength"], _version(head), modified, head.get("ContentEncoding") == "gzip")
 
     def download(self, span: range, pinned: Stat, write: Write) -> None:
         reply = self._client.get_object(**self._named, Range=f"bytes={span.start}-{span.stop - 1}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import requests
 
-from streamconv.basics.errors import InputError, SourceChangedError
+from streamconv.basics.errors import InputError, SourceChangedError, StorageError
 from streamconv.storage.connections import MOST_KEPT_OPEN, PIECE_BYTES
 from streamconv.storage.remote.objects import CONTENT_RANGE, RemoteObject, Stat, Write, shared_client
 
@@ -35,7 +35,11 @@ class WebObject(RemoteObject):
         headers = {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
         reply = self._session.get(url, headers=headers, auth=login, stream=True, timeout=SILENCE_SECONDS)
         reply.raise_for_status()
-        self._refuse_encoded(reply.headers.get("Content-Encoding"))
+        if (encoding := reply.headers.get("Content-Encoding")) in ("gzip", "deflate", "br", "zstd"):
+            raise StorageError(
+                f"{self.location} is served with {encoding} encoding, so it cannot be read in parts. Serve "
+                "it without compression, or download it"
+            )
         return reply
 
     def stat(self) -> Stat:

@@ -279,12 +279,27 @@ def test_the_way_back_is_joined_in_the_bucket(tmp_path, out, scheme, monkeypatch
     assert streamconv.to_easylm(f"{source.url}/hf", f"{output.url}/out").already_done
 
 
-def test_a_gzip_encoded_object_is_refused(cli):
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_small_files_that_are_stored_with_gzip_encoding_are_read(scheme, out):
+    source, folder = Prefix(scheme), DATA / "reverse_gqa/hf"
+    source.put(contents(folder))
+    key, packed = f"{source.key}/config.json", gzip.compress((folder / "config.json").read_bytes())
+    if scheme == "gs":
+        blob = source.bucket.blob(key)
+        blob.content_encoding = "gzip"
+        blob.upload_from_string(packed)
+    else:
+        source.bucket.put_object(Key=key, Body=packed, ContentEncoding="gzip")
+    streamconv.convert(source.url, out)
+    streamconv.verify(folder, out)
+
+
+def test_a_gzip_encoded_checkpoint_is_refused(cli, out):
     source = Prefix("gs")
     blob = source.bucket.blob(f"{source.key}/streaming_params")
     blob.content_encoding = "gzip"
     blob.upload_from_string(gzip.compress((DATA / "gqa/streaming_params").read_bytes()))
-    cli("inspect", f"{source.url}/streaming_params").refused("gzip encoding")
+    cli("convert", f"{source.url}/streaming_params", out).refused("gzip encoding")
 
 
 def test_the_uploads_of_any_earlier_run_are_aborted_and_no_others():
