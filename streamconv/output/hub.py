@@ -152,10 +152,10 @@ class HubDestination(Destination):
         return {}
 
     def _new_card(self) -> dict[str, bytes]:
-        """Empty if the branch has a README that somebody else wrote or edited."""
+        """Even --overwrite leaves a README that somebody else wrote or edited."""
         is_adapter = kind_of(self.output) is ADAPTER
         has_readme = any(name.lower() == README.lower() for name in self._folder.files())
-        if has_readme and not self._readme_is_ours(is_adapter):
+        if has_readme and not (self.output.overwrite and self._readme_is_ours(is_adapter)):
             return {}
         return {README: model_card(parse_record(json.loads(self.output.small_files[RECORD])), is_adapter)}
 
