@@ -78,16 +78,8 @@ def _other_release(conversion: Conversion, content: bytes) -> str | None:
     found, ours = parse_record(_read_record_file(content, conversion)[1]), conversion.record
     if found.streamconv_version == ours.streamconv_version or not found.has_options_of(ours):
         return None
-    if conversion.tokenizer and not {"tokenizer", "chat_template"}.isdisjoint(ours.options):
-        in_output = load_tokenizer(conversion.target.location, conversion.inputs.budget, stays=True)
-        if (
-            len(
-                {
-                    (each.vocabulary.digest, *each.templates.items())
-                    for each in (conversion.tokenizer, in_output)
-                }
-            )
-            > 1
-        ):
+    if (wanted := conversion.tokenizer) and conversion.target.is_model_folder:
+        there = load_tokenizer(conversion.target.location, conversion.inputs.budget, stays=True)
+        if (there.vocabulary.digest, there.templates) != (wanted.vocabulary.digest, wanted.templates):
             return None
     return found.streamconv_version

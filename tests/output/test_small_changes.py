@@ -208,3 +208,12 @@ def test_on_the_hub_it_is_one_commit_and_the_shards_stay(hub, run, out, chat):
             streamconv.convert(SAMPLE, URL, **chat)
     assert streamconv.convert(SAMPLE, URL, overwrite=True, **chat).resumed_shards == 4
     assert model_in(repository) == contents(out)
+
+
+def test_another_base_is_not_the_same_option_as_another_releases(tmp_path, out, chat):
+    streamconv.convert(SAMPLE, tmp_path / "plain", tokenizer=SAMPLE)
+    streamconv.convert(SAMPLE, tmp_path / "tuned", **chat | {"settings": None})
+    streamconv.convert(SAMPLE, out, base=tmp_path / "plain")
+    edit(out / "streamconv.json", streamconv_version="0.4.9")
+    with pytest.raises(InputError, match=r"change or remove tokenizer_config\.json"):
+        streamconv.convert(SAMPLE, out, base=tmp_path / "tuned")
