@@ -159,7 +159,7 @@ def convert(
 
     given, location = checked_location(source, "SOURCE"), checked_output(output)
     if step in (ALL, MILESTONES):
-        return for_each_step(given, location, step, budget, convert_one)
+        return for_each_step(given, location, step, checked, budget, convert_one)
     return convert_one(given, location, step)
 
 

@@ -39,7 +39,7 @@ def inspect(source: Location, *, step: Step = None, **options: Unpack[Options]) 
     checked, step = check_options(options), checked_step(step)
     budget, location = Budget(checked.max_memory), without_prefix(checked_location(source, "SOURCE"))
     with os_errors_reported(location):
-        run = find_run(location, budget, checked.ignore_file)
+        run = find_run(location, checked, budget)
         found = Description(safe_text(location), 0)
         if run:
             found.checkpoints = [_described(run, saved) for saved in run.checkpoints]

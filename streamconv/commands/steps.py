@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from streamconv.basics.errors import InputError, StreamconvError, UsageError, os_errors_reported
 from streamconv.basics.memory import Budget
+from streamconv.settings.options import CheckedOptions
 from streamconv.sources.finding import find_run, without_prefix
 from streamconv.sources.runs import MILESTONES, Run, Step
 from streamconv.storage import locations
@@ -31,12 +32,17 @@ def output_of_step(output: str, step: int) -> str:
 
 
 def for_each_step(
-    source: str, output: str, which: Step, budget: Budget, command: Callable[[Run, str, int], R]
+    source: str,
+    output: str,
+    which: Step,
+    options: CheckedOptions,
+    budget: Budget,
+    command: Callable[[Run, str, int], R],
 ) -> StepsResult[R]:
     """Goes on past a step that fails, and raises at the end, with what was done as the error's `result`."""
     location = without_prefix(source)
     with os_errors_reported(location):
-        run = find_run(location, budget)
+        run = find_run(location, options, budget)
         if run is None:
             raise UsageError(f"--step chooses among the checkpoints of a run folder, and {location} is none")
         run = run.milestones() if which == MILESTONES else run

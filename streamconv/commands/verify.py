@@ -38,7 +38,7 @@ from streamconv.storage.locations import Location
 from streamconv.verifying.pairing import pair_tensors
 from streamconv.verifying.settings import compare_settings, with_recorded_options
 from streamconv.verifying.small_files import compare_small_files
-from streamconv.verifying.stored_output import open_stored_output
+from streamconv.verifying.stored_output import StoredOutput, open_stored_output
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -101,7 +101,7 @@ def verify(
     given, location = checked_location(source, "SOURCE"), checked_location(output, "OUTPUT")
     if step not in (ALL, MILESTONES):
         return verify_one(given, location, step)
-    result = for_each_step(given, location, step, budget, verify_one)
+    result = for_each_step(given, location, step, checked, budget, verify_one)
     if not result.steps:
         raise InputError(f"{given} has no numbered save yet, so there is nothing to verify")
     return result
@@ -117,22 +117,11 @@ def _verify(
 ) -> VerifyResult:
     started = monotonic()
     output = open_stored_output(without_prefix(location), budget)
-    prefers_model = output.format is Format.CHECKPOINT
-    if isinstance(given, str) and step is None and output.record:
-        if TRAINER_NAME.fullmatch(str(output.record.source.get("name"))):
-            given = _recorded_checkpoint(given, output.record, budget)
-        else:  # It was not made from a trainer's save.
-            prefers_model = True
-
-    def read_inputs() -> Inputs:
-        options = with_recorded_options(given_options, output)
-        return open_inputs(open_source(given, options, budget, step, prefers_model), options, budget)
-
-    inputs = read_inputs()
+    inputs = _open_inputs(given, step, given_options, output, budget)
     recorded_step = output.record.source.get("step") if output.record else None
     if output.record and output.record.source.get("size") != inputs.source.size:
         output = replace(output, record=None)  # A record of another source says nothing of this one.
-        inputs = read_inputs()
+        inputs = open_inputs(inputs.source, with_recorded_options(given_options, output), budget)
     if output.record and output.record.base and not inputs.base:
         raise InputError(f"OUTPUT was made on top of {output.record.base.get('name')}; give that with --base")
 
@@ -162,17 +151,28 @@ def _verify(
     )
 
 
-def _recorded_checkpoint(given: str, record: Record, budget: Budget) -> str:
-    """Of a run's checkpoints, the one that the record names."""
-    run = find_run(without_prefix(given), budget)
-    if run is None:
-        return given
+def _open_inputs(
+    given: str | Run, step: Step, options: CheckedOptions, output: StoredOutput, budget: Budget
+) -> Inputs:
+    """Where SOURCE holds several models, the record shows which is meant."""
+    options, record = with_recorded_options(options, output), output.record
+    prefers_model = output.format is Format.CHECKPOINT
+    if isinstance(given, str) and step is None and record:
+        if not TRAINER_NAME.fullmatch(str(record.source.get("name"))):
+            prefers_model = True
+        elif run := find_run(without_prefix(given), options, budget):
+            given = _recorded_save(run, record) or given
+    return open_inputs(open_source(given, options, budget, step, prefers_model), options, budget)
+
+
+def _recorded_save(run: Run, record: Record) -> str | None:
     name, step = record.source.get("name"), record.source.get("step")
     named = [saved for saved in run.checkpoints if locations.base_name(saved.name) == name]
-    of_step = [saved for saved in named if saved.step == step]
-    if of_step or (len(named) == 1 and (step is None or len(run.checkpoints) == 1)):
-        return run.path_of((of_step or named)[0])
-    return run.path_of(run.pick(step)) if isinstance(step, int) and len(run.checkpoints) > 1 else given
+    for saved in named:
+        if saved.step == step or (step is None and len(named) == 1):
+            return run.path_of(saved)
+    # The trainer has saved again under that name, but a milestone may still hold the step.
+    return run.path_of(run.pick(step)) if isinstance(step, int) and len(run.checkpoints) > 1 else None
 
 
 def _doubts_about_source(conversion: Conversion) -> Iterator[str]:

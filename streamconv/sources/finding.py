@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -58,7 +57,7 @@ def open_source(
         source = _open_file(location, options, budget)
     elif step is None and prefers_model and holds_a_model(open_folder(location)):
         source = open_model_folder(location, options, budget)
-    elif run := find_run(location, budget, options.ignore_file):
+    elif run := find_run(location, options, budget):
         if step is None and run.location != location and holds_a_model(open_folder(location)):
             raise InputError(
                 f"{location} holds a model at its top, and the run {run.location}. For the run, give its "
@@ -96,10 +95,12 @@ def runs_in(location: str, budget: Budget) -> list[Run]:
     return list(filter(None, runs))
 
 
-def find_run(location: str, budget: Budget, ignored: Sequence[str] | None = None) -> Run | None:
+def find_run(location: str, options: CheckedOptions, budget: Budget) -> Run | None:
     """The one run that this folder stands for."""
     runs = [
-        run for run in runs_in(location, budget) if not is_among(locations.base_name(run.location), ignored)
+        run
+        for run in runs_in(location, budget)
+        if not is_among(locations.base_name(run.location), options.ignore_file)
     ]
     others = (
         _loose_checkpoints(open_folder(location), location) if runs and runs[0].location != location else []
@@ -126,7 +127,9 @@ def open_model_folder(location: str, options: CheckedOptions, budget: Budget) ->
         del readers[0]  # An adapter that lies beside whole weights is meant only with --base.
     source = readers[0](folder, names, options, budget)
     return replace(
-        source, given_folder=location, questions=(*source.questions, *unread_files(source, listed))
+        source,
+        given_folder=location,
+        questions=(*source.questions, *unread_files(source, listed, options.ignore_file)),
     )
 
 

@@ -17,7 +17,7 @@ from streamconv.settings.generation import Generation, generation_keys
 from streamconv.settings.hf_config import Config, read_config
 from streamconv.settings.meta_params import MetaParams
 from streamconv.settings.options import CheckedOptions
-from streamconv.settings.questions import Question
+from streamconv.settings.questions import Question, is_among
 from streamconv.sources.finding import open_source
 from streamconv.sources.source import Source
 from streamconv.storage import is_folder, locations, open_file, open_folder, open_if_present
@@ -94,9 +94,13 @@ def open_inputs(source: Source, options: CheckedOptions, budget: Budget) -> Inpu
         raise UsageError(f"--metadata describes a checkpoint, and {source.name} is a folder")
     base = None
     if options.base:
-        base = open_source(
-            options.base, CheckedOptions(no_metadata=options.no_metadata), budget, prefers_model=True
-        )
+        # A name that is meant for SOURCE's folder must not hide the base's own weights.
+        own = hf_folder.file_names(source.folder) if source.folder and options.ignore_file else ()
+        ignored = [
+            name for name in options.ignore_file or () if not any(is_among(each, [name]) for each in own)
+        ]
+        for_base = CheckedOptions(no_metadata=options.no_metadata, ignore_file=ignored)
+        base = open_source(options.base, for_base, budget, prefers_model=True)
     return Inputs(
         source, base, _read_config(options.config, budget) if options.config else None, options, budget
     )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from streamconv.formats import hf_folder
-from streamconv.settings.questions import Question
+from streamconv.settings.questions import Question, is_among
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 
@@ -21,7 +21,7 @@ _OTHER_FORMAT = re.compile(
 )
 
 
-def unread_files(source: Source, names: Collection[str]) -> list[Question]:
+def unread_files(source: Source, names: Collection[str], ignored: Sequence[str] | None) -> list[Question]:
     """`names` are those of the files at the top of its folder."""
     read = {locations.base_name(file.location) for file in source.files}
 
@@ -35,14 +35,13 @@ def unread_files(source: Source, names: Collection[str]) -> list[Question]:
     worry = f"{source.name} holds {{}}, which may be weights of this model and would not be read"
     if hf_folder.ADAPTER_CONFIG in names and not source.adapter:
         worry += ". To merge the adapter there, give its base with --base"
-    return [
-        Question(
-            shown := re.sub(r"-\d+-of-", "-*-of-", name),  # One flag covers all the shards of a model.
-            f"{worry}. To go on without that",
-            "ignore_file",
-            shown,
-            locations.canonical(locations.child(source.location, name)),
-        )
-        for name in sorted(names)
-        if _MAY_HOLD_WEIGHTS.fullmatch(name) and not is_accounted_for(name)
-    ]
+    questions = []
+    for name in sorted(names):
+        if _MAY_HOLD_WEIGHTS.fullmatch(name) and not is_accounted_for(name):
+            # One flag can cover all the shards of a model.
+            shown = name if is_among(name, ignored) else re.sub(r"-\d+-of-", "-*-of-", name)
+            location = locations.canonical(locations.child(source.location, name))
+            questions.append(
+                Question(shown, f"{worry}. To go on without that", "ignore_file", shown, location)
+            )
+    return questions

@@ -251,6 +251,9 @@ def test_the_loggers_subfolder(cli, tmp_path, out):
     outcome = cli("convert", run, out, "--step", "all")
     outcome.refused("runs/0a1b (saved step 3 at 2001-09-09T01:46:40+00:00)", "runs/2c3d (saved step 1 at")
     assert "crashed" not in outcome.err
+    for command in ("convert", "verify"):
+        assert cli(command, run, tmp_path / "steps", "--step=all", "--ignore-file=0a1b").code == 0
+    assert cli("verify", run, out, "--ignore-file=2c3d").code == 0
 
 
 def test_a_launch_from_a_train_state_does_not_hide_an_earlier_restart(cli, tmp_path, out):

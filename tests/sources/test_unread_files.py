@@ -62,3 +62,19 @@ def test_an_adapter_beside_whole_weights(cli, tmp_path, out):
     for folder in (out, tmp_path / "on itself"):
         assert_same_tensors(load_tensors(folder), load_tensors(tmp_path / "merged"))
     streamconv.verify(both, out, base=BASE)
+
+
+def test_shards_may_be_named_one_by_one_and_the_bases_own_are_still_read(tmp_path, out):
+    streamconv.convert(BASE, base := tmp_path / "base")
+    both = shutil.copytree(ADAPTER, shutil.copytree(base, tmp_path / "both"), dirs_exist_ok=True)
+    names = ["trainable_params.bin", *(path.name for path in base.glob("*.safetensors"))]
+    assert streamconv.convert(both, out, base=base, ignore_file=names).tensors == 21
+
+
+@pytest.mark.parametrize("is_base", [False, True])
+def test_one_of_two_sets_of_weights_may_be_ignored(cli, tmp_path, out, is_base):
+    stale = CASES / "stale_single/hf"
+    run = streamconv.to_easylm(stale, tmp_path / "run", ignore_file="model.safetensors").output
+    flags = [run, out, "--base", stale] if is_base else [stale, out]
+    cli("convert", *flags).refused("two different sets", "--ignore-file")
+    assert cli("convert", *flags, "--ignore-file=model.safetensors").code == 0
