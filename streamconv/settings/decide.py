@@ -185,9 +185,8 @@ def decide(
     settings[ARCHITECTURES] = _head(facts, weights)
     if settings[ARCHITECTURES].value == [_class_with(SCORE_HEAD, family)]:
         settings[TIED] = Fact(TIED, False, Rank.SHAPES, FROM_SHAPES)
-        settings[PAD] = _reward_padding(facts, settings[EOS], tokenizer, from_trainer) or settings[
-            PAD
-        ]._replace(value=None, rank=Rank.DEFAULT)
+        no_padding = Fact(PAD, None, Rank.DEFAULT, "default")
+        settings[PAD] = _reward_padding(facts, settings[EOS], tokenizer, from_trainer) or no_padding
     else:
         settings[TIED] = _tying(facts, weights)
     if settings[PAD].rank is Rank.DEFAULT and settings[PAD].value is None:
@@ -441,7 +440,8 @@ def _reward_padding(
 
     ends, stated = as_list(eos.value), ranked(facts, PAD)
     its_own = of_tokenizer(tokenizer.roles.get("pad_token")) if tokenizer else []
-    if not from_trainer and (known := [fact for fact in (*stated, *its_own) if fact.value is not None]):
+    known = [fact for fact in (*stated, *its_own) if fact.value is not None or fact.is_typed]
+    if known and not from_trainer:
         return known[0]
     if stated[0].is_typed:
         if stated[0].value in ends or (tokenizer and stated[0].value not in tokenizer.special.values()):

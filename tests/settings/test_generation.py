@@ -95,3 +95,9 @@ def test_a_typed_padding_token_reaches_the_tokenizer(cli, out):
     assert config_of(out, "tokenizer_config.json")["pad_token"] == "<unk>"
     assert streamconv.verify(sample, out, tokenizer=sample).unchecked_files == []
     cli("convert", sample, out, "--tokenizer", sample, "--set=pad_token_id=400").refused("not a special")
+
+
+def test_a_reward_folders_padding_can_be_removed(tmp_path, out):
+    streamconv.convert(DATA / "reward", tmp_path / "hf", settings={"pad_token_id": 0})
+    streamconv.convert(tmp_path / "hf", out, settings={"pad_token_id": None})
+    assert "pad_token_id" not in config_of(out)
