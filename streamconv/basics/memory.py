@@ -76,8 +76,8 @@ class Budget:
         """What the command may take, as far as its work is known yet."""
         return min(self._allowance, self._cap, self._free)
 
-    def allow_for_layer(self, size: int) -> None:
-        """Say how large one layer of the model is. This changes nothing under --max-memory."""
+    def allow_up_to(self, size: int) -> None:
+        """Say how much memory would make the job faster. This changes nothing under --max-memory."""
         if self._free != _NO_LIMIT:  # Not every system says what is free.
             self._allowance = max(self._allowance, min(size, self._free // 4))
 

@@ -36,7 +36,7 @@ from streamconv.storage.temporary import UploadedWhenFinished
 _FREE_PRIVATE_GB = 100  # For all the repositories of a user or an organization that does not pay.
 # For each shard that Xet is sending over this many connections, each of which holds a block of 64 MiB.
 _XET_MEMORY, _XET_CONNECTIONS = 320 * MIB, 2
-_XET_SHARDS_AT_ONCE = (6, UPLOADS_AT_ONCE)  # The first that the budget allows.
+_MOST_XET_SHARDS = 6  # At once, if a quarter of the free memory holds them and the conversion.
 
 
 class _FolderOnTheHub(RemoteFolder):
@@ -95,21 +95,24 @@ class HubDestination(Destination):
         """
         if not uses_xet():
             return None
-        for count in _XET_SHARDS_AT_ONCE:
-            try:
-                make_schedule(self.output.plan.shards, budget, count * _XET_MEMORY, 1, True)
-            except BudgetError as error:
-                refusal = error
-                continue
-            self.writer.least_connections, self.writer.write_memory = count, count * _XET_MEMORY
-            if system.process_is_ours and budget.is_capped:  # By itself it adds connections while that helps.
-                os.environ.setdefault("HF_XET_FIXED_UPLOAD_CONCURRENCY", str(_XET_CONNECTIONS))
-            return None
-        if not system.process_is_ours:
-            refusal.add("Uploads through Xet take most of that. With HF_HUB_DISABLE_XET=1 they use Git LFS")
-            raise refusal
-        constants.HF_HUB_DISABLE_XET = True
-        return refusal
+        budget.allow_up_to(_XET_MEMORY * (_MOST_XET_SHARDS + 1))
+        count = (
+            _MOST_XET_SHARDS if budget.allowed >= _XET_MEMORY * (_MOST_XET_SHARDS + 1) else UPLOADS_AT_ONCE
+        )
+        try:
+            make_schedule(self.output.plan.shards, budget, count * _XET_MEMORY, 1, True)
+        except BudgetError as refusal:
+            if not system.process_is_ours:
+                refusal.add(
+                    "Uploads through Xet take most of that. With HF_HUB_DISABLE_XET=1 they use Git LFS"
+                )
+                raise
+            constants.HF_HUB_DISABLE_XET = True
+            return refusal
+        self.writer.least_connections, self.writer.write_memory = count, count * _XET_MEMORY
+        if system.process_is_ours and budget.is_capped:  # By itself it adds connections while that helps.
+            os.environ.setdefault("HF_XET_FIXED_UPLOAD_CONCURRENCY", str(_XET_CONNECTIONS))
+        return None
 
     def published(self) -> list[Found]:
         return shards_in_place(self._folder, self.output)

@@ -226,7 +226,7 @@ def machine_with(monkeypatch, free, container=None):
 def test_how_many_mib_are_allowed(monkeypatch, layer, free, container, given, allowed):
     machine_with(monkeypatch, free and free * MIB, container and container * MIB)
     budget = Budget(given and given * MIB)
-    budget.allow_for_layer(layer * MIB)
+    budget.allow_up_to(layer * MIB)
     assert (budget.allowed, budget.spare(0)) == (allowed * MIB, (allowed - 40) * MIB)
 
 
