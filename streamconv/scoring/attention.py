@@ -6,8 +6,8 @@ import numpy as np
 
 from streamconv.basics.arrays import Array, split
 from streamconv.families.family import Model, Rotary
-from streamconv.scoring.activations import Table
 from streamconv.scoring.bands import Scratch
+from streamconv.scoring.tables import Table
 
 # The scores of this many queries and keys stay in the processor's cache.
 _QUERIES_AT_ONCE, KEYS_AT_ONCE = 128, 512

@@ -26,7 +26,6 @@ from streamconv.families.family import Model
 from streamconv.families.matching import Weights
 from streamconv.families.rules import BIAS, Role
 from streamconv.formats.views import View
-from streamconv.scoring.activations import make_tables
 from streamconv.scoring.attention import KEYS_AT_ONCE, Attention
 from streamconv.scoring.bands import (
     LANE_BYTES_PER_VALUE,
@@ -37,6 +36,7 @@ from streamconv.scoring.bands import (
     Bands,
     Scratch,
 )
+from streamconv.scoring.tables import make_tables
 from streamconv.scoring.windows import Windows
 
 Tile = tuple[slice, slice, Array]  # Some of the head's results, with their places in the text and outputs.
