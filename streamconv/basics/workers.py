@@ -76,7 +76,7 @@ class Workers:
 
 
 def abandonable(
-    task: Callable[[], _Result], silence: float = math.inf, position: Callable[[], int] = int
+    task: Callable[[], _Result], silence: float = math.inf, position: Callable[[], int] = lambda: 0
 ) -> _Result:
     """Run a call that cannot be interrupted, such as a request, on a thread that nobody has to wait for.
 

@@ -122,7 +122,7 @@ def _trainers(conversion: Conversion) -> list[Trainer]:
     folder, names = None, list[str]()
     if tokenizer := conversion.tokenizer:
         folder, names = folder_beside(location), list(tokenizer.files(context=0))
-    elif holder and holder.folder and not conversion.notes:
+    elif holder and holder.folder and not conversion.leaves_tokenizer:
         folder, names = absolute(holder.name), list(file_names(holder.folder, also=TOKENIZER_FILES))
     files = TrainerFiles(checkpoint, json_beside(location), folder, names)
     return describe_trainers(conversion.model, files)
@@ -138,7 +138,7 @@ def _notes_on_settings(conversion: Conversion) -> Iterator[str]:
             and settings[key].value != value
         ):
             yield f"{key} is taken from SOURCE and not from {origin}; --set overrides both"
-    if settings[CONTEXT].rank is Rank.TRAINERS:
+    if settings[CONTEXT].rank is Rank.FOR_TRAINING:
         yield (
             "no trainer has a sliding window, so the context is cut to the window's "
             f"{model.max_position_embeddings:,} tokens, within which the window changes nothing"

@@ -54,6 +54,7 @@ class Conversion:
     record: Record
     small_files: Mapping[str, bytes]  # Every file but the weights.
     notes: Sequence[str]  # How the small files differ from what was read.
+    leaves_tokenizer: bool = False  # Whether the inputs have one that could not be converted.
 
     @property
     def weight_files(self) -> list[File]:

@@ -78,7 +78,9 @@ def settle(inputs: Inputs, recipe: Recipe, target: Target) -> Conversion:
             tokenizer = tokenizer.with_padding(model.pad_token_id)
     dtype = inputs.options.cast_to or default_dtype(recipe, target)
     conversion = lay_out(inputs, recipe, target, settings, model, tokenizer, dtype)
-    return replace(conversion, notes=[*notes, *conversion.notes])
+    return replace(
+        conversion, notes=[*notes, *conversion.notes], leaves_tokenizer=tokenizer is None and bool(notes)
+    )
 
 
 def decide_settings(inputs: Inputs, recipe: Recipe, target: Target, tokenizer: Tokenizer | None) -> Settings:
@@ -86,15 +88,15 @@ def decide_settings(inputs: Inputs, recipe: Recipe, target: Target, tokenizer: T
     facts = [*inputs.facts(recipe.weights.family), *recipe.facts]
     if target.is_model_folder:
         facts += [fact for generation in inputs.generations for fact in generation.facts(recipe.weights)]
-    # A folder is to behave as its source did, so its own tokenizer only fills the gaps in its config.
-    is_own = inputs.tokenizer_holder is inputs.source and not inputs.source.is_adapter
+    # With another template, SOURCE's tokenizer may end its turns otherwise than SOURCE's config says.
+    is_own = inputs.tokenizer_holder is inputs.source and not inputs.options.chat_template
     return decide(
         facts,
         recipe.weights,
         from_trainer=recipe.is_from_trainer,
         for_trainer=target.format is Format.CHECKPOINT,
         tokenizer=tokenizer,
-        tokenizer_rank=Rank.OWN_TOKENIZER if is_own and not inputs.options.chat_template else Rank.TOKENIZER,
+        tokenizer_is_own=is_own and not inputs.source.is_adapter,
     )
 
 
@@ -157,7 +159,7 @@ def refuse_misfits(
 def refuse_untied_head(weights: Weights, tying: Fact, budget: Budget) -> None:
     """Where the embedding is to stand in for a head that is stored too, the two must be the same."""
     head, embedding = (weights.stored.get((role, None)) for role in (LM_HEAD, EMBEDDING))
-    is_tied = tying.value or tying.rank is Rank.TRAINERS  # An import unties it by copying the embedding.
+    is_tied = tying.value or tying.rank is Rank.FOR_TRAINING  # An import unties it by copying the embedding.
     if not (is_tied and head and embedding) or head.view == embedding.view:
         return
     pair = Pair(Tensor(Entry(head.name, head.view.dtype, head.shape), (embedding,)), head)

@@ -35,7 +35,7 @@ class Output:
     # From the content of that file, the other release that ran this very command, if one did.
     other_release: Callable[[bytes], str | None]
 
-    def note_on_leaving(self, folder: Folder) -> str | None:
+    def why_old_small_files_stay(self, folder: Folder) -> str | None:
         """Why the small files beside these weights stay although ours differ. None if they do not.
 
         A job that repeats itself must not start to fail because a new release writes a file differently.

@@ -71,12 +71,11 @@ def plan_changes(folder: Folder, output: Output, staying: Collection[str]) -> Ch
     # Shards that stay count too: if they are the source's own, OUTPUT is the source, which we never change.
     output.refuse_to_lose_inputs(folder, staying)
     # The last file is always in `to_remove`, as it goes first whenever anything else changes.
-    if len(staying) == len(output.plan.shards) and set(filter(kind.is_weight_file, to_remove)) == {
-        kind.last_file
-    }:
+    old_weights = set(filter(kind.is_weight_file, to_remove))
+    if len(staying) == len(output.plan.shards) and old_weights == {kind.last_file}:
         if not (differing or lost):
             return Changes(set(), [])
-        if note := output.note_on_leaving(folder):
+        if note := output.why_old_small_files_stay(folder):
             return Changes(set(), [], note)
     output.refuse_to_lose_inputs(folder, lost)
     # The record only describes the other files, so it follows them.

@@ -82,7 +82,7 @@ class _SingleFile(JournalDestination):
         lost = present.difference(small_files) | (differing & present)
         if not (checkpoint or differing or lost):
             return Changes(set(), [])
-        if staying and (note := output.note_on_leaving(folder)):
+        if staying and (note := output.why_old_small_files_stay(folder)):
             return Changes(set(), [], note)
         output.refuse_to_lose_inputs(folder, present)
         refuse_losses(folder, output, staying, lost, "model")

@@ -38,7 +38,9 @@ def _spelled(name: str, value: Any) -> str:
     return as_typed(value[0] if name == ARCHITECTURES else value)
 
 
-def settled_model(settings: Settings, weights: Weights, hint_at_heads: Callable[[], str] = str) -> Model:
+def settled_model(
+    settings: Settings, weights: Weights, hint_at_heads: Callable[[], str] = lambda: ""
+) -> Model:
     """Raises if a setting is in doubt. `hint_at_heads` gives what the weights show of the head count."""
     family = weights.family
     doubts = {

@@ -47,6 +47,7 @@ from streamconv.settings.facts import (
     MODEL_TYPE,
     OF_NO_FAMILY,
     PAD,
+    SAMPLING,
     TIED,
     TOKEN_KEYS,
     VOCAB_SIZE,
@@ -67,7 +68,7 @@ from streamconv.tokenizer import Tokenizer
 _ORDER = (
     Rank.USER,
     Rank.SHAPES,
-    Rank.TRAINERS,
+    Rank.FOR_TRAINING,
     Rank.TOKENIZER,
     Rank.RUN,
     Rank.SOURCE,
@@ -163,7 +164,7 @@ def decide(
     from_trainer: bool = False,
     for_trainer: bool = False,
     tokenizer: Tokenizer | None = None,
-    tokenizer_rank: Rank = Rank.TOKENIZER,
+    tokenizer_is_own: bool = False,
 ) -> Settings:
     """The settings in the order in which they are shown. What the facts leave open is a `Doubt`.
 
@@ -176,8 +177,9 @@ def decide(
     if from_trainer:
         _refuse_relabelled_layout(facts, for_trainer)
     facts += [*_following_from_heads(facts, weights), *_defaults(weights)]
-    if tokenizer:
-        facts += facts_of(_token_ids(tokenizer, facts), tokenizer_rank, "tokenizer", "tokenizer")
+    if tokenizer:  # A folder is to behave as it did, so its own tokenizer only fills the gaps in its config.
+        rank = Rank.OWN_TOKENIZER if tokenizer_is_own else Rank.TOKENIZER
+        facts += facts_of(_token_ids(tokenizer, facts), rank, "tokenizer", "tokenizer")
 
     named = [fact for fact in ranked(facts, MODEL_TYPE) if fact.value == family.model_type]
     named.append(Fact(MODEL_TYPE, family.model_type, Rank.SHAPES, "tensor names"))
@@ -209,7 +211,8 @@ def _about_these_weights(facts: Sequence[Fact], weights: Weights, vocab: int) ->
             return True
         if is_of_relative and fact.key in (*typed, ARCHITECTURES):  # Training may have changed the head.
             return False
-        if fact.key == VOCAB_SIZE:  # It may have added tokens too, and so may this command.
+        if fact.key == VOCAB_SIZE:
+            # Training, an adapter or this command may have resized it. Any other size stays, to be refused.
             is_earlier = is_of_relative and (fact.rank is Rank.PRESET or fact.value < weights.sizes.vocab)
             return not (is_earlier or fact.value in (vocab, embedding and embedding.shape[0]))
         if fact.key == TIED and weights.has(LM_HEAD):  # Only SOURCE can know that a stored head is a copy.
@@ -470,10 +473,21 @@ def _reward_padding(
 def _changes_for_training(settings: Settings, family: Family) -> Settings:
     tied, context, changes = settings[TIED], settings[CONTEXT], Settings()
     if tied.value is True and family.training.unties and not tied.is_typed:
-        changes[TIED] = Fact(TIED, False, Rank.TRAINERS, "default, with the embedding again as lm_head")
+        changes[TIED] = Fact(TIED, False, Rank.FOR_TRAINING, "default, with the embedding again as lm_head")
     window = settings[WINDOW].value if WINDOW in settings else None
     if isinstance(window, int) and isinstance(context.value, int) and window < context.value:
         changes[CONTEXT] = (
-            context if context.is_typed else Fact(CONTEXT, window, Rank.TRAINERS, "cut to the sliding window")
+            context
+            if context.is_typed
+            else Fact(CONTEXT, window, Rank.FOR_TRAINING, "cut to the sliding window")
         )
     return changes
+
+
+def replaces_in_generation(fact: Fact, stated: Any, rank: Rank) -> bool:
+    """Whether a decided setting replaces what a generation config of this rank has stated for that key."""
+    if fact.is_typed or fact.key in SAMPLING:
+        return True
+    # A further end token does no harm, so a list that has all of ours stays.
+    has_ours = fact.key == EOS and set(as_list(fact.value)) <= set(as_list(stated))
+    return outranks(fact.rank, rank) and not has_ours

@@ -39,7 +39,7 @@ class Rank(Enum):
 
     USER = auto()  # --set and --rope-layout.
     SHAPES = auto()  # What the stored tensors show.
-    TRAINERS = auto()  # What an imported model needs in order to be trained.
+    FOR_TRAINING = auto()  # What an imported model needs in order to be trained.
     TOKENIZER = auto()  # One that comes from elsewhere than SOURCE.
     RUN = auto()  # SOURCE's metadata.pkl, and what its trainer fixes.
     SOURCE = auto()  # Its config.json or params.json, or the JSON beside a checkpoint.

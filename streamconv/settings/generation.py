@@ -11,8 +11,8 @@ from streamconv.basics.errors import InputError
 from streamconv.families import values
 from streamconv.families.matching import Weights
 from streamconv.families.train_script import Values
-from streamconv.settings.decide import mistaken_tokens, outranks
-from streamconv.settings.facts import EOS, PAD, SAMPLING, TOKEN_KEYS, Fact, Rank, Settings, as_list
+from streamconv.settings.decide import mistaken_tokens, replaces_in_generation
+from streamconv.settings.facts import EOS, PAD, SAMPLING, TOKEN_KEYS, Fact, Rank, Settings
 from streamconv.storage import locations
 
 # What transformers takes for generating from a config.json. A full test holds this against its own list.
@@ -90,19 +90,13 @@ def generation_config(
             config[key] = values.tokens(config[key])
     for key in (*TOKEN_KEYS, *SAMPLING):
         fact = settings.get(key)
-        if fact and (config.get(key) is None or (carried and _replaces(key, fact, carried))):
+        if fact and (
+            config.get(key) is None or (carried and replaces_in_generation(fact, config[key], carried.rank))
+        ):
             config[key] = fact.value
             if fact.value is None:
                 del config[key]
     return config
-
-
-def _replaces(key: str, fact: Fact, carried: Generation) -> bool:
-    if fact.is_typed or key in SAMPLING:
-        return True
-    # A further end token does no harm, so a list that has all of ours stays.
-    has_ours = key == EOS and set(as_list(fact.value)) <= set(as_list(values.tokens(carried.document[EOS])))
-    return outranks(fact.rank, carried.rank) and not has_ours
 
 
 def notes_on_generation(config: Values, generations: Sequence[Generation], settings: Settings) -> list[str]:

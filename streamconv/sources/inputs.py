@@ -53,16 +53,17 @@ class Inputs:
         return [self.source, self.base] if self.base and (recipe.base or is_merged) else [self.source]
 
     def questions(self, recipe: Recipe) -> list[Question]:
-        """A run's key that is also in its base's config came in with that config."""
+        """About the keys and files that nothing has used, and about what an adapter leaves open."""
+        keys = [key for each in self.describing for key in each.unread_keys(recipe.weights.family)]
+        # A run's key that is also in its base's config came in with that config.
+        in_configs = [item for config in self.model_configs for item in config.document.items()]
+        # An adapter may lie in its base's folder, and then each has read the other's files.
         models = self.with_weights_in(recipe)
-        accounted_for: list[object] = [
-            item for config in self.model_configs for item in config.document.items()
-        ]
-        questions = [key for each in self.describing for key in each.unread_keys(recipe.weights.family)]
-        accounted_for += (locations.canonical(file.location) for each in models for file in each.files)
-        questions += (question for each in models for question in each.questions)
+        read = [locations.canonical(file.location) for each in models for file in each.files]
         return [
-            question for question in (*questions, *recipe.questions) if question.found not in accounted_for
+            *(question for question in keys if question.found not in in_configs),
+            *(question for each in models for question in each.questions if question.found not in read),
+            *recipe.questions,
         ]
 
     @cached_property

@@ -108,7 +108,8 @@ def compare_settings(
         refuse_what_transformers_cannot_do(settings, recipe.weights.family)
 
     dtype = given.cast_to or default_dtype(recipe, target)
-    if record and (given.dtype is None or dtype is not given.cast_to):  # The default has changed over time.
+    is_by_default = given.dtype is None or (given.dtype == "keep" and default_dtype(recipe, target))
+    if record and is_by_default:  # Before 0.3.0, a merge was not float32 by default.
         dtype = record.dtype
     conversion = lay_out(inputs, recipe, target, settings, model, tokenizer, dtype)
     return conversion, _unchecked(conversion, stated, given)
@@ -223,7 +224,10 @@ def _refuse_another_head(model: Model, config: Values) -> None:
 
 
 def _unchecked(conversion: Conversion, stated: Settings, given: CheckedOptions) -> list[str]:
-    """The settings that would be otherwise, or unknown, without OUTPUT's word."""
+    """The settings that would be otherwise, or unknown, without OUTPUT's word.
+
+    A typed value that came from the record is one of them, unless SOURCE or `given` says the same.
+    """
     family = conversion.recipe.weights.family
     facts = [*replace(conversion.inputs, options=given).facts(family), *conversion.recipe.facts]
     known = {key: highest(facts, key) if fact.is_typed else fact for key, fact in stated.items()}

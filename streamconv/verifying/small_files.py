@@ -82,6 +82,7 @@ def _compare_document(
             raise difference(name, key, theirs, "SOURCE", ours)
         if not checksum or key not in found or is_edited:
             listed.append(key[:80])
+    # An edit passes only if it changed nothing but settings that verify was given with --set.
     if is_edited and (listed or not has_typed_settings):
         keys = f", and differs from what SOURCE gives in {some_of(listed)}" if listed else ""
         raise MismatchError(
