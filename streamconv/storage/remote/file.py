@@ -37,13 +37,13 @@ class RemoteFile(File):
         self._object: RemoteObject = remote_object(frozen or location)
         self._pinned: Stat = pinned or self._object.retried(self._object.stat)
         self.frozen = frozen or self._object.frozen()
-        self.size, self.version, self.modified, self._is_gzipped = self._pinned
+        self.size, self.version, self.modified, _ = self._pinned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFile, (self.location, self._pinned, self.frozen)
 
     def read_span(self, offset: int, length: int, buffer: Array) -> Array:
-        if self._is_gzipped:
+        if self._pinned.is_gzipped:
             raise InputError(
                 f"{self.name} is stored with gzip encoding, so it cannot be read in parts. Upload it again "
                 "without compression"
@@ -52,7 +52,7 @@ class RemoteFile(File):
         return buffer[:length]
 
     def read_whole(self, limit: int, kind: str) -> bytes:
-        if not self._is_gzipped:
+        if not self._pinned.is_gzipped:
             return super().read_whole(limit, kind)
         self.refuse_over(limit, kind)
         self.fetch(0, packed := np.empty(self.size, np.uint8))
