@@ -18,9 +18,9 @@ from streamconv.basics.progress import OnProgress
 from streamconv.conversion.as_stored import open_model
 from streamconv.families.family import Model
 from streamconv.families.rules import SCORE_HEAD
+from streamconv.scoring.attention import refuse_unknown_scaling
 from streamconv.scoring.default_text import DEFAULT_TEXT
 from streamconv.scoring.forward import ForwardPass, Tile
-from streamconv.scoring.limits import refuse_other_mathematics
 from streamconv.scoring.windows import Windows
 from streamconv.settings.facts import ALPHA, SAMPLING
 from streamconv.settings.options import check_callbacks, check_options, checked_location, expect
@@ -93,7 +93,7 @@ def score(
         model, weights, _ = open_model(location, options, budget)
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
-        refuse_other_mathematics(weights, model)
+        refuse_unknown_scaling(model)
         bos = model.bos_token_id if ids is None else None
         tokens, pieces = _tokenize(location, text, bos, budget) if ids is None else _as_given(ids)
         _check_ids(model, tokens)

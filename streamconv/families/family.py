@@ -40,7 +40,7 @@ class Computation:
     """The options of the one forward pass that serves every family."""
 
     eps: float
-    theta: float | None  # None if it has no rotary embedding.
+    theta: float
     activation: str = "silu"
     rope_scaling: Values | None = None
     rotary_width: int | None = None  # The part of each head that turns, if not all of it.
@@ -62,7 +62,7 @@ class Rotary(Enum):
 @dataclass(frozen=True)
 class Anatomy:
     rules: tuple[Rule, ...]  # In the order in which EasyLM's import script writes the weights.
-    rotary: Rotary | None = Rotary.HALVES  # None if it has no rotary embedding.
+    rotary: Rotary = Rotary.HALVES
     # The endings of tensors that transformers works out for itself, and that some folders still hold.
     buffers: tuple[str, ...] = (".inv_freq", ".cos_cached", ".sin_cached")
     vision: tuple[str, ...] = ()  # What --text-only drops.
@@ -81,8 +81,8 @@ class ConfigKeys:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    scripts: tuple[TrainScript, ...] = ()  # Metadata with no script's mark is taken for the last one's.
-    presets: Mapping[str, Values] = field(default_factory=dict)
+    scripts: tuple[TrainScript, ...]  # Metadata with no script's mark is taken for the last one's.
+    presets: Mapping[str, Values]
     preset_prefix: str = ""  # Sets its presets apart, as every family has a "7b".
     unties: bool = False  # Whether an import gives a tied model a head of its own.
 
@@ -109,10 +109,6 @@ class Model(ABC):
     pad_token_id: int | None = setting(values.padding_token, NoDefault.LEFT_OUT, shapes_logits=False)
     architectures: list[str] = setting(values.class_names, shapes_logits=False)
     tie_word_embeddings: bool = setting(values.flag, shapes_logits=False)
-
-    def __init_subclass__(cls) -> None:
-        """A family may share another's mathematics, but that one's trainers and presets are not its own."""
-        cls.training = vars(cls).get("training", Training())
 
     @classmethod
     def specs(cls) -> dict[str, Spec]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from streamconv.families import family, llama_scripts, values
@@ -132,14 +132,20 @@ _TULU_NAMES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaLike(Model):
-    """LLaMA's mathematics, for the families that share it. It holds no facts about any one of them."""
-
-    anatomy = Anatomy(RULES)
+class Llama(Model):
+    title = "LLaMA"
+    model_type = "llama"
+    class_prefix = "Llama"
+    anatomy = Anatomy(RULES, vision=("transformer/vte/embedding", "vision_head/kernel"))
     config_keys = ConfigKeys(
         names={"rope_layout": None},
-        constants={"hidden_act": "silu"},
+        constants={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False},
         defaults={"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "rope_scaling": None},
+    )
+    training = Training(
+        scripts=llama_scripts.SCRIPTS,
+        presets=_PRESETS | {tulu: _PRESETS[name] for tulu, name in _TULU_NAMES.items()},
+        unties=True,  # Upstream's model cannot run tied.
     )
 
     rms_norm_eps: float = setting(values.positive)
@@ -153,22 +159,6 @@ class LlamaLike(Model):
 
     def computation(self) -> Computation:
         return Computation(self.rms_norm_eps, self.rope_theta, rope_scaling=self.rope_scaling)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Llama(LlamaLike):
-    title = "LLaMA"
-    model_type = "llama"
-    class_prefix = "Llama"
-    anatomy = Anatomy(RULES, vision=("transformer/vte/embedding", "vision_head/kernel"))
-    config_keys = replace(
-        LlamaLike.config_keys, constants={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-    )
-    training = Training(
-        scripts=llama_scripts.SCRIPTS,
-        presets=_PRESETS | {tulu: _PRESETS[name] for tulu, name in _TULU_NAMES.items()},
-        unties=True,  # Upstream's model cannot run tied.
-    )
 
     @classmethod
     def defaults_for(cls, sizes: Sizes) -> Values:

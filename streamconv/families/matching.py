@@ -243,10 +243,7 @@ def _sizes(
             )
     known.setdefault("query_width", known["hidden"])
     known.setdefault("kv_width", known["query_width"])
-    usual = {
-        name: known.pop(name) for name in ("vocab", "hidden", "ffn", "layers", "query_width", "kv_width")
-    }
-    return Sizes(**usual, other=known)
+    return Sizes(**known)
 
 
 def view_of(array: StoredArray) -> tuple[View, bool]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from streamconv.families import values
 from streamconv.families.family import Computation, Training, setting
-from streamconv.families.llama import Llama, LlamaLike, preset
+from streamconv.families.llama import Llama, preset
 from streamconv.families.llama_scripts import EASYLM_2023, PLAIN_ROPE
 from streamconv.families.train_script import LOAD_CHECKPOINT, TrainScript, Values
 
@@ -30,11 +30,12 @@ class Mistral(Llama):
     title = "Mistral"
     model_type = "mistral"
     class_prefix = "Mistral"
-    anatomy = LlamaLike.anatomy
+    anatomy = replace(Llama.anatomy, vision=())
     config_keys = replace(
-        LlamaLike.config_keys,
+        Llama.config_keys,
+        constants={"hidden_act": "silu"},
         defaults={
-            **LlamaLike.config_keys.defaults,
+            **Llama.config_keys.defaults,
             "sliding_window": 4096,
             "max_position_embeddings": 131_072,
         },

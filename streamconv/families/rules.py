@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 LAYER = "{layer}"  # In a weight's name, where the layer's number goes.
 
@@ -43,7 +42,7 @@ class Rule:
     def bias(self) -> Rule:
         """The rule for this weight's bias, which both formats keep beside the weight."""
         easylm, hf = self.easylm.rpartition("/")[0], self.hf.rpartition(".")[0]
-        return Rule(self.role + BIAS, f"{easylm}/bias", f"{hf}.bias", self.axes[-1:], optional=self.optional)
+        return Rule(self.role + BIAS, f"{easylm}/bias", f"{hf}.bias", self.axes[-1:])
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,9 @@ class Sizes:
     layers: int
     query_width: int  # The number of heads times the head size.
     kv_width: int
-    other: Mapping[str, int] = field(default_factory=dict)  # Axes that only one family has.
 
     def length(self, axis: Axis) -> int:
-        return axis if isinstance(axis, int) else self.other.get(axis) or getattr(self, axis)
+        return axis if isinstance(axis, int) else getattr(self, axis)
 
     def shape(self, rule: Rule) -> tuple[int, ...]:
         """In EasyLM."""

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from streamconv.basics.arrays import Array, split
+from streamconv.basics.errors import InputError
 from streamconv.families.family import Model, Rotary
 from streamconv.scoring.bands import Scratch
 from streamconv.scoring.tables import Table
@@ -13,12 +17,27 @@ from streamconv.scoring.tables import Table
 _QUERIES_AT_ONCE, KEYS_AT_ONCE = 128, 512
 
 
+def _kind_of(scaling: Mapping[str, Any]) -> object:
+    return scaling.get("rope_type", scaling.get("type"))
+
+
+def refuse_unknown_scaling(model: Model) -> None:
+    if (kind := _kind_of(model.computation().rope_scaling or {})) not in (
+        None,
+        "linear",
+        "dynamic",
+        "llama3",
+    ):
+        raise InputError(
+            f"`score` lacks the rope scaling {kind}, which this model has. Converting is not affected"
+        )
+
+
 def _frequencies(model: Model) -> Array:
     options = model.computation()
     width, scaling = options.rotary_width or model.head_dim, options.rope_scaling or {}
-    assert options.theta is not None
     frequencies: Array = options.theta ** (-np.arange(0, width, 2) / width)
-    kind = scaling.get("rope_type", scaling.get("type"))
+    kind = _kind_of(scaling)
     if kind == "linear":
         frequencies /= scaling["factor"]
     elif kind == "llama3":

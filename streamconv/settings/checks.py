@@ -63,7 +63,7 @@ def check_constants(family: Family, config: Values) -> None:
     )
 
 
-def head_settings(family: Family, values: Values, sizes: Sizes) -> dict[str, int]:
+def head_settings(values: Values, sizes: Sizes) -> dict[str, int]:
     """Any one of the three head settings fixes the others. Raises ValueError if they do not fit."""
     given = {key: values[key] for key in HEAD_KEYS if isinstance(values.get(key), int)}
     if not given:
@@ -71,8 +71,8 @@ def head_settings(family: Family, values: Values, sizes: Sizes) -> dict[str, int
     widths = {"num_attention_heads": sizes.query_width, "num_key_value_heads": sizes.kv_width}
     first, count = next(iter(given.items()))
     head_dim = widths[first] // count if first in widths else count
-    unit = 2 if family.anatomy.rotary else 1  # A rotary embedding turns pairs of values.
-    possible = [size for size in range(unit, sizes.kv_width + 1, unit) if sizes.kv_width % size == 0]
+    # A rotary embedding turns pairs of values, so a head's size is even.
+    possible = [size for size in range(2, sizes.kv_width + 1, 2) if sizes.kv_width % size == 0]
     if head_dim in possible:
         derived = {key: width // head_dim for key, width in widths.items()} | {"head_dim": head_dim}
         if given.items() <= derived.items():
@@ -81,7 +81,7 @@ def head_settings(family: Family, values: Values, sizes: Sizes) -> dict[str, int
     counts = sorted(sizes.query_width // size for size in possible if size <= _LARGEST_HEAD)
     raise ValueError(
         f"it has {stated}, which does not cut queries of width {sizes.query_width} and keys of width "
-        f"{sizes.kv_width} into heads of one {'even ' * (unit == 2)}size. "
+        f"{sizes.kv_width} into heads of one even size. "
         f"The head counts that do are {counts}"
     )
 
@@ -92,7 +92,7 @@ def contradiction(family: Family, values: Values, sizes: Sizes) -> str | None:
         if isinstance(values.get(key), int) and values[key] != actual:
             return f"it has {family.config_name(key)} {values[key]}, but the tensors have {actual}"
     try:
-        head_settings(family, values, sizes)
+        head_settings(values, sizes)
     except ValueError as error:
         return str(error)
     return None

@@ -304,7 +304,7 @@ def _following_from_heads(facts: Sequence[Fact], weights: Weights) -> Iterator[F
     for fact in facts:
         if fact.key in HEAD_KEYS:
             origin = f"follows from {weights.family.config_name(fact.key)}"
-            derived = head_settings(weights.family, {fact.key: fact.value}, weights.sizes)
+            derived = head_settings({fact.key: fact.value}, weights.sizes)
             yield from facts_of(derived, fact.rank, origin, fact.option)
 
 
@@ -313,7 +313,7 @@ def _defaults(weights: Weights) -> list[Fact]:
     # A value that is the usual default anyway is shown as that.
     fixed_by_all = {
         key: value
-        for key, value in (scripts[0].fixes if scripts else {}).items()
+        for key, value in scripts[0].fixes.items()
         if all(script.fixes.get(key) == value and key not in script.reads for script in scripts)
         and family.specs()[key].default != value
     }

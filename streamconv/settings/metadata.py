@@ -91,7 +91,7 @@ class Metadata:
     def unread_keys(self, family: Family) -> list[Question]:
         trained = relative_of(family, self.model_type)
         script = self._writer(trained)
-        if self.model_type is None or script is None:
+        if self.model_type is None:
             return []
         config = _Consumed(self.config)
         self._read(trained, script, config)
@@ -139,10 +139,6 @@ class Metadata:
             return named
         trained, specs = relative_of(family, self.model_type), family.specs()
         script = self._writer(trained)
-        if script is None:
-            raise InputError(
-                f"no trainer of {family.title} is known, so {self.name} cannot be read. {_IGNORE_IT}"
-            )
         read = self._read(trained, script, self.config)
         fixed = {key: value for key, value in script.fixes.items() if key not in read}
         # The token ids are seldom those that the run's tokenizer used. A window came in with a base's JSON.
@@ -165,7 +161,7 @@ class Metadata:
             ]
         return named + facts
 
-    def _writer(self, family: Family) -> TrainScript | None:
+    def _writer(self, family: Family) -> TrainScript:
         keys = set(self.config)
         if keys >= _KEYS_OF_OUR_JSON:
             keys -= _KEYS_OF_OUR_JSON
@@ -175,7 +171,7 @@ class Metadata:
             for script in scripts:
                 if names.intersection(script.marks):
                     return script
-        return scripts[-1] if scripts else None
+        return scripts[-1]
 
     def _doubts(self, family: Family, script: TrainScript, read: Values, config: Values) -> dict[str, Any]:
         """Settings that the script ignores, and that an unknown fork of it may have read."""

@@ -20,7 +20,7 @@ def preset_facts(name: str, family: Family | None) -> list[Fact]:
     values = family.training.presets.get(name.removeprefix(family.training.preset_prefix))
     if not values:
         names = ", ".join(family.training.preset_prefix + own for own in family.training.presets)
-        raise InputError(f"{origin} is not one of {family.title}'s: {names or 'it has none'}")
+        raise InputError(f"{origin} is not one of {family.title}'s: {names}")
     return facts + facts_of(values, Rank.PRESET, origin, "preset")
 
 

@@ -157,7 +157,7 @@ def _filled_from_output(stated: Settings, output: StoredOutput, weights: Weights
             own[ALPHA] = values.positive(output.settings[ALPHA])
         taken = {key: value for key, value in own.items() if _is_open(key, value, stated)}
         if HEAD_COUNT in taken:
-            taken |= head_settings(family, {HEAD_COUNT: taken[HEAD_COUNT]}, weights.sizes)
+            taken |= head_settings({HEAD_COUNT: taken[HEAD_COUNT]}, weights.sizes)
     except ValueError as error:
         raise MismatchError(f"OUTPUT does not fit SOURCE: {error}") from None
     return settings | {key: Fact(key, value, Rank.DEFAULT, "OUTPUT") for key, value in taken.items()}

@@ -77,7 +77,7 @@ def _is_certain(stretches: Array) -> bool:
 
 
 def read_rotary_pattern(weights: Weights) -> RotaryPattern | None:
-    if not (weights.stored and weights.family.anatomy.rotary):
+    if not weights.stored:
         return None
     with np.errstate(all="ignore"):
         profile = _log_norms(weights)

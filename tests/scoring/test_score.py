@@ -3,7 +3,6 @@
 import json
 import sys
 import threading
-from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -13,15 +12,11 @@ import streamconv
 from benchmarks import measure
 from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import MIB
-from streamconv.families.family import Anatomy
-from streamconv.families.llama import Llama
-from streamconv.families.rules import FINAL_NORM, VALUE
 from streamconv.scoring import attention, bands, forward
 from streamconv.tokenizer import load_tokenizer
 from streamconv.tokenizer.text import with_sentencepiece, with_tokenizer_json
 from tests.support import COMMAND, DATA, arguments, config_of, expected, fill, flax_logits
 from tests.support.checkpoints import SETTINGS, load_tensors, random_params, save
-from tests.support.families import registered, tiny_checkpoint
 from tests.support.meta import Strided, torch_save
 from tests.support.probe_tokenizers import ids_of
 from tests.support.spm import hard_texts, train
@@ -220,38 +215,9 @@ def test_a_long_text_fits_a_small_budget(tmp_path, out):
     assert measure.measure(command, tmp_path).peak_bytes <= 72 * MIB
 
 
-def family_with(without=None, **computation):
-    @dataclass(frozen=True, kw_only=True)
-    class Other(Llama):
-        model_type, class_prefix = "other", "Other"
-        anatomy = Anatomy(tuple(rule for rule in Llama.anatomy.rules if rule.role != without))
-
-        def computation(self):
-            return replace(super().computation(), **computation)
-
-    return Other
-
-
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [
-        ({"theta": None}, "needs a rotary embedding"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, '"yarn"'),
-        ({"rope_scaling": {"type": "linear", "factor": 4.0, "partial_rotary_factor": 0.5}}, "partial_rotary"),
-        ({"rope_scaling": {"type": "linear", "factor": "4"}}, "rope scaling"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope scaling"),
-        ({"rope_scaling": {"type": ["linear"]}}, "rope scaling"),
-        ({"activation": "mish"}, "activation mish"),
-        ({"parallel_block": True}, "no use for model.layers.0.post_attention_layernorm.weight"),
-        ({"without": VALUE}, "lacks: value"),
-        ({"without": FINAL_NORM}, "lacks: final norm"),
-    ],
-)
-def test_other_mathematics_is_refused_before_any_work(tmp_path, out, changes, reason):
-    family, progress = family_with(**changes), []
-    with registered(family):
-        _, settings = tiny_checkpoint(family, tmp_path / "model")
-        streamconv.convert(tmp_path / "model", out, settings=settings)
-        with pytest.raises(streamconv.InputError, match=reason):  # And not for its lack of a tokenizer.
-            streamconv.score(out, on_progress=lambda *told: progress.append(told))
-    assert progress == []
+def test_another_rope_scaling_is_refused_before_any_work(out):
+    streamconv.convert(DATA / "gqa", out, settings={"rope_scaling": {"rope_type": "yarn", "factor": 4.0}})
+    with pytest.raises(
+        streamconv.InputError, match="lacks the rope scaling"
+    ):  # Not for its lack of a tokenizer.
+        streamconv.score(out, on_progress=pytest.fail)
