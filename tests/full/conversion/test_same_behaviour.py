@@ -1,6 +1,7 @@
 """A folder behaves as its source did: from folder to folder, and through a checkpoint and back with --base.
 
-Wherever transformers 4 and 5 agree about the source, the result may differ only in what the command printed.
+The token ids must be those that follow from the source's files. In all else on which transformers 4 and 5
+agree about the source, the result must equal it.
 tests/full/tokenizer/test_same_behaviour.py goes through many more tokenizers.
 """
 
@@ -13,7 +14,7 @@ import transformers
 
 import streamconv
 from streamconv.settings.generation import GENERATION_KEYS
-from tests.support import DATA, edit, fill
+from tests.support import DATA, config_of, edit, fill
 from tests.support.behaviour import RELEASES, behaviours
 
 ORIGINAL = {"original_max_position_embeddings": 16}
@@ -72,15 +73,6 @@ TOKENIZERS = [
     {"eos_token": "[/INST]"},
     {"model_max_length": 77},
 ]
-# A Mistral has no biases to switch off.
-# Generation takes its token ids from the generation config, and the command prints those of config.json.
-NOT_BEHAVIOUR = (
-    "_bias",
-    "transformers_version",
-    "config eos_token_id",
-    "config bos_token_id",
-    "config pad_token_id",
-)
 CASES = 40
 
 
@@ -97,8 +89,8 @@ def random_source(seed, plain, folder):
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    """For each seed: each release's view of the source and of both results, and the notes on those."""
-    root, folders, notes = tmp_path_factory.mktemp("matrix"), [], []
+    """For each seed: the source's folder, and each release's view of it and of both results."""
+    root, folders = tmp_path_factory.mktemp("matrix"), []
     streamconv.convert(DATA / "sample", root / "plain", tokenizer=DATA / "sample/tokenizer.model")
     for seed in range(CASES):
         source = random_source(seed, root / "plain", root / f"{seed}/source")
@@ -110,32 +102,64 @@ def cases(tmp_path_factory):
         streamconv.verify(source, results[0].output)
         streamconv.verify(checkpoint, results[1].output)
         folders += [source, *(result.output for result in results)]
-        notes.append([" ".join(result.notes) for result in results])
     seen = [behaviours(folders, release) for release in RELEASES]
-    return [([each[3 * seed : 3 * seed + 3] for each in seen], notes[seed]) for seed in range(CASES)]
+    return [(folders[3 * seed], [each[3 * seed : 3 * seed + 3] for each in seen]) for seed in range(CASES)]
 
 
 def same(key, one, other):
     return np.allclose(one, other, atol=1e-4) if key == "logits" and one and other else one == other
 
 
+def as_set(ids):
+    return set() if ids is None else set(ids) if isinstance(ids, list) else {ids}
+
+
+def stated_ends(document):
+    """BOS 0 with EOS 1 is a config class's default, which nobody chose."""
+    is_default = (document.get("bos_token_id"), document.get("eos_token_id")) == (0, 1)
+    return set() if is_default else as_set(document.get("eos_token_id"))
+
+
+def expected_from_files(source, is_through_checkpoint):
+    """What a result must show whatever its source shows, worked out from the source's files alone."""
+    config, has_generation = config_of(source), (source / "generation_config.json").exists()
+    generation = config_of(source, "generation_config.json") if has_generation else {}
+    of_tokenizer = {{"</s>": 2, "[/INST]": 4}[config_of(source, "tokenizer_config.json")["eos_token"]]}
+    ends = stated_ends(config) | stated_ends(generation)
+    if is_through_checkpoint:  # The model may have been trained since, with the tokenizer's EOS.
+        ends = generation_ends = ends | of_tokenizer
+    else:
+        ends = ends or of_tokenizer
+        generation_ends = stated_ends(generation) or ends
+    padding = None if config.get("pad_token_id") == -1 else config.get("pad_token_id")
+    bias = None if config["model_type"] == "mistral" else False  # A Mistral has no biases to switch off.
+    return {
+        "config bos_token_id": 1,
+        "config eos_token_id": ends,
+        "config pad_token_id": padding,
+        "config attention_bias": bias,
+        "config mlp_bias": bias,
+        "generation bos_token_id": 1,
+        "generation eos_token_id": generation_ends,
+        "generation pad_token_id": generation.get("pad_token_id", padding),
+    }
+
+
+@pytest.mark.parametrize("is_through_checkpoint", [False, True])
 @pytest.mark.parametrize("seed", range(CASES))
-def test_only_what_was_printed_differs(cases, seed):
-    (four, five), notes = cases[seed]
+def test_only_what_follows_from_the_source_differs(cases, seed, is_through_checkpoint):
+    folder, (four, five) = cases[seed]
+    expected = expected_from_files(folder, is_through_checkpoint)
     agreed = [key for key in four[0] if key in five[0] and same(key, four[0][key], five[0][key])]
     assert "logits" in agreed or "model_of fails" in four[0] | five[0]
-    for source, *results in (four, five):
-        for result, printed in zip(results, notes, strict=True):
-            assert not [key for key in result if key.endswith("fails") and key not in source]
-            for key in agreed:
-                if not key.endswith((*NOT_BEHAVIOUR, "fails")) and not same(
-                    key, source[key], result.get(key)
-                ):
-                    assert key.startswith("generation ") and key.split()[1] in printed, (
-                        key,
-                        source[key],
-                        result.get(key),
-                    )
+    for source, direct, back in (four, five):
+        result = back if is_through_checkpoint else direct
+        assert not [key for key in result if key.endswith("fails")]
+        for key, value in expected.items():
+            assert (as_set(result[key]) if key.endswith("eos_token_id") else result.get(key)) == value, key
+        for key in agreed:
+            if key not in expected and not key.endswith("fails"):
+                assert same(key, source[key], result.get(key)), (key, source[key], result.get(key))
 
 
 def test_we_know_every_key_of_a_generation_config():
