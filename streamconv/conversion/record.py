@@ -65,15 +65,7 @@ class Record:
         return replace(self, settings=self.typed_settings).document()
 
     def has_options_of(self, other: Record) -> bool:
-        """Whether the same options were given, and gave the same settings."""
-        given = {key for key, option in other.from_options.items() if option != "tokenizer"}
-        keys = (given & self.settings.keys()) | self.typed_settings.keys() | other.typed_settings.keys()
-        return self.options == other.options and all(
-            key in self.settings
-            and key in other.settings
-            and self.settings[key].value == other.settings[key].value
-            for key in keys
-        )
+        return (self.options, self.typed_settings.keys()) == (other.options, other.typed_settings.keys())
 
 
 def digest(content: bytes) -> str:

@@ -12,11 +12,15 @@ from streamconv.basics.progress import OnProgress
 from streamconv.conversion.description import Description
 from streamconv.conversion.laying_out import Conversion, Format, record_file
 from streamconv.conversion.record import RECORD, parse_record
-from streamconv.formats.json_file import parse_object
+from streamconv.formats.hf_folder import GENERATION_CONFIG
+from streamconv.formats.json_file import parse_object, read_object
 from streamconv.output import Output, folder_destination
 from streamconv.output.single_file import file_destination
 from streamconv.output.writing import Written, write
+from streamconv.settings.decide import OF_SOURCE
+from streamconv.settings.facts import SAMPLING, Rank
 from streamconv.settings.hf_config import RECORD_KEY
+from streamconv.storage import locations, open_file
 from streamconv.tokenizer import load_tokenizer
 
 OnStart = Callable[[Description], None]
@@ -74,12 +78,27 @@ def _says_the_same(conversion: Conversion, content: bytes) -> bool:
 
 
 def _other_release(conversion: Conversion, content: bytes) -> str | None:
-    """A record has no paths, so an option that names a file is judged by what that file gave."""
-    found, ours = parse_record(_read_record_file(content, conversion)[1]), conversion.record
+    """A record has no paths, so the inputs count as the same only if they still say what OUTPUT says."""
+    (stored, document), inputs = _read_record_file(content, conversion), conversion.inputs
+    found, ours, location = parse_record(document), conversion.record, conversion.target.location
     if found.streamconv_version == ours.streamconv_version or not found.has_options_of(ours):
         return None
-    if (wanted := conversion.tokenizer) and conversion.target.is_model_folder:
-        there = load_tokenizer(conversion.target.location, conversion.inputs.budget, stays=True)
-        if (there.vocabulary.digest, there.templates) != (wanted.vocabulary.digest, wanted.templates):
-            return None
-    return found.streamconv_version
+    stored = stored | {key: setting.value for key, setting in found.settings.items()}
+    # Defaults, and the rules for a tokenizer's ids, may differ between releases.
+    stated = {
+        conversion.model.config_name(key): fact.value
+        for key, fact in conversion.settings.items()
+        if fact.rank in (Rank.USER, *OF_SOURCE, Rank.BASE, Rank.PRESET)
+    }
+    if conversion.target.is_model_folder:
+        generating = read_object(open_file(locations.child(location, GENERATION_CONFIG)), inputs.budget)
+        stored |= {key: generating[key] for key in generating.keys() & SAMPLING}
+        stated |= {
+            key: value for key, value in conversion.documents[GENERATION_CONFIG].items() if key in SAMPLING
+        }
+        if wanted := conversion.tokenizer:
+            there = load_tokenizer(location, inputs.budget, stays=True)
+            if (there.vocabulary.digest, there.templates) != (wanted.vocabulary.digest, wanted.templates):
+                return None
+    is_same = all(stored[key] == stated[key] for key in stored.keys() & stated.keys())
+    return found.streamconv_version if is_same else None

@@ -217,3 +217,20 @@ def test_another_base_is_not_the_same_option_as_another_releases(tmp_path, out, 
     edit(out / "streamconv.json", streamconv_version="0.4.9")
     with pytest.raises(InputError, match=r"change or remove tokenizer_config\.json"):
         streamconv.convert(SAMPLE, out, base=tmp_path / "tuned")
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "change"),
+    [
+        ("convert", "config.json", {"rope_theta": 500_000}),
+        ("convert", "generation_config.json", {"temperature": 0.1}),
+        ("to-easylm", "config.json", {"rope_theta": 500_000}),
+    ],
+)
+def test_nor_is_a_source_that_now_says_something_else(cli, tmp_path, out, command, name, change):
+    streamconv.convert(SAMPLE, source := tmp_path / "hf", settings={"temperature": 0.5})
+    cli(command, source, out)
+    record = out / "streamconv.json" if command == "convert" else tmp_path / "out.json"
+    record.write_text(record.read_text().replace(streamconv.__version__, "0.4.9"))
+    edit(source / name, **change)
+    cli(command, source, out).refused("would change or remove", "--overwrite")
