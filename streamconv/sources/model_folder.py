@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -31,7 +30,7 @@ from streamconv.settings.facts import MODEL_TYPE, TIED, Fact
 from streamconv.settings.hf_config import Config, as_flax_ran_it, read_config
 from streamconv.settings.options import CheckedOptions
 from streamconv.sources.source import Arrays, Source
-from streamconv.sources.twins import differ
+from streamconv.sources.twins import differ, refuse_other_weights
 from streamconv.sources.unreadable import no_model_in, refuse_ungathered
 from streamconv.storage import File, Folder, locations
 
@@ -160,40 +159,18 @@ class ModelFolder:
             raise InputError(f"{self.folder.name} holds more tensors than the limit of {MAX_RECORDS:,}")
 
     def _refuse_other_weights(self, entry: str, other_entries: Sequence[str]) -> None:
-        """Saving into a used folder leaves files behind, and transformers may then load the older model.
-
-        A file that is absent or unreadable, such as a Git LFS pointer, holds no model and is passed over.
-        """
+        """Saving into a used folder leaves files behind, and transformers may then load the older model."""
         # Maps each weight file to the entry point that leads to it. A stray shard stands for itself.
         others = {name: name for name in sorted(self.names) if SHARD.fullmatch(name)}
         for other_entry in other_entries:
             with suppress(InputError, NotFoundError):
                 others |= dict.fromkeys(self._files_of(other_entry), other_entry)
         for name, other_entry in others.items():
-            tensor = None if name in self.files else self._first_difference(name, entry)
-            if tensor:
+            if name not in self.files:
+                # Many repositories publish one model in both formats, and reading all of both would triple
+                # the time. Two saves in one format are rare, and are compared in full.
+                in_full = is_safetensors(name) == ("safetensors" in entry)
                 other = name if name == other_entry else f"{other_entry} with its shards"
-                raise InputError(
-                    f"{self.folder.name} holds two different sets of weights, {entry} and {other}: they "
-                    f"differ in {tensor[:200]}. One is probably left from an earlier save, and nothing says "
-                    "which. Move the other one out of the folder, or name its files with --ignore-file"
+                refuse_other_weights(
+                    self.arrays, self.folder, name, f"{entry} and {other}", in_full, self._budget
                 )
-
-    def _first_difference(self, name: str, entry: str) -> str | None:
-        try:
-            file = self.folder.open(name)
-            arrays = read_tensors(file, name, self._budget)
-        except (InputError, NotFoundError):
-            return None
-        # Many repositories publish one model in both formats, and reading all of both would triple the
-        # time. Two saves in one format are rare, and are compared in full.
-        in_full = is_safetensors(name) == ("safetensors" in entry)
-        ours = {key.removeprefix("model."): array for key, array in self.arrays.items()}
-
-        def differs(key: str) -> bool:
-            own = ours.get(key.removeprefix("model."))
-            if own is None:  # Of two tied weights, either may have been left out, but no layer's may.
-                return in_full and bool(re.search(r"\d.*\.weight$", key))
-            return key.endswith((".weight", ".bias")) and differ(own, arrays[key], in_full)
-
-        return next(filter(differs, arrays), None)

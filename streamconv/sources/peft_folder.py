@@ -14,6 +14,7 @@ from streamconv.settings.options import CheckedOptions
 from streamconv.sources.model_folder import model_files, read_folders_config
 from streamconv.sources.siblings import about_sibling
 from streamconv.sources.source import Source
+from streamconv.sources.twins import refuse_other_weights
 from streamconv.storage import Folder, locations
 from streamconv.weights import peft
 from streamconv.weights.peft_config import PeftConfig
@@ -25,9 +26,11 @@ def read_peft_folder(
 ) -> Source:
     document = folder.open(hf_folder.ADAPTER_CONFIG)
     adapter_config = PeftConfig(document.name, read_object(document, budget))
-    name = next(name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names)
+    name, *twins = (name for name in hf_folder.ADAPTER_ENTRY_POINTS if name in names)
     file, config = folder.open(name), None
     arrays = read_tensors(file, name, budget)
+    for twin in twins:
+        refuse_other_weights(arrays, folder, twin, f"{name} and {twin}", False, budget)
     if hf_folder.CONFIG in names:  # Some trainers save the base's, as it was loaded, which may be in 4 bits.
         config = read_folders_config(folder, budget).without("quantization_config")
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from streamconv.basics.arrays import Array, split
 from streamconv.basics.dtypes import BY_LABEL, DType, to_float
+from streamconv.basics.errors import InputError, NotFoundError
+from streamconv.basics.memory import Budget
 from streamconv.basics.sizes import KIB
+from streamconv.formats.tensor_file import read_tensors
 from streamconv.formats.views import StoredArray
+from streamconv.sources.source import Arrays
+from streamconv.storage import Folder
 
 _VALUES_AT_ONCE = 64 * KIB
 # The most that rounding to a type changes a value: as a share of it, and outright where it is near zero.
@@ -17,6 +24,27 @@ _ROUNDING = {
     DType.F32: (2.0**-24, 2.0**-126),
     DType.F64: (0.0, 0.0),
 }
+
+
+def refuse_other_weights(
+    arrays: Arrays, folder: Folder, name: str, both: str, in_full: bool, budget: Budget
+) -> None:
+    """Raises if the file `name` holds other values than `arrays`. `both` names the two for the message."""
+    try:
+        others = read_tensors(folder.open(name), name, budget)
+    except (InputError, NotFoundError):  # A Git LFS pointer, for example, holds no model.
+        return
+    ours = {key.removeprefix("model."): array for key, array in arrays.items()}
+    for key, other in others.items():
+        own = ours.get(key.removeprefix("model."))
+        # Of two tied weights, either may have been left out, but no layer's may.
+        is_missing = own is None and in_full and re.search(r"\d.*\.weight$", key)
+        if is_missing or (own and key.endswith((".weight", ".bias")) and differ(own, other, in_full)):
+            raise InputError(
+                f"{folder.name} holds two different sets of weights, {both}: they differ in {key[:200]}. One "
+                "is probably left from an earlier save, and nothing says which. Move the other one out of "
+                "the folder, or name its files with --ignore-file"
+            )
 
 
 def differ(one: StoredArray, other: StoredArray, in_full: bool) -> bool:

@@ -10,6 +10,7 @@ import streamconv
 from tests.support import CASES, DATA, config_of, contents, edit, fill
 from tests.support.checkpoints import assert_same_tensors, load_tensors
 from tests.support.faulty_server import faulty_server
+from tests.support.meta import torch_save
 
 RUN, BASE = DATA / "lora_adapter/checkpoint_40", DATA / "lora_adapter/base"
 
@@ -198,3 +199,14 @@ def test_a_gemma_is_untied_only_on_request(cli, tmp_path, out):
     cli("convert", adapter, out, "--base", base, "--set=tie_word_embeddings=true").refused("cannot be true")
     assert cli("convert", adapter, out, "--base", base, "--set=tie_word_embeddings=false").code == 0
     streamconv.verify(adapter, out, base=base)
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_an_adapter_in_both_formats_must_be_one(cli, adapter, base, out, factor):
+    tensors = load_tensors(adapter)
+    torch_save(
+        adapter / "adapter_model.bin",
+        [(name, value.astype("f4") * factor) for name, value in tensors.items()],
+    )
+    outcome = cli("convert", adapter, out, "--base", base)
+    assert (outcome.code, "two different sets" in outcome.err) == ((0, False) if factor == 1 else (1, True))
