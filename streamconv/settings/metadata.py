@@ -107,17 +107,16 @@ class Metadata:
         groups = {flag.partition(".")[0] for flag in self.flags if flag.endswith(_IN_EVERY_CONFIG)}
         updates = " ".join(str(value) for flag, value in self.flags.items() if flag.startswith("update_"))
         typed = set(re.findall(r"\w+", updates))  # As in --update_llama_config="dict(key=1)".
-        if groups:
-            declared = typed | {
-                flag.partition(".")[2] for flag in self.flags if flag.partition(".")[0] in groups
-            }
+        declared = typed | {flag.partition(".")[2] for flag in self.flags if flag.partition(".")[0] in groups}
+        loaded = [
+            str(value) for flag, value in self.flags.items() if re.fullmatch(r"load_\w+_config\w*", flag)
+        ]
+        has_json = RECORD_KEY in self.config or any("::" in name for name in loaded)
+        if groups and (has_json or not loaded):
             return [key for key in self.config if key in declared]
-        # Nothing lists this script's own keys, so we pass over those that `to-easylm` may have written.
-        has_json = RECORD_KEY in self.config or any(
-            flag.startswith("load_") and str(value).startswith("json::") for flag, value in self.flags.items()
-        )
+        # A fork's preset may add keys, and some scripts list none. Only ours are then taken for harmless.
         ours = {*(every_setting_name() if has_json else checks_of(family)), *TRAINERS_NAMES}
-        return [key for key in self.config if key not in ours]
+        return [key for key in self.config if key in declared or key not in ours]
 
     def _read(self, trained: Family, script: TrainScript, config: Values) -> dict[str, Any]:
         """The settings that the script takes from its config, and doubts about those that it ignores."""

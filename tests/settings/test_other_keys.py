@@ -117,3 +117,12 @@ def test_a_stale_key_of_a_config_is_left_out_on_request(cli, tmp_path, out):
     assert "whether quantization_config" in cli("verify", source, out).out
     edit(source / "config.json", is_causal=False)
     cli("convert", source, out, "--ignore-key=quantization_config,is_causal").refused("is_causal is False")
+
+
+@pytest.mark.parametrize(("loaded", "is_asked"), [("7b", True), ("json::config.json", False)])
+def test_a_key_from_a_forks_preset_is_asked_about(run, loaded, is_asked):
+    flags = {"llama.hidden_size": None, "load_llama_config": loaded}
+    (run / "metadata.pkl").write_bytes(
+        pickle.dumps({"variant": flags, "llama_config": SETTINGS | {"clip_qkv": 8}})
+    )
+    assert ("--ignore-key clip_qkv" in str(streamconv.inspect(run).problem)) == is_asked
