@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection
 
@@ -10,10 +11,17 @@ from streamconv.formats import hf_folder
 from streamconv.sources.inputs import Inputs
 from streamconv.storage import open_folder
 
-_KINDS = ("licen[cs]e", "notice", "use[-_ ]?policy")
-_ENDING = r"([-_. ][\w-]+)?(\.(md|txt|rst|html|pdf))?"
+_KINDS = ("licen[cs]e|copying", "notice", "use[-_ ]?policy|terms[-_ ]of[-_ ]use")
+_DOCUMENT_ENDINGS = ("", ".md", ".txt", ".rst", ".html", ".pdf")
 _ASKED_FOR_ON_THE_WEB = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 _MAX_BYTES = 4 * MIB
+
+
+def _is_of_kind(name: str, kind: str) -> bool:
+    """As MODEL_LICENSE.md and LICENSE.llama are licences, and license.py and licensed.txt are none."""
+    stem, ending = os.path.splitext(name)
+    is_document = (ending.lower() in _DOCUMENT_ENDINGS or stem.isupper()) and not name.startswith(".")
+    return is_document and bool(re.search(rf"(?<![a-z])({kind})(?![a-z])", stem.lower()))
 
 
 def licences_to_add(inputs: Inputs, present: Collection[str]) -> dict[str, bytes]:
@@ -27,7 +35,7 @@ def licences_to_add(inputs: Inputs, present: Collection[str]) -> dict[str, bytes
     taken, found = {name.lower() for name in present}, {}
     for kind in _KINDS:
         for folder, names in listings:
-            of_kind = [name for name in names if re.fullmatch(kind + _ENDING, name, re.IGNORECASE)]
+            of_kind = [name for name in names if _is_of_kind(name, kind)]
             for name in of_kind:
                 if name.lower() not in taken:
                     found[name] = folder.open(name).read_whole(_MAX_BYTES, "a licence")

@@ -180,3 +180,16 @@ def test_licences_go_along_and_never_replace_one(base, tmp_path, out):
     streamconv.verify(run, out, base=base)
     streamconv.convert(base, tmp_path / "copy")
     assert terms.items() <= contents(tmp_path / "copy").items()
+
+
+def test_what_counts_as_a_licence(base, out):
+    terms = [
+        "MODEL_LICENSE.md",
+        "COPYING",
+        "LICENSE.llama",
+        "ACCEPTABLE_USE_POLICY.txt",
+        "GEMMA_TERMS_OF_USE.md",
+    ]
+    others = ["license.py", "licensed.txt", "._LICENSE", "README.md"]
+    streamconv.convert(fill(base, dict.fromkeys(terms + others, "text")), out)
+    assert contents(out).keys() & {*terms, *others} == set(terms)
