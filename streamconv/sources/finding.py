@@ -121,6 +121,8 @@ def open_model_folder(location: str, options: CheckedOptions, budget: Budget) ->
     listed = hf_folder.file_names(folder, also=[hf_folder.CONFIG])
     names = [name for name in listed if not is_among(name, options.ignore_file)]
     readers = [read for holds, read in _READERS if holds(names)]
+    if not readers and len(names) < len(listed):
+        raise InputError(f"--ignore-file leaves no model in {folder.name}; name only the files to go without")
     if not readers:
         raise no_model_in(folder)
     if not options.base and len(readers) > 1 and readers[0] is read_peft_folder:

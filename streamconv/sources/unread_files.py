@@ -10,9 +10,11 @@ from streamconv.settings.questions import Question, is_among
 from streamconv.sources.source import Source
 from streamconv.storage import locations
 
-_MAY_HOLD_WEIGHTS = re.compile(r"(?i)[^.].*\.(safetensors|bin|pt|pth|ckpt|msgpack)|(weights|adapter).*\.npz")
+_MAY_HOLD_WEIGHTS = re.compile(
+    r"(?i)[^.].*\.(safetensors|bin|pt|pth|ckpt|msgpack)(\.tar|\.lora)?|(weights|adapter).*\.npz"
+)
 _TRAINERS_STATE = re.compile(
-    r"(?i)(training_args|optimizer|(lr_)?scheduler|scaler|sampler|(rng|random|recipe|trainer|dl)_state"
+    r"(?i)(training_args|optim|(lr_)?scheduler|scaler|sampler|(rng|random|recipe|trainer|dl|extra)_state"
     r"|data_?loader|pytorch_model_fsdp|.*_(optim|model)_states).*"
 )
 # Publishers add these beside a model, and they hold that same model.

@@ -33,6 +33,7 @@ def test_ordinary_folders_raise_no_alarm(tmp_path):
     names = """
         training_args.bin optimizer.pt scheduler.pt rng_state_3.pth scaler.pt optimizer.bin recipe_state.pt
         consolidated.safetensors consolidated.00.pth tf_model.h5 model.onnx model.Q4.gguf flax_model.msgpack
+        optim_world_size_8_rank_0.pt extra_state_world_size_8_rank_0.pt
         model.fp16.safetensors ._model.safetensors checkpoint-5/model.safetensors original/other.pth
     """
     folder = fill(shutil.copytree(BASE, tmp_path / "hf"), dict.fromkeys(names.split(), "x"))
@@ -78,3 +79,7 @@ def test_one_of_two_sets_of_weights_may_be_ignored(cli, tmp_path, out, is_base):
     flags = [run, out, "--base", stale] if is_base else [stale, out]
     cli("convert", *flags).refused("two different sets", "--ignore-file")
     assert cli("convert", *flags, "--ignore-file=model.safetensors").code == 0
+
+
+def test_a_pattern_that_hides_the_model_itself_is_named(cli, out):
+    cli("convert", BASE, out, "--ignore-file=*.safetensors").refused("--ignore-file leaves no model")
