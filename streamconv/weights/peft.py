@@ -76,7 +76,7 @@ def _match(
         for place, module in modules.items()
         if not {"A", "B"}.isdisjoint(module.tensors)
     }
-    sizes = _sizes_in_training(modules, base.sizes, source)
+    sizes = _sizes_in_training(modules, config, base.sizes, source)
     whole = {
         place: tensor
         for place, module in modules.items()
@@ -154,7 +154,9 @@ def _pair(module: _Module, layer: int | None, config: PeftConfig, source: str) -
     return FactorPair(up, down, divisor, values.optional(values.positive)(alpha))
 
 
-def _sizes_in_training(modules: Mapping[Place, _Module], of_base: Sizes, source: str) -> Sizes:
+def _sizes_in_training(
+    modules: Mapping[Place, _Module], config: PeftConfig, of_base: Sizes, source: str
+) -> Sizes:
     """The base's, with the vocabulary that the adapter's tensors have. Refuses any other difference."""
     shapes = []
     for module in modules.values():
@@ -164,7 +166,15 @@ def _sizes_in_training(modules: Mapping[Place, _Module], of_base: Sizes, source:
     vocabs = (
         shape[HF.matrix_axes(each.rule).index(VOCAB)] for each, shape in shapes if VOCAB in each.rule.axes
     )
-    sizes = replace(of_base, vocab=min(next(vocabs, of_base.vocab), MAX_AXIS))
+    # Where no tensor has a row for each token, the trained ids may still show that tokens were added.
+    trained = (
+        id
+        for each in modules.values()
+        if "rows" in each.tensors
+        for id in config.trained_tokens(each.name) or ()
+    )
+    vocab = next(vocabs, None) or max(of_base.vocab, max(trained, default=0) + 1)
+    sizes = replace(of_base, vocab=min(vocab, MAX_AXIS))
     for module, shape in shapes:
         wanted = tuple(map(sizes.length, HF.matrix_axes(module.rule)))
         if module.rule.role == SCORE_HEAD and shape[0] > 1:
@@ -214,9 +224,8 @@ def _about_unknown_rows(recipe: Recipe, ends: Sequence[Place], source: str) -> I
     vocab = recipe.weights.sizes.vocab
     for place in ends:
         trained = recipe.trained_rows.get(place)
-        if not set(range(recipe.replacements[place].shape[0], vocab)).issubset(
-            trained.ids if trained else ()
-        ):
+        new_ids = set(range(recipe.replacements[place].shape[0], vocab))
+        if new_ids.difference(trained.ids if trained else ()):
             yield Question(
                 f"the mean in place of the {place[0]}'s new rows",
                 f"{source} has {vocab:,} tokens, but peft saved no {place[0]} with all of them, so it is not "

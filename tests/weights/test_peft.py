@@ -210,3 +210,14 @@ def test_an_adapter_in_both_formats_must_be_one(cli, adapter, base, out, factor)
     )
     outcome = cli("convert", adapter, out, "--base", base)
     assert (outcome.code, "two different sets" in outcome.err) == ((0, False) if factor == 1 else (1, True))
+
+
+def test_new_tokens_that_only_the_trained_rows_show(tmp_path, out):
+    base, rows = CASES / "ensure_weight_tying/base", np.arange(64, dtype="f4").reshape(2, 32)
+    tensors = {"model.embed_tokens.token_adapter.trainable_tokens_delta": rows}
+    streamconv.convert(
+        adapter_of(tmp_path / "adapter", tensors, trainable_token_indices=[96, 97]), out, base=base
+    )
+    before, after = (load_tensors(folder)["model.embed_tokens.weight"] for folder in (base, out))
+    assert np.array_equal(after, np.vstack([before, rows]))
+    assert config_of(out)["tie_word_embeddings"] is True
