@@ -74,5 +74,6 @@ def test_a_folders_own_tokenizer_only_fills_gaps_and_a_bases_has_a_say(source, t
     files = {"tokenizer.json": vocabulary, "tokenizer_config.json": {"bos_token": "t1", "eos_token": "t2"}}
     base = fill(save_folder(tmp_path / "base", naive_conversion(random_params(layers=1), 4)), files)
     assert streamconv.convert(source, tmp_path / "first", base=base).settings["eos_token_id"].value == 2
+    assert config_of(tmp_path / "first", "streamconv.json")["base"] is None  # None of its weights went in.
     own = streamconv.convert(fill(source, files), tmp_path / "second").settings
     assert (own["bos_token_id"].value, own["eos_token_id"].value) == (1, 3)

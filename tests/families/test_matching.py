@@ -80,3 +80,9 @@ def test_a_llama_that_is_cut_before_its_first_norm_is_no_olmo():
 
 def test_a_gptj_of_one_layer_is_whole():
     assert recognize(arrays(family=GptJ), EASYLM, "file", None).family is GptJ
+
+
+def test_a_whole_model_of_one_layer_may_still_be_a_gemma():
+    shapes = {"transformer/wte/embedding": (256_000, 16), KEY: (16, 16), VALUE: (16, 16)}
+    with pytest.raises(InputError, match="but may be Gemma"):
+        recognize(arrays(shapes), EASYLM, "file", None)

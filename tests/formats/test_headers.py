@@ -3,6 +3,7 @@
 import json
 import zipfile
 import zlib
+from types import SimpleNamespace
 
 import msgpack
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from streamconv import InputError
 from streamconv.basics.dtypes import DType
+from streamconv.basics.memory import BudgetError
 from streamconv.formats.checkpoint import first_name, read_catalog, read_step, starts_like_a_checkpoint
 from streamconv.formats.checkpoint_layout import MAX_RECORD_BYTES, streaming_records
 from streamconv.formats.crc import CheckedFile
@@ -269,3 +271,17 @@ def test_the_largest_headers_that_are_read(tmp_path):
             archive.writestr("archive/data.pkl", bytes(length))
         with pytest.raises(InputError, match=message):
             read_torch_file(MemoryFile((tmp_path / "file").read_bytes()), BUDGET)
+
+
+def test_many_arrays_are_counted_if_the_most_that_we_allow_would_not_fit(monkeypatch):
+    monkeypatch.setattr("streamconv.formats.checkpoint.MANY_TENSORS", 2)
+    asked = []
+
+    def require_for_tensors(count):
+        asked.append(count)
+        if count > 3:
+            raise BudgetError("too many")
+
+    content = msgpack.packb({"a": 1, "b": 1, "c": 1, "d": None, "opt_state": {"a": 1}})
+    read_catalog(MemoryFile(content), SimpleNamespace(require_for_tensors=require_for_tensors))
+    assert asked == [20_000, 3]

@@ -1,11 +1,19 @@
 """Which files of a folder are read, and what is said of the inputs that do not go together."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import streamconv
 from streamconv import InputError, UsageError
-from streamconv.sources.finding import without_prefix
+from streamconv.conversion.laying_out import Format, Target
+from streamconv.conversion.settle import settle
+from streamconv.settings.options import CheckedOptions
+from streamconv.sources.checkpoint_file import read_checkpoint
+from streamconv.sources.combining import combine
+from streamconv.sources.finding import open_source, without_prefix
+from streamconv.sources.inputs import open_inputs
 from tests.support import fill
 from tests.support.checkpoints import naive_conversion, random_params, save, save_folder
 from tests.support.folders import meta_folder, model_folder, refusal
@@ -96,3 +104,32 @@ def test_files_beside_the_source_that_cannot_be_used(tmp_path, out):
         streamconv.convert(source, out, base=base)
     with pytest.raises(InputError, match="has an eos_token_id that is not a number"):
         streamconv.convert(fill(source, {"generation_config.json": {"eos_token_id": "end"}}), out)
+
+
+def test_a_tokenizer_answers_the_question_about_a_sibling(tmp_path):
+    metadata = pickle.dumps({"variant": {"tokenizer": "org/model-chat"}})
+    source = save(fill(tmp_path, {"metadata.pkl": metadata}) / "streaming_params", PARAMS)
+    (question,) = read_checkpoint(str(source), CheckedOptions(base="/models/model"), BUDGET).questions
+    assert question.flag == "--tokenizer PATH"
+
+
+def test_the_generation_config_is_an_input_of_a_folder(tmp_path):
+    config = fill(tmp_path / "config", {"config.json": {}, "generation_config.json": {"top_k": 5}})
+    options = CheckedOptions(config=str(config))
+    source = open_source(str(save_folder(tmp_path / "source", TENSORS)), options, BUDGET)
+    inputs = open_inputs(source, options, BUDGET)
+    conversion = settle(inputs, combine(inputs), Target(Format.FOLDER, ""))
+    assert str(config / "generation_config.json") in conversion.input_files
+
+
+def test_an_adapter_beside_whole_weights_is_meant_only_with_a_base(tmp_path):
+    save_folder(tmp_path, TENSORS)
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    fill(tmp_path, {"adapter_config.json": {"peft_type": "LORA"}, "adapter_model.safetensors": weights})
+    for base, layout in {None: "safetensors", "/base": "peft"}.items():
+        assert open_source(str(tmp_path), CheckedOptions(base=base), BUDGET).layout == layout
+
+
+def test_the_config_beside_a_flax_file_is_one_of_its_files(tmp_path):
+    path = save(fill(tmp_path, {"config.json": {}}) / "flax_model.msgpack", PARAMS, plain=True)
+    assert open_source(str(path), CheckedOptions(), BUDGET).small_files == (str(tmp_path / "config.json"),)

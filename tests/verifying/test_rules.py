@@ -161,3 +161,10 @@ def test_the_tokenizer_beside_a_checkpoint_may_be_removed_but_not_changed(source
         streamconv.verify(source, out)
     shutil.rmtree(beside)
     assert streamconv.verify(source, out).unchecked_files[-1].endswith("is no longer there")
+
+
+def test_an_edit_passes_only_if_it_is_a_setting_that_verify_was_given(source, out):
+    streamconv.convert(source, out)
+    edit(out / "config.json", own=1)
+    with pytest.raises(MismatchError, match="differs from what SOURCE gives in own"):
+        streamconv.verify(source, out, settings={"eos_token_id": 2})

@@ -190,3 +190,8 @@ def test_a_diff_needs_every_weight_of_its_own_in_the_base():
     diffs.require_every_weight("diff", of_matrices(BASE, None), "base", of_matrices(BASE, 1))
     with pytest.raises(InputError, match="their shapes differ"):
         diffs.require_every_weight("diff", of_matrices(BASE, 0), "base", of_matrices(BASE, None))
+
+
+def test_a_sum_is_left_out_if_rounding_would_explain_more_than_one_in_four():
+    for change, kept in [(255 * 2.0**-10, 1), (255 * 2.0**-9, 0)]:
+        assert diffs._distances_of_sums(np.array([change]), np.array([1 - change]), 8).size == kept
