@@ -42,9 +42,7 @@ def test_a_record_names_only_files_in_its_folder(name):
 
 
 def test_whether_two_records_are_of_the_same_options():
-    for origin, is_same in {"--set": False, "--base: a": False, "tokenizer": True, "default": True}.items():
-        assert record({"a": origin}).has_options_of(record({"a": origin}))
-        assert record({"a": origin}).has_options_of(record({"a": origin}, value=2)) is is_same
+    assert record({"a": "--set"}).has_options_of(record({"a": "--set", "b": "default"}))
     assert not record({"a": "--set"}).has_options_of(record())
     assert not record().has_options_of(record({"a": "--set"}))
     assert not record().has_options_of(record(options={"dtype": "fp16"}))

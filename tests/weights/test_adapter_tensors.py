@@ -70,7 +70,8 @@ def test_a_tied_head_starts_from_the_saved_embedding_but_not_from_a_trained_one(
         ({f"{UP}.lora_A.weight": ones(2, 16)}, None, "only one of the two factors"),
         ({f"{UP}.lora_B.weight": ones(24, 2)}, None, "only one of the two factors"),
         ({ROWS: ones(1, 16)}, None, "has no ids for"),
-        ({ROWS: ones(1, 16)}, [50], "does not fit"),
+        ({ROWS: ones(1, 16)}, [-1], "does not fit"),
+        ({ROWS: ones(1, 16)}, [50], "has 51 tokens, but peft saved no language head"),
         ({ROWS: ones(1, 16)}, [0, 1], "does not fit"),
     ],
 )
