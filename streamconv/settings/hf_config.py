@@ -101,7 +101,7 @@ class Config:
         return unread_trainer_keys(unread, self.document, family, self.origin)
 
     def _stated(self, family: Family) -> dict[str, Any]:
-        document = _with_flat_rope(self.document)
+        document = _with_flat_rope(self.document, family)
         refuse_foreign_keys(family, document)
         check_constants(family, document)
         stated = check_settings(family, family.read_config(document))
@@ -139,7 +139,7 @@ def read_config(file: File, origin: str, budget: Budget, may_be_trainer_config: 
     return Config(file.name, origin, tidy, may_be_trainer_config, as_written=written)
 
 
-def _with_flat_rope(document: Values) -> Values:
+def _with_flat_rope(document: Values, family: Family) -> Values:
     """transformers 5 keeps theta and the scaling together, under a key that 4 ignores."""
     rope = document.get("rope_parameters")
     if rope is None:
@@ -148,9 +148,11 @@ def _with_flat_rope(document: Values) -> Values:
         raise ValueError("rope_parameters must be a JSON object")
     scaling = dict(rope)
     flat = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    flat["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
+    flat["rope_scaling"] = scaling
     for key, value in flat.items():
-        if document.get(key) not in (None, value):
+        if (other := document.get(key)) is None:
+            continue
+        if check_settings(family, {key: other}) != check_settings(family, {key: value}):
             raise ValueError(f"{key} and rope_parameters disagree")
     return {**document, **flat}
 

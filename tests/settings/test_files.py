@@ -112,9 +112,13 @@ def test_the_rope_parameters_of_transformers_5():
     assert of_config({"rope_parameters": rope, "rope_theta": 50}) == {"rope_theta": 50, "rope_scaling": None}
     scaled = of_config({"rope_parameters": {"rope_type": "linear", "factor": 2}})
     assert scaled == {"rope_scaling": {"type": "linear", "factor": 2}}
+    twice = {"rope_parameters": {"rope_type": "linear", "factor": 2}, **scaled}
+    assert of_config(twice) == scaled
+    assert of_config({"rope_parameters": rope, "rope_scaling": {"type": "default"}})["rope_scaling"] is None
     for document, message in [
         ({"rope_parameters": rope, "rope_theta": 51}, "rope_theta and rope_parameters disagree"),
         ({"rope_parameters": rope | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"rope_parameters": rope, **scaled}, "rope_scaling and rope_parameters disagree"),
         ({"rope_parameters": []}, "must be a JSON object"),
     ]:
         with pytest.raises(InputError, match=message):
