@@ -19,7 +19,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document = dict(pairs)
     if len(document) < len(pairs):
         for key, value in pairs:
-            if document[key] != value:
+            if document[key] is not value and document[key] != value:  # NaN is unequal to itself.
                 raise ValueError(f"the key {key[:80]!r} is given twice, with different values")
     return document
 

@@ -106,6 +106,7 @@ def test_the_fields_of_a_protobuf_message():
 def test_json_as_it_is_read_and_written():
     assert json_file.serialize({"a": [1]}) == b'{\n  "a": [\n    1\n  ]\n}\n'
     assert json_file.parse_object(b'{"a": 1, "a": 1}', "file", BUDGET) == {"a": 1}
+    assert json_file.parse_object(b'{"loss": NaN, "a": 1, "a": 1}', "file", BUDGET)["a"] == 1
     for content, message in {
         b'{"a": 1, "a": 2}': "given twice",
         b"[]": "a JSON object",
