@@ -98,7 +98,9 @@ def adapter_in(arrays: Mapping[str, StoredArray], source: str, metadata: Metadat
 
 def weights_without_values(source: str, family: Family, facts: Sequence[Fact]) -> Weights:
     """The shapes of an adapter's base, for writing the adapter alone."""
-    stated = {key: fact.value for key in family.specs() if (fact := highest(facts, key))}
+    of_files = [fact for fact in facts if not fact.is_typed]  # A typed size cannot change the base.
+    found = (highest(of_files, key) or highest(facts, key) for key in family.specs())
+    stated = {fact.key: fact.value for fact in found if fact}
     needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     if not all(isinstance(stated.get(key), int) for key in needed):
         raise InputError(

@@ -151,10 +151,9 @@ def test_the_note_on_a_preset_that_the_source_overrules(tmp_path):
 
 def test_an_adapter_alone(out):
     run = DATA / "lora_adapter/checkpoint_40"
-    with pytest.raises(streamconv.UsageError, match="cannot change its base's vocab_size"):
-        streamconv.convert(
-            run, out, adapter=True, base=DATA / "lora_adapter/base", settings={"vocab_size": 300}
-        )
+    for base in (DATA / "lora_adapter/base", None):
+        with pytest.raises(streamconv.UsageError, match="cannot change its base's vocab_size"):
+            streamconv.convert(run, out, adapter=True, base=base, settings={"vocab_size": 300})
     notes = streamconv.convert(run, out, adapter=True, settings={"lora_alpha": 2.5}).notes
     assert [note.partition(",")[0] for note in notes] == [
         "an adapter holds no settings",
