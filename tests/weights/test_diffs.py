@@ -86,7 +86,7 @@ def verdicts(types, change):
     return [_is_the_base(diff[diff != 0], base[diff != 0]) for base in (right, sibling, unrelated)]
 
 
-@pytest.mark.parametrize("types", itertools.product(TYPES, repeat=3), ids=" ".join)
+@pytest.mark.parametrize("types", list(itertools.product(TYPES, repeat=3)), ids=" ".join)
 def test_every_mix_of_types(types):
     for change in (1e-6, 1e-4, 0.001, 0.01, 0.1, 0.3, 1):
         found = verdicts(types, change)
