@@ -68,6 +68,7 @@ class Budget:
         self.is_capped = max_memory is not None or container is not None
         self._cap = _NO_LIMIT if max_memory is None else max_memory
         self._allowance = max_memory or min(_USUAL_ALLOWANCE, self._free // 4)
+        self._wishes: dict[str, int] = {}  # In bytes, for each purpose.
         self._tmpfs_of_earlier_steps = self._tmpfs_of_output = 0
         self.start_step(later_steps=0)
 
@@ -76,10 +77,11 @@ class Budget:
         """What the command may take, as far as its work is known yet."""
         return min(self._allowance, self._cap, self._free)
 
-    def allow_up_to(self, size: int) -> None:
+    def allow_up_to(self, size: int, purpose: str) -> None:
         """Say how much memory would make the job faster. This changes nothing under --max-memory."""
+        self._wishes[purpose] = max(self._wishes.get(purpose, 0), size)
         if self._free != _NO_LIMIT:  # Not every system says what is free.
-            self._allowance = max(self._allowance, min(size, self._free // 4))
+            self._allowance = max(self._allowance, min(sum(self._wishes.values()), self._free // 4))
 
     def start_step(self, later_steps: int) -> None:
         """Each step of a run is judged as the first was, so that a budget for one is enough for all.

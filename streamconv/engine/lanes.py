@@ -45,6 +45,7 @@ _SHARE_FOR_TRANSFERS = 0.75
 _MOST_UPLOAD_BYTES = MOST_CONNECTIONS * 2 * CONNECTION_MEMORY
 # With fewer chunks than this, the lanes would keep overtaking them.
 _LEAST_CHUNKS_AHEAD, CHUNK_MEMORY = 8, LONGEST_RANGE + CONNECTION_MEMORY
+MOST_TRANSFER_BYTES = _MOST_UPLOAD_BYTES + MOST_CONNECTIONS * CHUNK_MEMORY
 # Spare memory only saves a little time, so this much of it is left as a margin.
 _MARGIN = 4 * MIB
 

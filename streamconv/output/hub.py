@@ -95,7 +95,7 @@ class HubDestination(Destination):
         """
         if not uses_xet():
             return None
-        budget.allow_up_to(_XET_MEMORY * (_MOST_XET_SHARDS + 1))
+        budget.allow_up_to(_XET_MEMORY * (_MOST_XET_SHARDS + 1), "transfers")
         count = (
             _MOST_XET_SHARDS if budget.allowed >= _XET_MEMORY * (_MOST_XET_SHARDS + 1) else UPLOADS_AT_ONCE
         )

@@ -10,7 +10,8 @@ from streamconv.basics.errors import StorageError
 from streamconv.basics.memory import Budget, BudgetError
 from streamconv.basics.sizes import format_size
 from streamconv.engine.execute import MOST_OPEN_SHARDS
-from streamconv.engine.plan import Shard
+from streamconv.engine.lanes import MOST_TRANSFER_BYTES
+from streamconv.engine.plan import Shard, files_of
 from streamconv.engine.schedule import MOST_SHARDS_TOGETHER, Schedule, make_schedule, shards_of
 from streamconv.output.destination import Destination
 
@@ -31,6 +32,9 @@ def schedule_that_fits(
     most_together = MOST_SHARDS_TOGETHER
     if writer.uploads:  # Shards wait on the local disk for their upload, so a small disk allows fewer.
         most_together = max(min(most_together, disk.free // (4 * largest)), 1)
+
+    if writer.is_remote or any(file.read_memory for shard in shards for file in files_of(shard.tensors)):
+        budget.allow_up_to(MOST_TRANSFER_BYTES, "transfers")
 
     def plan(within: Budget) -> tuple[Schedule, int]:
         """A schedule, and the size of its temporary files."""

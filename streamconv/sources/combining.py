@@ -55,7 +55,7 @@ def combine(inputs: Inputs, model_type: Fact | None = None) -> Recipe:
             is_tied = base is not None and _says(base, TIED, recipe.weights.family)
             recipe = source.adapter.put_on(recipe, is_tied or not recipe.weights.has(LM_HEAD))
     first_layer = (weight for (_, layer), weight in recipe.weights.stored.items() if layer == 0)
-    inputs.budget.allow_up_to(sum(weight.view.size for weight in first_layer))
+    inputs.budget.allow_up_to(sum(weight.view.size for weight in first_layer), "a layer")
     return recipe
 
 

@@ -25,6 +25,7 @@ from streamconv.formats.checkpoint import read_catalog
 from streamconv.storage import open_file
 from tests.support import COMMAND, DATA, fill
 from tests.support.checkpoints import FLAGS, SETTINGS, random_params, save, save_metadata
+from tests.support.faulty_server import faulty_server
 from tests.support.hollow import hollow_checkpoint
 from tests.support.spm import many_pieces, model_of
 
@@ -226,7 +227,7 @@ def machine_with(monkeypatch, free, container=None):
 def test_how_many_mib_are_allowed(monkeypatch, layer, free, container, given, allowed):
     machine_with(monkeypatch, free and free * MIB, container and container * MIB)
     budget = Budget(given and given * MIB)
-    budget.allow_up_to(layer * MIB)
+    budget.allow_up_to(layer * MIB, "a layer")
     assert (budget.allowed, budget.spare(0)) == (allowed * MIB, (allowed - 40) * MIB)
 
 
@@ -256,6 +257,14 @@ def test_each_command_says_what_it_was_allowed(cli, tmp_path, out, monkeypatch):
     ):
         assert re.search("200.0 MiB (of memory )?allowed", cli(*command).out)
         assert json.loads(cli(*command, "--json", "--max-memory=80m").out)["memory_allowed"] == 80 * MIB
+
+
+@pytest.mark.parametrize(("free", "allowed"), [(24 * GIB, 480), (800 * MIB, 200)])
+def test_transfers_get_memory_beside_the_layer(monkeypatch, out, free, allowed):
+    machine_with(monkeypatch, free)
+    with faulty_server({path.name: path.read_bytes() for path in (DATA / "sample").iterdir()}) as server:
+        result = streamconv.convert(f"{server.url}/streaming_params", out)
+    assert result.memory_allowed // MIB == allowed
 
 
 def test_a_command_is_allowed_a_layer_and_an_executors_task_is_not(tmp_path, out, monkeypatch):

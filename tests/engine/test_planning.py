@@ -184,7 +184,7 @@ def pairs_of(shards):
 @pytest.mark.parametrize("to_easylm", [False, True])
 def test_in_one_layer_of_65b_no_byte_goes_through_a_temporary_file(machine, to_easylm, base):
     shards, budget = model(REAL_WIDTHS["LLaMA 65B"], DType.BF16, DType.BF16, base, to_easylm), Budget(None)
-    budget.allow_up_to(2 * 8192 * (4 * 8192 + 3 * 22_016))
+    budget.allow_up_to(2 * 8192 * (4 * 8192 + 3 * 22_016), "a layer")
     room = make_schedule(shards, budget, 0, 48).room
     assert room.file == 0
     assert room.memory <= 2.1 * 2 * 8192 * 22_016 * (2 if base and to_easylm else 1)
