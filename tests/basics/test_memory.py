@@ -247,7 +247,7 @@ def test_a_job_that_needs_over_a_quarter_gets_its_need_and_a_little_more(monkeyp
     assert (budget.spare(12 * MIB), budget.allowed) == ((allowed - 40) * MIB, allowed * MIB)
 
 
-def test_each_command_says_what_it_was_allowed(cli, tmp_path, out, monkeypatch):
+def test_each_commands_json_says_what_it_was_allowed(cli, tmp_path, out, monkeypatch):
     machine_with(monkeypatch, 800 * MIB)
     for command in (
         ["convert", DATA / "sample", out],
@@ -255,7 +255,7 @@ def test_each_command_says_what_it_was_allowed(cli, tmp_path, out, monkeypatch):
         ["to-easylm", out, tmp_path / "back"],
         ["score", out, "--ids", "1,2"],
     ):
-        assert re.search("200.0 MiB (of memory )?allowed", cli(*command).out)
+        assert json.loads(cli(*command, "--json").out)["memory_allowed"] == 200 * MIB
         assert json.loads(cli(*command, "--json", "--max-memory=80m").out)["memory_allowed"] == 80 * MIB
 
 
