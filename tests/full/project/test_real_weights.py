@@ -102,9 +102,8 @@ def test_the_way_back_from_the_hub_and_forward_again(checkpoint, published, tmp_
 
 def test_the_weights_show_the_head_size_in_both_layouts(checkpoint, published):
     assert [streamconv.inspect(source).rotary_period for source in (checkpoint, published)] == [64, 32]
-    assert (
-        "fits --set num_attention_heads=9 --rope-layout interleaved" in streamconv.inspect(checkpoint).problem
-    )
+    problem = streamconv.inspect(checkpoint, settings={"tie_word_embeddings": True}).problem
+    assert "fits --set num_attention_heads=9 --rope-layout interleaved" in problem
 
 
 def test_the_readmes_loop_gives_the_published_tensors_back(published, tmp_path, out):
