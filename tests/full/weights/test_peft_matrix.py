@@ -1,7 +1,6 @@
 """The embedding and the head under every way in which peft can train them."""
 
 import itertools
-import random
 
 import numpy as np
 import peft
@@ -15,10 +14,9 @@ from tests.support import DATA, config_of
 
 TREATMENTS = ("frozen", "adapted", "saved")
 TOKENS = (None, "list", "mapping", "both", "other rows")
-ALL_CASES = list(
+CASES = list(
     itertools.product(("gqa", "tied", "gemma"), (0, 4, -4), TREATMENTS, TREATMENTS, (False, True), TOKENS)
 )
-CASES = random.Random(0).sample(ALL_CASES, 320)
 
 
 @pytest.fixture(scope="module")
