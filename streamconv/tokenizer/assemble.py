@@ -56,7 +56,8 @@ def assemble(found: TokenizerFolder, stays: bool) -> Tokenizer:
     with found.faults_reported():
         parts = _parts(found)
         if stays and has_config:  # It loads under its own class, with every token which that class adds.
-            parts = replace(parts, config=parts.config | _own_config(found))
+            own = classes.with_default_tokens(_config(found), found.model_config)
+            parts = replace(parts, config=parts.config | own)
         tokenizer = _tokenizer_of(parts, found)
     if not stays:
         return tokenizer
@@ -89,11 +90,6 @@ def _config(found: TokenizerFolder) -> TokenizerConfig:
     if blank := [role for role in stated if role not in config]:
         found.notes.append(f"the tokenizer's config names an empty {', '.join(blank)}, which is left out")
     return config
-
-
-def _own_config(found: TokenizerFolder) -> TokenizerConfig:
-    config = _config(found)
-    return classes.DEFAULT_TOKENS.get(classes.class_of(config, found.model_config), {}) | config
 
 
 def _read_vocabulary(
@@ -211,13 +207,12 @@ def _from_vocab_and_merges(found: TokenizerFolder) -> _Assembled:
 
 def _tokenizer_of(parts: _Assembled, found: TokenizerFolder) -> Tokenizer:
     vocabulary, templates = parts.vocabulary, stated_templates(found, parts.config)
-    defaults = classes.DEFAULT_TOKENS.get(classes.class_of(parts.config, {}), {})
     config = needed = config_with_templates(parts.config, templates)
     if found.is_for_transformers:
         config = config | {
             "model_max_length": config.get("model_max_length", config.get("max_len", _NO_LENGTH_LIMIT))
         }
-    named = configs.padding_options(parts.outline) | defaults | config
+    named = configs.padding_options(parts.outline) | classes.with_default_tokens(config, {})
     added = configs.with_named_tokens(parts.added, named, vocabulary)
     ids = vocabulary.ids | configs.ids_of(added)
     named = configs.usual_roles(ids) | named

@@ -65,8 +65,8 @@ def class_of(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str 
     return GENERIC if stated == GENERIC else OTHER_NAMES.get(stated, str(stated.removesuffix("Fast")))
 
 
-def with_default_tokens(config: TokenizerConfig) -> TokenizerConfig:
-    return DEFAULT_TOKENS.get(class_of(config, {}), {}) | config
+def with_default_tokens(config: TokenizerConfig, model_config: Mapping[str, Any]) -> TokenizerConfig:
+    return DEFAULT_TOKENS.get(class_of(config, model_config), {}) | config
 
 
 def config_under(

@@ -67,7 +67,7 @@ class Tokenizer:
         config = self.config | {"pad_token": text}
         if former in self.added and former not in self.stated_added:  # Only its role made it a token.
             config = also_special(config, [self.added[former]])
-        added = with_named_tokens(self.stated_added, with_default_tokens(config), self.vocabulary)
+        added = with_named_tokens(self.stated_added, with_default_tokens(config, {}), self.vocabulary)
         keeps_ids = self.added == {other: token["content"] for other, token in added.items()}
         if id is not None and text is None:
             raise InputError(
