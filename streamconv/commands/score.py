@@ -90,7 +90,7 @@ def score(
         if text_file is not None:
             text = _read_text(checked_location(text_file, "--text-file"), budget)
         text = _checked_text(text)
-        model, weights, _ = open_model(location, options, budget)
+        model, weights = open_model(location, options, budget)
         if max_loss is not None and model.head == SCORE_HEAD:
             raise UsageError("--max-loss needs a language model, and a reward model has no loss")
         refuse_unknown_scaling(model)

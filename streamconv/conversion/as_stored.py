@@ -17,7 +17,7 @@ from streamconv.sources.combining import combine
 from streamconv.sources.inputs import open_inputs
 from streamconv.sources.model_folder import holds_hf_model, read_hf_folder
 from streamconv.sources.source import Source
-from streamconv.storage import File, open_folder
+from streamconv.storage import open_folder
 
 
 def model_as_stored(source: Source, options: CheckedOptions, budget: Budget) -> tuple[Model, Weights]:
@@ -31,10 +31,8 @@ def model_as_stored(source: Source, options: CheckedOptions, budget: Budget) -> 
     return model, recipe.weights
 
 
-def open_model(
-    location: str, options: CheckedOptions, budget: Budget
-) -> tuple[Model, Weights, tuple[File, ...]]:
-    """The settings and the weights of a Hugging Face folder, and the files that hold the weights."""
+def open_model(location: str, options: CheckedOptions, budget: Budget) -> tuple[Model, Weights]:
+    """The settings and the weights of a Hugging Face folder."""
     folder = open_folder(location)
     names = hf_folder.file_names(folder)
     try:
@@ -45,4 +43,4 @@ def open_model(
             error.add("`score` runs a Hugging Face folder, so convert the checkpoint first")
         raise
     model, weights = model_as_stored(source, options, budget)
-    return model, weights.with_tied_weights(), source.files
+    return model, weights.with_tied_weights()
