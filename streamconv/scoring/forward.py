@@ -14,7 +14,6 @@ from operator import iadd, imul
 import numpy as np
 
 from streamconv.basics.arrays import READ_MARGIN, Array, allocate, split, split_evenly
-from streamconv.basics.dtypes import to_float
 from streamconv.basics.memory import Budget
 from streamconv.basics.progress import OnProgress, progress_counter
 from streamconv.basics.sizes import MIB
@@ -154,7 +153,7 @@ class ForwardPass(ExitStack):
         weight, state = self._weights[rules.EMBEDDING, None], self._states.read(block, self._state_buffer)
 
         def read_row(id: int) -> None:
-            state[ids == id] = to_float(weight.view.part(range(id, id + 1)).read(), weight.view.dtype)
+            state[ids == id] = weight.values(range(id, id + 1))
 
         if weight.transposed:
             for band in self._bands.map(weight.view, lambda band: band):
