@@ -103,7 +103,7 @@ def size_lanes(budget: Budget, needs: Needs, files: Iterable[File]) -> Lanes:
         chunks = 0
     spare -= upload_bytes + chunks * CHUNK_MEMORY
     count = _lane_count(spare, least, needs.largest_spill, is_remote)
-    if any(map(is_read_in_order, {file.location for file in files if isinstance(file, File)})):
+    if any(map(is_read_in_order, {file.location for file in files})):
         count = 1
     lane = _grown(least, spare // count, is_remote)
     left = max(spare - count * lane.size - _MARGIN, 0)

@@ -61,7 +61,7 @@ class Above:
 def model(widths, source, target, base=None, to_easylm=False, stacked_layers=1, read_memory=0):
     """The shards of a head and some layers. `base` is a diff's base: its dtype, and if it is EasyLM's."""
     hidden, ffn, vocab, head = widths
-    file = SimpleNamespace(name="file", read_memory=read_memory)
+    file = SimpleNamespace(name="file", location="file", read_memory=read_memory)
 
     def weight(shape, dtype, is_easylm, head, layer, layers):
         rows, columns = shape[::-1] if is_easylm else shape
@@ -197,7 +197,7 @@ def test_in_one_layer_of_65b_no_byte_goes_through_a_temporary_file(machine, to_e
 @pytest.mark.parametrize("base_is_easylm", [False, True])
 @pytest.mark.parametrize("to_easylm", [False, True])
 def test_rank_16_products_at_65bs_widths_fit_96_mib(machine, to_easylm, base_is_easylm, dtype):
-    file = SimpleNamespace(name="file", read_memory=0)
+    file = SimpleNamespace(name="file", location="file", read_memory=0)
 
     def weight(rows, columns, dtype=DType.F32):
         extents = (Extent(0, rows * columns * dtype.itemsize),)
