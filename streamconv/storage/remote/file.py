@@ -89,10 +89,11 @@ class RemoteFile(File):
             try:
                 self._object.download(range(offset + filled, offset + span.stop), self._pinned, write)
             except Exception as error:
-                if Failure(error).status in (404, 416):
+                failure = Failure(error)
+                if failure.status in (404, 416):
                     self._check_unchanged()
                     raise _vanished() from None
-                if filled == before or not Failure(error).may_pass:
+                if filled == before or not failure.may_pass:
                     raise
             if filled == before:
                 raise ConnectionError("its replies are empty")
