@@ -86,7 +86,6 @@ class _Hub(Handler):
     def _xet(self, path):
         """Xet's storage, which here keeps nothing and has seen no block before."""
         if self.command == "POST" and path.startswith(("/v1/xorbs/", "/v1/shards")):
-            self.server.xet_bytes.append(len(self.body))
             return self._json({"was_inserted": True, "result": 1})
         return self._missing("Page")
 
@@ -255,7 +254,7 @@ def mock_hub():
     with faulty_server({}, _Hub) as hub, faulty_server({}) as hub.cdn:
         hub.repositories, hub.uploads, hub.keep = {}, [], bytes
         hub.parts, hub.part_bytes, hub.commits_sent = {}, 16_000_000, []
-        hub.xet_url, hub.xet_bytes = hub.url, []
+        hub.xet_url = hub.url
         yield hub
 
 
